@@ -1,0 +1,48 @@
+"""What caldgemm raises and warns. Bad shapes are ValueError and bad dtypes TypeError."""
+
+from collections.abc import Sequence
+
+Block = tuple[slice, slice]
+
+
+class CaldgemmError(Exception):
+    """The base of caldgemm's own errors."""
+
+
+class ConfigError(CaldgemmError, ValueError):
+    """A setting is invalid, or cannot work for this problem or device."""
+
+
+class DeviceError(CaldgemmError):
+    """A device is missing or has failed."""
+
+
+class OutOfDeviceMemoryError(DeviceError):
+    """The driver could not give memory that the budget allowed."""
+
+
+class BuildError(DeviceError):
+    """An OpenCL program did not build. The message holds the build log."""
+
+
+class PluginError(CaldgemmError):
+    """A kernel plugin cannot be loaded, built or run."""
+
+
+class PartialResultError(DeviceError):
+    """A failure left C incomplete.
+
+    `damaged` and `untouched` are (rows, columns) slices of C. Damaged blocks hold neither their
+    old values nor the result, untouched ones hold their old values, and the rest is finished.
+    """
+
+    def __init__(
+        self, message: str, damaged: Sequence[Block] = (), untouched: Sequence[Block] = ()
+    ) -> None:
+        super().__init__(message)
+        self.damaged = tuple(damaged)
+        self.untouched = tuple(untouched)
+
+
+class CaldgemmWarning(RuntimeWarning):
+    """The result is right, but it was not computed in the way that was asked for."""

@@ -1,0 +1,104 @@
+"""This machine's cores and memory, as far as this process may use them."""
+
+import ctypes
+import logging
+import math
+import mmap
+import os
+import platform
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from caldgemm.config import Placement
+from caldgemm.errors import ConfigError
+from caldgemm.views import Matrix, byte_span
+
+_log = logging.getLogger(__name__)
+
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+_MBIND_SYSCALL = {"x86_64": 237, "aarch64": 235, "ppc64le": 259}
+_MPOL_INTERLEAVE = 3
+
+
+def allowed_cores() -> tuple[int, ...]:
+    if hasattr(os, "sched_getaffinity"):
+        return tuple(sorted(os.sched_getaffinity(os.getpid())))
+    return tuple(range(os.cpu_count() or 1))
+
+
+def usable_cores(placement: Placement) -> tuple[int, ...]:
+    """The cores left to the engine. Refuses a placement that names any other."""
+    allowed = allowed_cores()
+    cores = tuple(core for core in allowed if core not in placement.avoid_cores)
+    if not cores:
+        raise ConfigError(f"placement avoids every core that this process may use: {allowed}")
+    for core in (*placement.feed_cores, *placement.merge_cores, *placement.allocation_cores):
+        if core is not None and core not in cores:
+            raise ConfigError(f"placement names core {core}, but the usable cores are {cores}")
+    return cores
+
+
+def thread_budget(cores: Collection[int]) -> int:
+    """How many threads can run at once on these cores, under a container's CPU quota."""
+    return max(1, math.ceil(min([len(cores), *_cpu_quotas()])))
+
+
+def cgroup_folders() -> list[Path]:
+    """This process's control group and those above it, whose limits all apply."""
+    folders = [CGROUP_ROOT]
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            if line.startswith("0::"):
+                for part in Path(line[3:]).parts[1:]:
+                    folders.append(folders[-1] / part)
+    return folders
+
+
+def _cpu_quotas() -> Iterator[float]:
+    files = [[folder / "cpu.max"] for folder in cgroup_folders()]
+    files.append([CGROUP_ROOT / "cpu" / f"cpu.cfs_{name}_us" for name in ("quota", "period")])
+    for paths in files:
+        with suppress(OSError, ValueError):  # no such controller, or "max"
+            quota, period = map(int, " ".join(path.read_text() for path in paths).split())
+            if quota > 0:
+                yield quota / period
+
+
+def bind_thread(cores: Collection[int]) -> None:
+    """Keep the calling thread on these cores, where the system can."""
+    if hasattr(os, "sched_setaffinity"):
+        try:
+            os.sched_setaffinity(0, cores)
+        except OSError as error:
+            _log.warning("cannot move a thread to cores %s: %s", sorted(cores), error)
+
+
+@contextmanager
+def running_on(core: int | None) -> Iterator[None]:
+    """Move the calling thread for a while, so that what it touches first lies near that core."""
+    if core is None or not hasattr(os, "sched_getaffinity"):
+        yield
+        return
+    before = os.sched_getaffinity(0)
+    bind_thread([core])
+    try:
+        yield
+    finally:
+        bind_thread(before)
+
+
+def interleave(array: Matrix) -> bool:
+    """Spread the array's untouched pages over the NUMA nodes. False if the system won't."""
+    number = _MBIND_SYSCALL.get(platform.machine())
+    nodes = [int(path.name[4:]) for path in Path("/sys/devices/system/node").glob("node[0-9]*")]
+    if number is None or not nodes or not array.size:
+        return False
+    low, high = byte_span(array)
+    low -= low % mmap.PAGESIZE
+    words = (ctypes.c_ulong * (max(nodes) // 64 + 1))()
+    for node in nodes:
+        words[node // 64] |= 1 << node % 64
+    arguments = (number, low, high - low, _MPOL_INTERLEAVE, ctypes.addressof(words))
+    arguments_and_sizes = (*arguments, 64 * len(words) + 1, 0)
+    return bool(ctypes.CDLL(None).syscall(*map(ctypes.c_ulong, arguments_and_sizes)) == 0)

@@ -1,0 +1,129 @@
+"""The OpenCL devices of this machine, each counted once."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import pyopencl as cl
+
+from caldgemm.device_filter import squeeze
+from caldgemm.opencl import drivers, probe
+from caldgemm.runtime import RUNTIME, abandon
+
+# Short names for filters, by a part of the platform's name or vendor.
+_PLATFORM_NAMES = {
+    "oclgrind": "oclgrind",
+    "portablecomputinglanguage": "pocl",
+    "nvidia": "nvidia",
+    "advancedmicrodevices": "amd",
+    "intel": "intel",
+    "apple": "apple",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Device:
+    handle: cl.Device = field(repr=False)
+    name: str
+    type: str  # gpu, cpu or accelerator
+    platform: str  # its short name
+    platform_name: str
+    platform_number: int
+    number: int  # within the platform
+    driver: str
+    has_fp64: bool
+    memory_bytes: int
+    max_allocation_bytes: int
+    compute_units: int
+    shares_host_memory: bool
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        """What calibrations and profiles are stored under."""
+        return self.name, self.platform_name, self.driver
+
+    @functools.cached_property
+    def defect(self) -> str | None:
+        """Why the device cannot be used. For PoCL, finding out takes a child process."""
+        if not self.has_fp64:
+            return "it has no FP64 (cl_khr_fp64)"
+        if not (self.handle.available and self.handle.compiler_available):
+            return "the driver reports it, or its compiler, as unavailable"
+        if self.platform == "pocl":
+            return probe.defect(self.platform_name, self.driver)
+        return None
+
+
+_devices: list[Device] | None = None
+_contexts: dict[tuple[Device, ...], cl.Context] = {}
+
+
+def all_devices() -> list[Device]:
+    global _devices
+    with RUNTIME.lock:
+        if _devices is None:
+            _devices = describe(drivers.load_platforms())
+        return _devices
+
+
+def describe(platforms: Sequence[tuple[cl.Platform, Sequence[cl.Device]]]) -> list[Device]:
+    # A driver that two ICD entries name appears as two platforms with the same devices.
+    distinct: dict[object, tuple[cl.Platform, Sequence[cl.Device]]] = {}
+    for platform, handles in platforms:
+        identity = (platform.name, platform.version, tuple(handle.name for handle in handles))
+        distinct.setdefault(identity, (platform, handles))
+    return [
+        _describe_device(platform, platform_number, handle, number)
+        for platform_number, (platform, handles) in enumerate(distinct.values())
+        for number, handle in enumerate(handles)
+    ]
+
+
+def context_for(device: Device, selection: Sequence[Device], exclude_cpu: bool) -> cl.Context:
+    """The process's one context for the selected devices of this device's platform."""
+    members = tuple(
+        other
+        for other in all_devices()
+        if other.platform_number == device.platform_number
+        and (other in selection or (other.type == "cpu" and not exclude_cpu))
+    )
+    with RUNTIME.lock:
+        if members not in _contexts:
+            _contexts[members] = cl.Context([member.handle for member in members])
+            abandon(_contexts[members])  # plugins and pins may refer to it until the very end
+        return _contexts[members]
+
+
+def _describe_device(
+    platform: cl.Platform, platform_number: int, handle: cl.Device, number: int
+) -> Device:
+    known_as = squeeze(platform.name + platform.vendor)
+    short_names = (short for part, short in _PLATFORM_NAMES.items() if part in known_as)
+    if handle.type & cl.device_type.CPU:
+        device_type = "cpu"
+    else:
+        device_type = "gpu" if handle.type & cl.device_type.GPU else "accelerator"
+    return Device(
+        handle=handle,
+        name=handle.name.strip(),
+        type=device_type,
+        platform=next(short_names, squeeze(platform.name).replace(":", "").replace(";", "")),
+        platform_name=platform.name,
+        platform_number=platform_number,
+        number=number,
+        driver=handle.driver_version,
+        has_fp64="cl_khr_fp64" in handle.extensions.split(),
+        memory_bytes=handle.global_mem_size,
+        max_allocation_bytes=handle.max_mem_alloc_size,
+        compute_units=handle.max_compute_units,
+        shares_host_memory=device_type == "cpu" or _has_unified_memory(handle),
+    )
+
+
+def _has_unified_memory(handle: cl.Device) -> bool:
+    try:
+        return bool(handle.host_unified_memory)
+    except cl.Error:  # the query is optional since OpenCL 2.0
+        return False

@@ -1,0 +1,153 @@
+"""Loading pyopencl and the OpenCL drivers, in homes and containers that make it awkward."""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import functools
+import importlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from caldgemm.device_filter import squeeze
+from caldgemm.errors import ConfigError, DeviceError
+from caldgemm.runtime import RUNTIME
+from caldgemm.store import user_cache_home
+
+if TYPE_CHECKING:
+    import pyopencl as cl
+
+NVIDIA_LIBRARY = "libnvidia-opencl.so.1"
+SYSTEM_VENDORS = Path("/etc/OpenCL/vendors")
+
+
+def import_pyopencl() -> None:
+    # pyopencl's own caches raise when they are damaged or unwritable, and drivers keep theirs.
+    with _environment({"PYOPENCL_NO_CACHE": "1"}):
+        try:
+            importlib.import_module("pyopencl")
+        except ImportError as error:
+            raise DeviceError(f"pyopencl cannot be imported: {error}") from error
+
+
+def load_platforms() -> list[tuple[cl.Platform, list[cl.Device]]]:
+    """Start the drivers. They read the environment now, and never again."""
+    import pyopencl as cl
+
+    overrides = _chosen_drivers() | _writable_pocl_cache()
+    RUNTIME.opencl_started = True
+    found = []
+    with _environment(overrides), suppress(cl.Error):  # no platform at all is an error
+        for platform in cl.get_platforms():
+            devices = []
+            with suppress(cl.Error):  # and so is a platform with no device
+                devices = list(platform.get_devices())
+            found.append((platform, devices))
+    return found
+
+
+def installed_drivers() -> dict[str, str]:
+    """The library behind each ICD file or entry that the loader would read, by that one's name."""
+    chosen = os.environ.get("OCL_ICD_VENDORS") or os.environ.get("OPENCL_VENDOR_PATH")
+    vendors = Path(chosen) if chosen else SYSTEM_VENDORS
+    files = [vendors] if vendors.suffix == ".icd" else sorted(vendors.glob("*.icd"))
+    files += sorted(Path(os.environ.get("PYOPENCL_HOME", ""), ".libs").glob("*.icd"))
+    listed = os.environ.get("OCL_ICD_FILENAMES", "").split(os.pathsep)
+    drivers = {name: name for name in listed if name}
+    for file in files:
+        with suppress(OSError, ValueError):
+            drivers[str(file)] = _library_in(file)
+    return drivers
+
+
+def nvidia_lacks_icd_file() -> bool:
+    """Many containers mount NVIDIA's driver but not the file that announces it."""
+    if any("nvidia" in library for library in installed_drivers().values()):
+        return False
+    try:
+        ctypes.CDLL(NVIDIA_LIBRARY)
+    except OSError:
+        return False
+    return True
+
+
+def _library_in(icd_file: Path) -> str:
+    library = icd_file.read_text().strip()
+    beside = icd_file.parent / library
+    return str(beside) if beside.is_file() else library
+
+
+def _chosen_drivers() -> dict[str, str | None]:
+    """Variables that show the loader only the drivers which CALDGEMM_DRIVERS names."""
+    text = os.environ.get("CALDGEMM_DRIVERS", "")
+    names = [name.strip() for name in text.replace(";", ",").split(",") if name.strip()]
+    if not names:
+        return {}
+    libraries = [library for name in names for library in _libraries_named(name)]
+    vendors = _temporary_folder()
+    for number, library in enumerate(dict.fromkeys(libraries)):
+        (vendors / f"{number:02}.icd").write_text(library + "\n")
+    return {"OCL_ICD_VENDORS": str(vendors), "OCL_ICD_FILENAMES": None, "PYOPENCL_HOME": None}
+
+
+def _libraries_named(name: str) -> list[str]:
+    if squeeze(name) == "none":
+        return []
+    if name.endswith(".icd") and Path(name).is_file():
+        return [_library_in(Path(name))]
+    installed = installed_drivers()
+    matches = [
+        library
+        for entry, library in installed.items()
+        if any(squeeze(name) in squeeze(Path(known).name) for known in (entry, library))
+    ]
+    if matches:
+        return matches
+    if Path(name).is_file() or (".so" in name and os.sep not in name):
+        return [name]
+    known = ", ".join(sorted({Path(entry).stem for entry in installed})) or "none"
+    raise ConfigError(f"CALDGEMM_DRIVERS names {name!r}, but the installed drivers are: {known}")
+
+
+def _writable_pocl_cache() -> dict[str, str | None]:
+    """PoCL lists no device if it cannot write its cache."""
+    folder = Path(os.environ.get("POCL_CACHE_DIR") or user_cache_home() / "pocl")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        return {"POCL_CACHE_DIR": str(_temporary_folder())}
+    return {}
+
+
+def _temporary_folder() -> Path:
+    folder = tempfile.mkdtemp(prefix="caldgemm-")
+    atexit.register(functools.partial(_remove_if_owner, folder, os.getpid()))
+    return Path(folder)
+
+
+def _remove_if_owner(folder: str, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def _environment(overrides: Mapping[str, str | None]) -> Iterator[None]:
+    def apply(values: Mapping[str, str | None]) -> None:
+        for name, value in values.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+    before = {name: os.environ.get(name) for name in overrides}
+    apply(overrides)
+    try:
+        yield
+    finally:
+        apply(before)

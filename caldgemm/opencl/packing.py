@@ -1,0 +1,103 @@
+"""The host side of kernels/pack.cl."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyopencl as cl
+
+from caldgemm.opencl.programs import build_builtin, max_work_items, typed_kernel
+from caldgemm.plugins.contract import Panel, RawPanel, Side, Target
+from caldgemm.views import DOUBLE_BYTES, ceil_div
+
+_PATCH = 32
+_ARGUMENT_TYPES = (None, None, *[np.uint32] * 5)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One of pack.cl's layouts."""
+
+    name: str
+    strip: int = 1
+
+
+DEPTH_CONTIGUOUS = Layout("DEPTH_CONTIGUOUS")
+EXTENT_CONTIGUOUS = Layout("EXTENT_CONTIGUOUS")
+
+
+class Packer:
+    """Packs panels into one layout, transposing and padding as needed."""
+
+    def __init__(self, target: Target, layout: Layout) -> None:
+        self._rounding = target.range_rounding
+        self._group_rows = next(
+            (rows for rows in (8, 4, 2) if _PATCH * rows <= target.device.max_work_group_size), 1
+        )
+        defines = {"LAYOUT": layout.name, "STRIP": layout.strip, "GROUP_ROWS": self._group_rows}
+        switches, names = {
+            "on": ({}, ("pack_guarded", "pack_exact_fit")),
+            "force": ({"GUARDED_ONLY": 1}, ("pack_guarded",)),
+            "off": ({"EXACT_RANGE": 1}, ("pack_unrounded",)),
+        }[self._rounding]
+        program = build_builtin(target, "pack.cl", defines | switches)
+        self._kernels = {name: typed_kernel(program, name, _ARGUMENT_TYPES) for name in names}
+        self._max_items = min(256, max_work_items(self._kernels[names[0]], target.device))
+
+    def __call__(
+        self, queue: cl.CommandQueue, raw: RawPanel, panel: Panel, wait_for: Sequence[cl.Event]
+    ) -> cl.Event:
+        name, size, group = self.launch_geometry(raw, panel)
+        if self._rounding == "off" and _is_padded(raw, panel):
+            panel_bytes = panel.extent * panel.depth * DOUBLE_BYTES
+            cl.enqueue_fill_buffer(queue, panel.memory, np.zeros(1), 0, panel_bytes, wait_for)
+        sizes = (raw.extent, raw.depth, panel.extent, panel.depth, raw.depth_contiguous)
+        return self._kernels[name](
+            queue, size, group, raw.buffer, panel.memory, *sizes, wait_for=wait_for
+        )
+
+    def launch_geometry(
+        self, raw: RawPanel, panel: Panel
+    ) -> tuple[str, tuple[int, int], tuple[int, int]]:
+        """The kernel variant, global size and local size for this panel."""
+        if self._rounding == "off":
+            size = (raw.depth, raw.extent) if raw.depth_contiguous else (raw.extent, raw.depth)
+            along = _largest_divisor(size[0], min(_PATCH, self._max_items))
+            return (
+                "pack_unrounded",
+                size,
+                (along, _largest_divisor(size[1], self._max_items // along)),
+            )
+        fits = not (_is_padded(raw, panel) or raw.extent % _PATCH or raw.depth % _PATCH)
+        name = "pack_exact_fit" if fits and self._rounding == "on" else "pack_guarded"
+        patches = ceil_div(panel.extent, _PATCH) * ceil_div(panel.depth, _PATCH)
+        return name, (patches * _PATCH, self._group_rows), (_PATCH, self._group_rows)
+
+
+class PackedBuffers:
+    """Two thirds of a kernel: panels that live in buffers and are packed by pack.cl."""
+
+    def __init__(self, target: Target, a_layout: Layout, b_layout: Layout) -> None:
+        self._context = target.context
+        self._packers = {"a": Packer(target, a_layout), "b": Packer(target, b_layout)}
+
+    def allocate_panel(self, side: Side, extent: int, depth: int) -> cl.Buffer | cl.Image:
+        return cl.Buffer(self._context, cl.mem_flags.READ_WRITE, extent * depth * DOUBLE_BYTES)
+
+    def pack(
+        self,
+        queue: cl.CommandQueue,
+        side: Side,
+        raw: RawPanel,
+        panel: Panel,
+        wait_for: Sequence[cl.Event],
+    ) -> cl.Event:
+        return self._packers[side](queue, raw, panel, wait_for)
+
+
+def _is_padded(raw: RawPanel, panel: Panel) -> bool:
+    return (raw.extent, raw.depth) != (panel.extent, panel.depth)
+
+
+def _largest_divisor(value: int, limit: int) -> int:
+    return next(divisor for divisor in range(limit, 0, -1) if value % divisor == 0)

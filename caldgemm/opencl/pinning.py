@@ -1,0 +1,153 @@
+"""Page-locked host memory, which a GPU's copy engines read and write at the link's full speed.
+
+A pin lasts as long as anything refers to it. Drivers do not count pins, so no page is ever pinned
+twice: whoever wants a range that is pinned already shares that pin.
+"""
+
+from __future__ import annotations
+
+import logging
+import mmap
+import weakref
+from collections.abc import Iterable
+
+import numpy as np
+import pyopencl as cl
+
+from caldgemm import host
+from caldgemm.opencl.devices import Device, context_for
+from caldgemm.opencl.link import map_doubles
+from caldgemm.runtime import RUNTIME, abandon
+from caldgemm.views import DOUBLE_BYTES, Matrix, byte_span, round_up
+
+_log = logging.getLogger(__name__)
+
+# Aligning to huge pages lets the kernel use them from the first byte.
+_HUGE_PAGE_BYTES = 2 << 20
+
+
+class _Memory:
+    """Shows NumPy a range of addresses, and keeps alive whatever owns them."""
+
+    def __init__(self, address: int, count: int, typestr: str, owners: object) -> None:
+        self.owners = owners
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (address, False),
+            "shape": (count,),
+            "typestr": typestr,
+        }
+
+
+class Pin:
+    def __init__(self, span: tuple[int, int], device: Device, holder: object) -> None:
+        self.low, self.high = span
+        self.platform_number = device.platform_number
+        self._holder = holder
+        _pins.add(self)
+        RUNTIME.register(self)
+
+    def after_fork(self) -> None:
+        abandon(self._holder)
+
+    def before_exit(self) -> None:
+        pass
+
+
+_pins: weakref.WeakSet[Pin] = weakref.WeakSet()
+
+
+def pins_in_place(device: Device) -> bool:
+    # NVIDIA's driver page-locks the array behind a USE_HOST_PTR buffer as soon as it is made.
+    return device.platform == "nvidia"
+
+
+def pin_covering(array: Matrix, device: Device) -> Pin | None:
+    """The one pin that holds the whole array. A copy across two pins runs at plain speed."""
+    low, high = byte_span(array)
+    with RUNTIME.lock:
+        covering = (pin for pin in _pins if pin.low <= low and high <= pin.high)
+        return next((p for p in covering if p.platform_number == device.platform_number), None)
+
+
+def pin_arrays(arrays: Iterable[Matrix], device: Device, context: cl.Context) -> list[Pin]:
+    """Pin what can be pinned of these arrays, for as long as the result is kept."""
+    held: list[Pin] = []
+    owners = [array for array in arrays if array.size and not _is_file_backed(array)]
+    with RUNTIME.lock:
+        for low, high in _merged(map(byte_span, owners)):
+            first, last = _pages(low, high)
+            touching = [pin for pin in _pins if pin.low < last and first < pin.high]
+            if touching:
+                held += touching
+                continue
+            span = np.asarray(_Memory(low, high - low, "|u1", owners))
+            try:
+                flags = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
+                held.append(Pin((low, high), device, cl.Buffer(context, flags, hostbuf=span)))
+            except cl.Error as error:
+                _log.info("cannot pin %d bytes, so they will be staged: %s", high - low, error)
+    return held
+
+
+def pinned_doubles(
+    count: int, device: Device, context: cl.Context | None = None, interleave: bool = False
+) -> Matrix:
+    """A flat array that the device copies at full speed; plain memory if none can be pinned."""
+    if device.type == "cpu" or not count:
+        return _aligned_doubles(count, interleave)
+    context = context or context_for(device, [device], exclude_cpu=True)
+    if pins_in_place(device):
+        memory = _aligned_doubles(count, interleave)
+        pins = pin_arrays([memory], device, context)
+    else:
+        try:
+            memory = _mapped_doubles(count, device, context)
+        except cl.Error as error:
+            _log.info("cannot map %d doubles, so they will be staged: %s", count, error)
+            return _aligned_doubles(count, interleave)
+        with RUNTIME.lock:
+            pins = [Pin(byte_span(memory), device, memory)]
+    return np.asarray(_Memory(byte_span(memory)[0], count, memory.dtype.str, (pins, memory)))
+
+
+def _aligned_doubles(count: int, interleave: bool) -> Matrix:
+    """Memory that shares no page with any other array."""
+    size = count * DOUBLE_BYTES
+    alignment = _HUGE_PAGE_BYTES if size >= 8 * _HUGE_PAGE_BYTES else mmap.PAGESIZE
+    block = np.empty(round_up(size, mmap.PAGESIZE) + alignment, np.uint8)
+    skip = -byte_span(block)[0] % alignment
+    memory = block[skip : skip + size].view(np.float64)
+    if interleave and not host.interleave(memory):
+        _log.info("this system does not interleave memory")
+    return memory
+
+
+def _mapped_doubles(count: int, device: Device, context: cl.Context) -> Matrix:
+    flags = cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR
+    buffer = cl.Buffer(context, flags, count * DOUBLE_BYTES)
+    queue = cl.CommandQueue(context, device.handle)
+    access = cl.map_flags.READ | cl.map_flags.WRITE
+    return map_doubles(queue, buffer, access, (count,))
+
+
+def _pages(low: int, high: int) -> tuple[int, int]:
+    return low - low % mmap.PAGESIZE, round_up(high, mmap.PAGESIZE)
+
+
+def _merged(spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Join the spans that share a page, such as blocks of one matrix."""
+    merged: list[tuple[int, int]] = []
+    for low, high in sorted(spans):
+        if merged and low < _pages(*merged[-1])[1]:
+            merged[-1] = (merged[-1][0], max(high, merged[-1][1]))
+        else:
+            merged.append((low, high))
+    return merged
+
+
+def _is_file_backed(array: object) -> bool:
+    """The driver accepts a mapped file without pinning it."""
+    while isinstance(array, np.ndarray) and not isinstance(array, np.memmap):
+        array = array.base
+    return isinstance(array, np.memmap) and array.filename is not None

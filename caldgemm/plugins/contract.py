@@ -1,0 +1,127 @@
+"""The contract between the engine and a kernel, built in or plugged in.
+
+A kernel is three operations on one device: pack a panel of op(A), pack a panel of op(B), and
+multiply two packed panels into a tile of C. The engine moves the data, pads every size to the
+kernel's multiples, slices k and orders the work. It never looks inside a packed panel.
+
+The engine calls a kernel from one thread at a time, on in-order queues. An operation makes its
+first command wait for `wait_for`, returns the event of its last, and does not block. Operations
+on different queues run at the same time, so they must not share scratch memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, Protocol
+
+if TYPE_CHECKING:
+    import pyopencl as cl
+
+    from caldgemm.config import RangeRounding, WorkGroup
+
+Side = Literal["a", "b"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class KernelFacts:
+    """What the planner must know of a kernel."""
+
+    name: str
+    row_multiple: int = 1  # of a tile's rows
+    column_multiple: int = 1  # of a tile's columns
+    depth_multiple: int = 1  # of a panel's depth
+    max_tile: int | None = None  # the longest padded edge that the kernel can take
+    max_depth: int | None = None
+    preferred_tile: int | None = None  # the longest edge to use, unless the user sets `tile`
+    preferred_depth: int | None = None  # likewise, unless the user sets `k_tile`
+    panel_element_bytes: int = 8  # device memory for each element of a packed panel
+    work_group: tuple[int, int] | None = None  # shown in plans
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """The device to build for, and the settings that concern kernels."""
+
+    context: cl.Context  # may hold other devices too
+    device: cl.Device
+    work_group: WorkGroup | None = None
+    range_rounding: RangeRounding = "on"
+    plugin_transpose: bool = False
+
+
+@dataclass(frozen=True)
+class RawPanel:
+    """Part of an operand as it was uploaded: dense and unpadded.
+
+    x counts rows of op(A) or columns of op(B), and p counts along k. Element (x, p) is at
+    x * depth + p if `depth_contiguous`, and otherwise at p * extent + x.
+    """
+
+    buffer: cl.Buffer
+    extent: int
+    depth: int
+    depth_contiguous: bool
+
+
+@dataclass(frozen=True)
+class Panel:
+    """A packed panel and its padded size. Packing must fill the padding along k with zeros."""
+
+    memory: cl.Buffer | cl.Image  # from allocate_panel, possibly for a larger size than this
+    extent: int
+    depth: int
+
+
+@dataclass(frozen=True)
+class Product:
+    """c = alpha * a * b + beta * c, where c is dense, row-major and `rows` by `columns`.
+
+    With beta 0, c holds junk, NaN included, which must not reach the result.
+    """
+
+    a: Panel
+    b: Panel
+    c: cl.Buffer
+    alpha: float
+    beta: float
+
+    @property
+    def rows(self) -> int:
+        return self.a.extent
+
+    @property
+    def columns(self) -> int:
+        return self.b.extent
+
+    @property
+    def depth(self) -> int:
+        return self.a.depth
+
+
+class Kernel(Protocol):
+    """A plugin, built for one device."""
+
+    @property
+    def facts(self) -> KernelFacts: ...
+
+    def allocate_panel(self, side: Side, extent: int, depth: int) -> cl.Buffer | cl.Image:
+        """Memory for any packed panel of at most this padded size."""
+
+    def pack(
+        self,
+        queue: cl.CommandQueue,
+        side: Side,
+        raw: RawPanel,
+        panel: Panel,
+        wait_for: Sequence[cl.Event],
+    ) -> cl.Event: ...
+
+    def multiply(
+        self, queue: cl.CommandQueue, product: Product, wait_for: Sequence[cl.Event]
+    ) -> cl.Event: ...
+
+
+class Plugin(Protocol):
+    def build(self, target: Target) -> Kernel:
+        """Called once for each device of each engine."""

@@ -1,0 +1,85 @@
+"""Small versioned JSON files in the user's cache folder."""
+
+import hashlib
+import json
+import logging
+import os
+import re
+import secrets
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from caldgemm.errors import CaldgemmError
+
+_log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class UnreadableRecordError(CaldgemmError):
+    """A stored file is damaged, or comes from a newer release."""
+
+
+def user_cache_home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("CALDGEMM_CACHE_DIR") or user_cache_home() / "caldgemm")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a path to write, which replaces `path` in one step if the block succeeds."""
+    draft = path.with_name(f".{path.stem}.{secrets.token_hex(4)}{path.suffix}")
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class Record:
+    """The file of one kind that belongs to one key, such as a device and its driver."""
+
+    kind: str
+    version: int
+    key: tuple[str, ...]
+
+    @property
+    def path(self) -> Path:
+        label = re.sub(r"[^a-z0-9]+", "-", self.key[0].lower()).strip("-")[:48]
+        digest = hashlib.sha256("\0".join(self.key).encode()).hexdigest()[:12]
+        return cache_folder() / self.kind / f"{label}-{digest}.json"
+
+    def read(self, parse: Callable[[dict[str, Any]], T]) -> T | None:
+        """What `parse` makes of the content; None if there is no file."""
+        try:
+            stored = json.loads(self.path.read_text(encoding="utf-8-sig"))
+            if stored["version"] > self.version:
+                raise UnreadableRecordError(
+                    f"{self.path} has format version {stored['version']}, and this release reads "
+                    f"up to {self.version}"
+                )
+            return parse(stored)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+            raise UnreadableRecordError(f"{self.path} is damaged: {error!r}") from error
+
+    def write(self, content: Mapping[str, Any]) -> None:
+        header = {"format": f"caldgemm {self.kind}", "version": self.version, "key": self.key}
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(self.path) as draft:
+            draft.write_text(json.dumps(header | dict(content), indent=2) + "\n", encoding="utf-8")
+
+    def write_if_possible(self, content: Mapping[str, Any]) -> None:
+        """For what can be measured again: a read-only cache only costs time."""
+        try:
+            self.write(content)
+        except OSError as error:
+            _log.info("cannot store %s: %s", self.path, error)
