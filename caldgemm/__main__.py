@@ -1,0 +1,5 @@
+import sys
+
+from caldgemm.cli import main
+
+sys.exit(main())

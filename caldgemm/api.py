@@ -1,0 +1,92 @@
+"""The module's functions. Those that multiply share one engine, made when first needed."""
+
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from caldgemm.config import Config
+from caldgemm.engine import Engine
+from caldgemm.hardware import DeviceInfo, chosen_devices, describe_devices
+from caldgemm.runtime import RUNTIME
+from caldgemm.views import Matrix
+
+_engine: Engine | None = None
+
+
+def default_engine() -> Engine:
+    global _engine
+    if _engine is None:
+        with RUNTIME.lock:
+            _engine = _engine or Engine()
+    return _engine
+
+
+def matmul(a: ArrayLike, b: ArrayLike, out: Matrix | None = None) -> Any:
+    """numpy.matmul, with large float64 products on the GPUs."""
+    return default_engine().matmul(a, b, out)
+
+
+def dgemm(
+    alpha: float,
+    a: ArrayLike,
+    b: ArrayLike,
+    beta: float = 0.0,
+    c: ArrayLike | None = None,
+    trans_a: int = False,
+    trans_b: int = False,
+    overwrite_c: int = False,
+) -> Matrix:
+    """alpha * op(a) @ op(b) + beta * c. With `overwrite_c`, c itself is updated."""
+    return default_engine().dgemm(alpha, a, b, beta, c, trans_a, trans_b, overwrite_c)
+
+
+def empty(shape: int | Sequence[int], order: Literal["C", "F"] = "C") -> Matrix:
+    """An uninitialised float64 array in pinned memory; in plain memory where there is no GPU."""
+    return empty_for(Config(), shape, order)
+
+
+def empty_for(config: Config, shape: int | Sequence[int], order: Literal["C", "F"] = "C") -> Matrix:
+    """`empty`, pinned for the devices of these settings and placed as they say."""
+    sizes = tuple(map(operator.index, np.atleast_1d(np.asarray(shape, dtype=object))))
+    if order not in ("C", "F"):
+        raise ValueError(f"order must be 'C' or 'F', not {order!r}")
+    if any(size < 0 for size in sizes):
+        raise ValueError(f"sizes cannot be negative: {sizes}")
+    if not (devices := chosen_devices(config)):
+        return np.empty(sizes, order=order)
+    from caldgemm.opencl.pinning import pinned_doubles
+
+    interleave = config.placement is not None and config.placement.interleave
+    memory = pinned_doubles(math.prod(sizes), devices[0], interleave=interleave)
+    return memory.reshape(sizes, order=order)
+
+
+@contextmanager
+def pinned(*arrays: Matrix) -> Iterator[None]:
+    """Pin existing arrays in place for the block, where the driver can. Results never differ."""
+    for array in arrays:
+        if not isinstance(array, np.ndarray):
+            raise TypeError(f"only NumPy arrays can be pinned, not {type(array).__name__}")
+    pins = []
+    if devices := chosen_devices(Config()):
+        from caldgemm.opencl import pinning
+        from caldgemm.opencl.devices import context_for
+
+        if device := next(filter(pinning.pins_in_place, devices), None):
+            pins = pinning.pin_arrays(
+                arrays, device, context_for(device, devices, exclude_cpu=True)
+            )
+    try:
+        yield
+    finally:
+        pins.clear()
+
+
+def devices() -> list[DeviceInfo]:
+    """Every OpenCL device, with the reason for any that is skipped."""
+    return describe_devices()

@@ -1,0 +1,44 @@
+"""The `caldgemm` and `dgemm_bench` commands. Each has a module with `main(arguments) -> status`."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+from caldgemm import CaldgemmError, __version__
+
+_COMMANDS = {
+    "devices": "list the OpenCL devices, and why any is skipped",
+    "plugin": "check and time a kernel plugin",
+    "run": "run a program with its large DGEMM calls on the engine",
+    "tune": "search for this machine's best settings and store them",
+}
+_INTERRUPTED = 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    command, *rest = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if command in _COMMANDS:
+        return _run(f"caldgemm {command}", f"{command}_command", rest)
+    if command == "--version":
+        print(f"caldgemm {__version__}")
+    elif command in ("-h", "--help"):
+        print("usage: caldgemm COMMAND [--help]\n")
+        print("\n".join(f"  {name:9}{summary}" for name, summary in _COMMANDS.items()))
+    else:
+        print(f"caldgemm: no command {command!r}; try {', '.join(_COMMANDS)}", file=sys.stderr)
+        return 2
+    return 0
+
+
+def bench_main(arguments: Sequence[str] | None = None) -> int:
+    return _run("dgemm_bench", "bench", sys.argv[1:] if arguments is None else arguments)
+
+
+def _run(name: str, module: str, arguments: Sequence[str]) -> int:
+    try:
+        return int(importlib.import_module(f"{__name__}.{module}").main(list(arguments)))
+    except (CaldgemmError, OSError) as error:
+        print(f"{name}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return _INTERRUPTED

@@ -1,0 +1,280 @@
+"""The Engine: validate, plan, execute, report."""
+
+from __future__ import annotations
+
+import contextvars
+import operator
+import threading
+import weakref
+from collections.abc import Iterable
+from concurrent.futures import Future
+from functools import partial
+from time import perf_counter
+from types import TracebackType
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from caldgemm import stacks
+from caldgemm.config import Config, forces_planning
+from caldgemm.errors import CaldgemmError
+from caldgemm.execution.threads import Pool
+from caldgemm.planning.facts import Operand, Shape
+from caldgemm.planning.plan import Plan
+from caldgemm.problem import DgemmCall, Problem, check_dgemm, is_transposed, real_scalar
+from caldgemm.report import BLAS_NAME, Report, WorkerReport
+from caldgemm.runtime import RUNTIME, abandon
+from caldgemm.scheduler import Scheduler
+from caldgemm.strategy import FLOP_FLOOR
+from caldgemm.tally import Tally
+from caldgemm.views import Matrix
+
+_EXIT_WAIT_SECONDS = 10.0
+
+
+class DgemmFuture(Future[Matrix]):
+    """A submitted product. `report` is set before its result is."""
+
+    report: Report | None = None
+
+
+class Engine:
+    """Keeps kernels, buffers and threads from call to call. Threads may share one."""
+
+    def __init__(self, config: Config | None = None) -> None:
+        if not isinstance(config, Config | None):
+            raise TypeError(f"config must be a caldgemm.Config, not {config!r}")
+        self._config = config = config or Config()
+        self._numpy_below = 0 if forces_planning(config) or config.blas_threads else FLOP_FLOOR
+        self._closed = False
+        self._last = threading.local()
+        self._crew = crew = _Crew(config)
+        self._release = weakref.finalize(self, crew.dismiss)
+        self._release.atexit = False
+        try:
+            self._open_early()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def config(self) -> Config:
+        return self._config
+
+    @property
+    def last_report(self) -> Report | None:
+        """Of this thread's last call; None if that failed or was no float64 matrix product."""
+        last: Report | tuple[int, float] | None = getattr(self._last, "call", None)
+        if not isinstance(last, tuple):
+            return last
+        flops, seconds = last
+        blas = WorkerReport(name=BLAS_NAME, kind="blas", tiles=1, flops=flops, seconds=seconds)
+        return Report(seconds=seconds, workers=(blas,))
+
+    def matmul(self, a: ArrayLike, b: ArrayLike, out: Matrix | None = None) -> Any:
+        """numpy.matmul, with large float64 products on the engine."""
+        self._begin_call()
+        left: Any = a
+        right: Any = b
+        flops = stacks.matrix_flops(left, right)
+        if flops is None:
+            return np.matmul(a, b) if out is None else np.matmul(a, b, out=out)
+        start = perf_counter()
+        if (
+            flops >= self._numpy_below
+            and (result := stacks.result_for(left, right, out)) is not None
+        ):
+            self._last.call = self._compute(stacks.products(left, right, result), Tally(start))
+            return result
+        result = np.matmul(left, right, out=out)
+        # A Report takes longer to make than a small product, so it is made on demand.
+        self._last.call = 2 * result.size * left.shape[-1], perf_counter() - start
+        return result
+
+    def dgemm(
+        self,
+        alpha: float,
+        a: ArrayLike,
+        b: ArrayLike,
+        beta: float = 0.0,
+        c: ArrayLike | None = None,
+        trans_a: int = False,
+        trans_b: int = False,
+        overwrite_c: int = False,
+    ) -> Matrix:
+        """alpha * op(a) @ op(b) + beta * c. With `overwrite_c`, c itself is updated."""
+        self._begin_call()
+        tally = Tally()
+        problem, result = check_dgemm(alpha, a, b, beta, c, trans_a, trans_b, overwrite_c).start()
+        self._last.call = self._compute([problem], tally)
+        return result
+
+    def submit(
+        self,
+        alpha: float,
+        a: ArrayLike,
+        b: ArrayLike,
+        beta: float = 0.0,
+        c: ArrayLike | None = None,
+        trans_a: int = False,
+        trans_b: int = False,
+        overwrite_c: int = False,
+    ) -> DgemmFuture:
+        """dgemm in the background, after those submitted before it. Bad arguments raise here."""
+        self._check_open()
+        call = check_dgemm(alpha, a, b, beta, c, trans_a, trans_b, overwrite_c)
+        future = DgemmFuture()
+        self._crew.pending.add(future)
+        run = partial(contextvars.copy_context().run, self._fulfil, future, call)
+        self._crew.submitter.start([run])
+        return future
+
+    def plan(
+        self,
+        m: int,
+        n: int,
+        k: int,
+        beta: float = 0.0,
+        trans_a: int = False,
+        trans_b: int = False,
+        pinned: bool = False,
+    ) -> Plan:
+        """What dgemm would do with C-ordered arrays of these sizes."""
+        self._check_open()
+        tally = Tally()
+        plan = self._crew.scheduler.plan(_shape(m, n, k, beta, trans_a, trans_b, pinned), tally)
+        tally.warn()
+        return plan
+
+    def reserve(
+        self,
+        m: int,
+        n: int,
+        k: int,
+        beta: float = 0.0,
+        trans_a: int = False,
+        trans_b: int = False,
+        pinned: bool = False,
+    ) -> None:
+        """Make that product's kernels and buffers now, so that its first call is as fast as any."""
+        self._check_open()
+        tally = Tally()
+        self._crew.scheduler.reserve(_shape(m, n, k, beta, trans_a, trans_b, pinned), tally)
+        tally.warn()
+
+    def close(self) -> None:
+        """Finish what was submitted, then free the threads and the devices' memory."""
+        self._closed = True
+        self._crew.close()
+        self._release.detach()
+
+    def __enter__(self) -> Engine:
+        self._check_open()
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            # Stop now; the devices drain and are freed in the background.
+            self._closed = True
+            self._crew.abort()
+            self._release()
+        else:
+            self.close()
+
+    def _open_early(self) -> None:
+        """A device, plugin or size that the user named is checked now, not at some later call."""
+        config, scheduler, tally = self._config, self._crew.scheduler, Tally()
+        if config.devices is not None:
+            scheduler.fleet.stations()
+        if config.preallocate:
+            scheduler.preallocate(tally)
+        elif config.plugin is not None or config.work_group is not None:
+            scheduler.build(tally)
+        tally.warn()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise CaldgemmError("this engine is closed")
+
+    def _begin_call(self) -> None:
+        self._check_open()
+        self._last.call = None
+
+    def _compute(self, problems: Iterable[Problem], tally: Tally) -> Report:
+        for problem in problems:
+            self._crew.scheduler.compute(problem, tally)
+        report = tally.report()
+        tally.warn()
+        return report
+
+    def _fulfil(self, future: DgemmFuture, call: DgemmCall) -> None:
+        if not future.set_running_or_notify_cancel():
+            return
+        try:
+            tally = Tally()
+            problem, result = call.start()
+            future.report = self._compute([problem], tally)
+        except BaseException as error:
+            future.set_exception(error)
+        else:
+            future.set_result(result)
+
+
+class _Crew:
+    """An engine's threads and devices, apart from it so that they can end when it is dropped."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._start()
+        RUNTIME.register(self)
+
+    def abort(self) -> None:
+        for future in list(self.pending):
+            future.cancel()
+        self.scheduler.abort()
+
+    def close(self, timeout: float | None = None) -> None:
+        try:
+            self.submitter.close(timeout)
+        except KeyboardInterrupt:
+            self.abort()
+            raise
+        self.scheduler.close(timeout)
+
+    def dismiss(self) -> None:
+        # The collector may run on one of our own threads, which cannot wait for itself.
+        if not RUNTIME.exiting:
+            threading.Thread(target=self.close, name="caldgemm-close", daemon=True).start()
+
+    def after_fork(self) -> None:
+        abandon((self.scheduler, self.submitter))
+        inherited = list(self.pending)
+        self._start()
+        for future in inherited:
+            if not future.done():
+                future.set_exception(CaldgemmError("this product belongs to the parent process"))
+
+    def before_exit(self) -> None:
+        self.abort()
+        self.close(_EXIT_WAIT_SECONDS)
+        self._start()  # for exit handlers that run after ours, on BLAS
+
+    def _start(self) -> None:
+        self.scheduler = Scheduler(self._config)
+        self.submitter = Pool("caldgemm-submit")
+        self.pending: weakref.WeakSet[DgemmFuture] = weakref.WeakSet()
+
+
+def _shape(m: int, n: int, k: int, beta: float, trans_a: int, trans_b: int, pinned: bool) -> Shape:
+    m, n, k = map(operator.index, (m, n, k))
+    if min(m, n, k) < 0:
+        raise ValueError(f"sizes cannot be negative: m={m}, n={n}, k={k}")
+    a = Operand(row_major=not is_transposed("trans_a", trans_a), pinned=bool(pinned))
+    b = Operand(row_major=not is_transposed("trans_b", trans_b), pinned=bool(pinned))
+    return Shape(m, n, k, real_scalar("beta", beta) != 0, a, b, Operand(pinned=bool(pinned)))

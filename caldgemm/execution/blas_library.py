@@ -1,0 +1,114 @@
+"""CPU BLAS: in place on windows, without the GIL, and with its threads under control."""
+
+import ctypes
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from caldgemm.runtime import RUNTIME
+from caldgemm.views import Matrix, row_pitch, runs_along_rows
+
+
+def gemm(alpha: float, a: Matrix, b: Matrix, beta: float, c: Matrix) -> None:
+    """c = alpha * a @ b + beta * c, for windows whose sizes and pitches fit 32 bits."""
+    if alpha == 1 and beta == 0 and not np.may_share_memory(c, a) and not np.may_share_memory(c, b):
+        # NumPy's own BLAS: SciPy's has other threads, which would fight NumPy's while they spin.
+        with np.errstate(all="ignore"):
+            np.matmul(a, b, out=c)
+        return
+    if not runs_along_rows(c):
+        a, b, c = b.T, a.T, c.T
+    # BLAS is column-major, so it is given C' = B' A'.
+    (rows, columns), depth = c.shape, a.shape[1]
+    (a_flag, a_pitch), (b_flag, b_pitch) = _orientation(a), _orientation(b)
+    sizes = map(_by_reference, (columns, rows, depth))
+    _scipy_dgemm()(
+        b_flag,
+        a_flag,
+        *sizes,
+        ctypes.byref(ctypes.c_double(alpha)),
+        b.ctypes.data,
+        _by_reference(b_pitch),
+        a.ctypes.data,
+        _by_reference(a_pitch),
+        ctypes.byref(ctypes.c_double(beta)),
+        c.ctypes.data,
+        _by_reference(row_pitch(c)),
+    )
+
+
+def _orientation(matrix: Matrix) -> tuple[bytes, int | None]:
+    return (b"N", row_pitch(matrix)) if runs_along_rows(matrix) else (b"T", row_pitch(matrix.T))
+
+
+def _by_reference(value: int | None) -> Any:
+    # ctypes would wrap silently, and BLAS answers a bad argument by printing and doing nothing.
+    if value is None or not 0 < value < 2**31:
+        raise ValueError(f"BLAS cannot take the size or pitch {value}")
+    return ctypes.byref(ctypes.c_int(value))
+
+
+@functools.cache
+def _scipy_dgemm() -> Callable[..., None]:
+    """scipy.linalg.blas.dgemm holds the GIL and copies windows; the pointer behind it does not."""
+    from scipy.linalg import cython_blas
+
+    capsule = vars(cython_blas)["__pyx_capi__"]["dgemm"]
+    name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
+    pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    name = name_of(("PyCapsule_GetName", ctypes.pythonapi))(capsule)
+    address = pointer_in(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name)
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 13)(address)
+
+
+class _ThreadLimit:
+    """The limit is process-wide: of overlapping calls, the first sets and the last restores it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._limiter: Any = None
+        RUNTIME.register(self)
+
+    @functools.cached_property
+    def _controller(self) -> Any:
+        from threadpoolctl import ThreadpoolController
+
+        _scipy_dgemm()  # the controller sees only the libraries that are loaded
+        return ThreadpoolController().select(user_api="blas")
+
+    def current(self) -> int:
+        return int(max((pool.num_threads for pool in self._controller.lib_controllers), default=1))
+
+    @contextmanager
+    def at(self, threads: int) -> Iterator[None]:
+        with self._lock:
+            if not self._users and threads != self.current():
+                self._limiter = self._controller.limit(limits=threads)
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._restore()
+
+    def _restore(self) -> None:
+        if self._limiter is not None:
+            self._limiter.restore_original_limits()
+            self._limiter = None
+
+    def after_fork(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+        self._restore()
+
+    def before_exit(self) -> None:
+        pass
+
+
+BLAS_THREADS = _ThreadLimit()

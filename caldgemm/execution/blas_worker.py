@@ -1,0 +1,101 @@
+"""The worker that multiplies tiles on CPU BLAS, in place."""
+
+import time
+from collections.abc import Callable
+from itertools import product
+
+import numpy as np
+
+from caldgemm.execution.blas_library import gemm
+from caldgemm.execution.tile_queue import TileQueue
+from caldgemm.execution.watch import Span, Watch
+from caldgemm.planning.blas_pieces import needs_scratch, piece_for, scratch_bytes
+from caldgemm.planning.dispatch import Account
+from caldgemm.planning.facts import Shape
+from caldgemm.planning.tiling import Tile
+from caldgemm.problem import Problem
+from caldgemm.report import BLAS_NAME, WorkerReport
+from caldgemm.runtime import RUNTIME
+from caldgemm.views import Matrix, cuts, merge
+
+
+class BlasWorker:
+    def __init__(
+        self,
+        problem: Problem,
+        shape: Shape,
+        queue: TileQueue,
+        account: Account,
+        watch: Watch | None,
+    ) -> None:
+        self._problem, self._shape, self._watch = problem, shape, watch
+        self._queue, self._account = queue, account
+        self._piece = piece_for(shape, account.plan.threads)
+
+    def run(self) -> None:
+        failure = None
+        try:
+            while batch := self._queue.await_claim(self._account, gave_up=lambda: False):
+                for tile in batch:
+                    self._compute(tile)
+        except Exception as error:
+            failure = error
+        finally:
+            self._queue.leave(self._account, failure)
+
+    def report(self) -> WorkerReport:
+        account = self._account
+        return WorkerReport(
+            name=BLAS_NAME,
+            kind="blas",
+            tiles=account.done_tiles,
+            flops=2 * account.done_area * self._shape.k,
+            seconds=account.busy_seconds,
+            stolen_tiles=account.stolen_tiles,
+            threads=account.plan.threads,
+            peak_host_bytes=scratch_bytes(self._shape, account.plan.threads),
+        )
+
+    def _compute(self, tile: Tile) -> None:
+        if not self._queue.begin_write():
+            return
+        start, pieces_done, done = time.perf_counter(), 0, False
+        part = self._problem.part(*tile.block)
+        try:
+            rows, columns = (
+                cuts(tile.rows, self._piece.rows),
+                cuts(tile.columns, self._piece.columns),
+            )
+            for block in product(rows, columns):
+                self._multiply(part.part(*block), stopped=lambda: self._queue.cancelled)
+                if self._queue.cancelled:
+                    return
+                pieces_done += 1
+            done = True
+        finally:
+            damaged = not done and pieces_done > 0 and part.beta != 0
+            self._queue.end_write(self._account, tile, done, damaged)
+        if self._watch is not None and self._watch.timed:
+            self._watch.spans.append(
+                Span(BLAS_NAME, "blas", start, time.perf_counter(), tile, part.flops)
+            )
+
+    def _multiply(self, piece: Problem, stopped: Callable[[], bool]) -> None:
+        shape = self._shape
+        in_scratch = needs_scratch(shape, self._piece)
+        sums = np.empty(piece.c.shape) if in_scratch else piece.c
+        beta = 0.0 if in_scratch else piece.beta
+        for depths in cuts(shape.k, self._piece.depth):
+            if stopped():
+                return
+            a, b = piece.a[:, depths], piece.b[depths]
+            a, b = a if shape.a.window else _dense(a), b if shape.b.window else _dense(b)
+            with RUNTIME.fork_deferred():
+                gemm(piece.alpha, a, b, beta, sums)
+            beta = 1.0
+        if in_scratch:
+            merge(piece.c, sums, piece.beta)
+
+
+def _dense(matrix: Matrix) -> Matrix:
+    return np.array(matrix, dtype=np.float64, order="K")

@@ -1,0 +1,365 @@
+"""The worker that keeps one device busy.
+
+A step takes one tile through one slice of k. The feeder thread *loads* steps, which starts their
+uploads, and *launches* them in the same order, which enqueues their packing and their kernel. The
+retirer thread waits for each step in turn. Only when all of a tile's steps have ended well does it
+start the tile's way back into C.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+from typing import NamedTuple, cast
+
+import pyopencl as cl
+
+from caldgemm.execution.station import Equipment
+from caldgemm.execution.tile_queue import TileQueue
+from caldgemm.execution.timeline import Recorder
+from caldgemm.execution.transfers import Transfers, Upload, Writeback
+from caldgemm.execution.watch import Watch
+from caldgemm.opencl.link import Events, Memory, as_device_error
+from caldgemm.planning.dispatch import Account
+from caldgemm.planning.memory import total_bytes
+from caldgemm.planning.panel_cache import PanelCache, steps
+from caldgemm.planning.plan import DevicePlan
+from caldgemm.planning.tiling import Batch, Tile, Tiling
+from caldgemm.planning.walks import Slots
+from caldgemm.plugins.contract import Panel, Product, RawPanel, Side
+from caldgemm.problem import Problem
+from caldgemm.report import WorkerReport
+from caldgemm.views import DOUBLE_BYTES, round_up, runs_along_rows
+
+
+@dataclass
+class _PanelSlot:
+    memory: Memory
+    packed: list[cl.Event] = field(default_factory=list)
+    readers: dict[int, cl.Event] = field(default_factory=dict)  # the last in each lane
+
+
+class _Operand(NamedTuple):
+    side: Side
+    slot: _PanelSlot
+    panel: Panel
+    raw: RawPanel | None = None  # these two only if the panel is not on the device yet
+    upload: Upload | None = None
+
+
+class _Sums(NamedTuple):
+    """A tile's place on the device while its slices add up."""
+
+    buffer: cl.Buffer
+    lane: int
+    pitch: int
+    merged_on_host: bool
+
+
+@dataclass
+class _Step:
+    tile: Tile
+    slice_index: int
+    sums: _Sums
+    operands: list[_Operand] = field(default_factory=list)
+    c_upload: Upload | None = None
+    events: list[cl.Event] = field(default_factory=list)
+
+    @property
+    def uploads(self) -> list[Upload]:
+        return [up for up in (self.c_upload, *(one.upload for one in self.operands)) if up]
+
+
+class _StoppedError(Exception):
+    """Unwinds the feeder once the run is cancelled or the device has failed."""
+
+
+class DeviceWorker:
+    def __init__(
+        self,
+        problem: Problem,
+        tiling: Tiling,
+        plan: DevicePlan,
+        equipment: Equipment,
+        queue: TileQueue,
+        account: Account,
+        watch: Watch | None,
+    ) -> None:
+        self._problem, self._tiling, self._plan = problem, tiling, plan
+        self._queue, self._account = queue, account
+        self._link, self._retirer = equipment.link, equipment.retirer
+        self._recorder = Recorder(account.plan.name, watch)
+        self._transfers = Transfers(equipment, self._recorder, lambda: queue.cancelled)
+
+        buffers = equipment.buffers
+        self._caches = {"a": PanelCache(plan.slots.a), "b": PanelCache(plan.slots.b)}
+        self._panel_slots = {side: [_PanelSlot(m) for m in buffers[side]] for side in ("a", "b")}
+        self._free_raw: deque[tuple[cl.Buffer, Events]] = deque(
+            (cast(cl.Buffer, buffer), ()) for buffer in buffers["raw"]
+        )
+        self._open_sums: dict[Tile, _Sums] = {}
+        self._loaded: deque[_Step] = deque()
+        self._launched: SimpleQueue[_Step | None] = SimpleQueue()
+        self._last_kernel: Events = ()
+        self._tiles_begun = self._peak_in_flight = self._host_waits = 0
+
+        self._changed = threading.Condition()  # guards the four below
+        self._free_sums = deque(cast(cl.Buffer, buffer) for buffer in buffers["c"])
+        self._in_flight = 0  # steps loaded and not yet retired
+        self._writing = 0
+        self._failure: BaseException | None = None
+
+    def run(self) -> None:
+        retiring = None
+        try:
+            retiring = self._retirer.start([self._retire_steps])
+            self._feed()
+        except _StoppedError:
+            pass
+        except BaseException as error:
+            self._fail(error)
+        try:
+            self._launched.put(None)
+            self._quiesce()
+            if retiring is not None:
+                retiring.wait()
+            with self._changed:
+                self._changed.wait_for(lambda: not self._writing)
+            if not self._stopped():
+                self._recorder.finish(self._link)
+        finally:
+            self._queue.leave(self._account, self._failure)
+
+    def report(self) -> WorkerReport:
+        account, transfers, plan = self._account, self._transfers, self._plan
+        panels = len(self._caches["a"]), len(self._caches["b"])
+        used = Slots(
+            *panels, min(self._tiles_begun, plan.slots.c), min(sum(panels), plan.slots.raw)
+        )
+        return WorkerReport(
+            name=account.plan.name,
+            kind="opencl",
+            kernel=plan.kernel.name,
+            tiles=account.done_tiles,
+            flops=2 * account.done_area * self._tiling.k,
+            seconds=account.busy_seconds,
+            stolen_tiles=account.stolen_tiles,
+            threads=account.plan.threads,
+            bytes_to_device=transfers.bytes_up,
+            bytes_from_device=transfers.bytes_down,
+            bytes_mapped=transfers.bytes_mapped,
+            bytes_staged=transfers.bytes_staged,
+            peak_device_bytes=total_bytes(used, plan.sizes),
+            peak_host_bytes=account.plan.peak_host_bytes,
+            peak_steps_in_flight=self._peak_in_flight,
+            host_waits=self._host_waits,
+        )
+
+    # The feeder thread.
+
+    def _feed(self) -> None:
+        while batch := self._next_batch():
+            for tile, slice_index in steps(batch, self._tiling.slices):
+                self._await(self._has_room_for_tile if slice_index == 0 else self._has_room)
+                self._load(tile, slice_index)
+                while self._loaded and self._may_launch_early(self._loaded[0]):
+                    self._launch()
+
+    def _next_batch(self) -> Batch | None:
+        # Claim no sooner than the work can start, so that it stays free to be stolen.
+        self._await(self._has_room_for_tile)
+        if batch := self._queue.claim(self._account):
+            return batch
+        while self._loaded:
+            self._launch()
+        return self._queue.await_claim(self._account, gave_up=self._stopped)
+
+    def _has_room(self) -> bool:
+        if self._writing and not self._plan.overlap:
+            return False
+        return self._in_flight < self._plan.look_ahead and len(self._free_raw) >= 2
+
+    def _has_room_for_tile(self) -> bool:
+        return self._has_room() and bool(self._free_sums)
+
+    def _await(self, has_room: Callable[[], bool]) -> None:
+        """Launch what is loaded, and then sleep, until there is room to load more."""
+        while self._loaded and not has_room():
+            self._launch()
+        with self._changed:
+            self._changed.wait_for(lambda: has_room() or self._failure is not None)
+        if self._stopped():
+            raise _StoppedError
+
+    def _may_launch_early(self, step: _Step) -> bool:
+        # Half the raw buffers are left to panels that wait on the device for their packing.
+        crowded = len(self._free_raw) <= self._plan.slots.raw // 2
+        return crowded or all(upload.enqueued for upload in step.uploads)
+
+    def _load(self, tile: Tile, slice_index: int) -> None:
+        with self._changed:
+            self._in_flight += 1
+            self._peak_in_flight = max(self._peak_in_flight, self._in_flight)
+        if slice_index == 0:
+            self._open_sums[tile] = self._begin_tile(tile)
+        step = _Step(tile, slice_index, self._open_sums[tile])
+        self._loaded.append(step)
+        if slice_index == self._tiling.slices - 1:
+            del self._open_sums[tile]
+        for side in ("a", "b"):
+            step.operands.append(self._load_panel(side, tile, slice_index))
+        if slice_index == 0 and self._problem.beta != 0 and not step.sums.merged_on_host:
+            window, direct = self._problem.c[tile.block], self._plan.routes.direct_c
+            step.c_upload = self._transfers.upload(
+                tile, window, step.sums.buffer, step.sums.pitch, direct, after=()
+            )
+
+    def _begin_tile(self, tile: Tile) -> _Sums:
+        ordinal, plan = self._tiles_begun, self._plan
+        self._tiles_begun += 1
+        pitch = round_up(tile.columns, plan.kernel.column_multiple)
+        on_host = plan.routes.merges_on_host(ordinal)
+        return _Sums(self._free_sums.popleft(), ordinal % plan.lanes, pitch, on_host)
+
+    def _load_panel(self, side: Side, tile: Tile, slice_index: int) -> _Operand:
+        problem, kernel, routes = self._problem, self._plan.kernel, self._plan.routes
+        if side == "a":
+            index, extent, multiple = tile.row, tile.rows, kernel.row_multiple
+        else:
+            index, extent, multiple = tile.column, tile.columns, kernel.column_multiple
+        depth = self._tiling.depth_of(slice_index)
+        number, missing = self._caches[side].place(index, slice_index)
+        slot = self._panel_slots[side][number]
+        panel = Panel(
+            slot.memory, round_up(extent, multiple), round_up(depth, kernel.depth_multiple)
+        )
+        if not missing:
+            return _Operand(side, slot, panel)
+
+        whole, start = (problem.a, tile.top) if side == "a" else (problem.b.T, tile.left)
+        first = slice_index * self._tiling.k_tile
+        window = whole[start : start + extent, first : first + depth]
+        depth_contiguous = runs_along_rows(whole)
+        window = window if depth_contiguous else window.T
+        buffer, last_use = self._free_raw.popleft()
+        direct = routes.direct_a if side == "a" else routes.direct_b
+        upload = self._transfers.upload(
+            tile, window, buffer, window.shape[1], direct, self._after(last_use)
+        )
+        return _Operand(
+            side, slot, panel, RawPanel(buffer, extent, depth, depth_contiguous), upload
+        )
+
+    def _launch(self) -> None:
+        step = self._loaded[0]
+        for upload in step.uploads:
+            step.events += upload.await_enqueued()
+        if self._stopped():
+            raise _StoppedError
+        needed = [*step.c_upload.events] if step.c_upload else []
+        for operand in step.operands:
+            self._pack(step, operand)
+            needed += operand.slot.packed
+        if not self._plan.simple_queuing:
+            needed += self._last_kernel
+
+        a, b = step.operands
+        beta = 1.0 if step.slice_index else 0.0 if step.sums.merged_on_host else self._problem.beta
+        product = Product(a.panel, b.panel, step.sums.buffer, self._problem.alpha, beta)
+        kernel = self._link.multiply(step.sums.lane, product, self._after(needed))
+        flops = 2 * step.tile.area * self._tiling.depth_of(step.slice_index)
+        self._recorder.on_device("multiply", step.tile, kernel, flops)
+        a.slot.readers[step.sums.lane] = b.slot.readers[step.sums.lane] = kernel
+        self._last_kernel = [kernel]
+        step.events.append(kernel)
+        self._launched.put(self._loaded.popleft())
+
+    def _pack(self, step: _Step, operand: _Operand) -> None:
+        side, slot, panel, raw, upload = operand
+        if raw is None or upload is None:
+            return
+        after = self._after([*upload.events, *slot.readers.values()])
+        slot.packed, slot.readers = [self._link.pack(side, raw, panel, after)], {}
+        self._recorder.on_device(
+            "pack", step.tile, slot.packed[0], raw.extent * raw.depth * DOUBLE_BYTES
+        )
+        step.events += slot.packed
+        self._free_raw.append((raw.buffer, slot.packed))
+
+    def _after(self, events: Events) -> Events:
+        """What a command must wait for. Without simple queuing, the host does that waiting."""
+        if self._plan.simple_queuing or not events:
+            return events
+        self._host_waits += 1
+        self._link.wait(events)
+        return ()
+
+    def _quiesce(self) -> None:
+        """Outlast the uploads of steps that were never launched."""
+        for step in self._loaded:
+            for upload in step.uploads:
+                if upload.staging is not None:
+                    upload.staging.settle()
+        if self._stopped():
+            self._link.drain()
+
+    # The retirer thread, and whichever thread ends a tile's writing.
+
+    def _retire_steps(self) -> None:
+        while step := self._launched.get():
+            is_last = step.slice_index == self._tiling.slices - 1
+            try:
+                self._link.wait(step.events)
+                if is_last and self._failure is None and self._queue.begin_write():
+                    self._write(step.tile, step.sums)
+                    is_last = False
+            except BaseException as error:
+                self._fail(error)
+                self._link.drain()
+            with self._changed:
+                self._in_flight -= 1
+                if is_last:
+                    self._free_sums.append(step.sums.buffer)
+                self._changed.notify_all()
+
+    def _write(self, tile: Tile, sums: _Sums) -> None:
+        routes, transfers = self._plan.routes, self._transfers
+        beta = self._problem.beta if sums.merged_on_host else 0.0
+        window = self._problem.c[tile.block]
+        writeback = Writeback(tile, window, sums.buffer, sums.pitch, beta, self._written)
+        with self._changed:
+            self._writing += 1
+        try:
+            if routes.output == "host":
+                transfers.map_and_merge(writeback)
+            elif routes.direct_c and not sums.merged_on_host:
+                transfers.download(writeback)
+            else:
+                transfers.download_and_merge(writeback)
+        except BaseException as error:
+            self._link.drain()
+            self._written(writeback, error)
+
+    def _written(self, writeback: Writeback, error: BaseException | None) -> None:
+        if error is not None and not isinstance(error, InterruptedError):
+            self._fail(error)
+        # With beta 0 the old values do not matter, so another worker can simply start again.
+        damaged = error is not None and writeback.touched and self._problem.beta != 0
+        try:
+            self._queue.end_write(self._account, writeback.tile, error is None, damaged)
+        finally:
+            with self._changed:
+                self._writing -= 1
+                self._free_sums.append(writeback.buffer)
+                self._changed.notify_all()
+
+    def _fail(self, error: BaseException) -> None:
+        with self._changed:
+            self._failure = self._failure or as_device_error(error)
+            self._changed.notify_all()
+
+    def _stopped(self) -> bool:
+        return self._failure is not None or self._queue.cancelled

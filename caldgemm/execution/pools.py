@@ -1,0 +1,98 @@
+"""A device's buffers, kept from call to call."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from caldgemm.opencl.link import Link, Memory
+from caldgemm.planning.plan import DevicePlan
+
+Kind = Literal["a", "b", "c", "raw"]
+
+
+@dataclass(frozen=True)
+class _Need:
+    count: int
+    size: tuple[int, ...]  # a panel's extent and depth, which an image needs; otherwise bytes
+    size_bytes: int
+    allocate: Callable[[], Memory]
+
+
+@dataclass(frozen=True, eq=False)
+class _Held:
+    memory: Memory
+    size: tuple[int, ...]
+    size_bytes: int
+
+    def serves(self, need: _Need) -> bool:
+        return all(has >= wants for has, wants in zip(self.size, need.size, strict=True))
+
+
+class BufferPools:
+    def __init__(self) -> None:
+        self._held: dict[str, list[_Held]] = {}
+        self.allocations = 0
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(held.size_bytes for pool in self._held.values() for held in pool)
+
+    def provide(self, link: Link, plan: DevicePlan, budget_bytes: int) -> dict[Kind, list[Memory]]:
+        """The plan's buffers. All that is held, in use or not, stays within the budget."""
+        needs = _needs(link, plan)
+        chosen = {name: self._reusable(name, need) for name, need in needs.items()}
+        if any(len(chosen[name]) < need.count for name, need in needs.items()):
+            self._grow(link, needs, chosen, budget_bytes)
+        memories = [[held.memory for held in chosen[name]] for name in needs]
+        return dict(zip(("a", "b", "c", "raw"), memories, strict=True))
+
+    def release(self) -> None:
+        self._held.clear()
+
+    def _reusable(self, name: str, need: _Need) -> list[_Held]:
+        fitting = (held for held in self._held.get(name, ()) if held.serves(need))
+        return sorted(fitting, key=lambda held: held.size_bytes)[: need.count]
+
+    def _grow(
+        self, link: Link, needs: Mapping[str, _Need], chosen: dict[str, list[_Held]], budget: int
+    ) -> None:
+        missing_bytes = 0
+        for name, need in needs.items():
+            if missing := need.count - len(chosen[name]):
+                self._held[name] = list(chosen[name])  # the rest were too small, so let them go
+                missing_bytes += missing * need.size_bytes
+        if self.held_bytes + missing_bytes > budget:
+            self.release()
+            chosen.update({name: [] for name in needs})
+        fresh = []
+        try:
+            for name, need in needs.items():
+                while len(chosen[name]) < need.count:
+                    held = _Held(need.allocate(), need.size, need.size_bytes)
+                    self.allocations += 1
+                    chosen[name].append(held)
+                    self._held.setdefault(name, []).append(held)
+                    fresh.append(held.memory)
+            link.commit(fresh)
+        except BaseException:
+            # The error's traceback keeps this frame alive, and a retry needs the memory.
+            self.release()
+            chosen.clear()
+            fresh.clear()
+            raise
+
+
+def _needs(link: Link, plan: DevicePlan) -> dict[str, _Need]:
+    sizes, slots, kernel = plan.sizes, plan.slots, link.kernel
+    a, b = (sizes.rows, sizes.depth), (sizes.columns, sizes.depth)
+    visible = plan.routes.output == "host"
+    return {
+        "a": _Need(slots.a, a, sizes.a_bytes, lambda: kernel.allocate_panel("a", *a)),
+        "b": _Need(slots.b, b, sizes.b_bytes, lambda: kernel.allocate_panel("b", *b)),
+        f"c in {plan.routes.output} memory": _Need(
+            slots.c, (sizes.c_bytes,), sizes.c_bytes, lambda: link.allocate(sizes.c_bytes, visible)
+        ),
+        "raw": _Need(
+            slots.raw, (sizes.raw_bytes,), sizes.raw_bytes, lambda: link.allocate(sizes.raw_bytes)
+        ),
+    }

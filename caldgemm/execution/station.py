@@ -1,0 +1,172 @@
+"""What an engine keeps for one device: its kernel, queues, buffers, staging memory and threads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+import pyopencl as cl
+
+from caldgemm import host
+from caldgemm.config import Config, Placement
+from caldgemm.execution.pools import BufferPools, Kind
+from caldgemm.execution.threads import Pool
+from caldgemm.opencl import pinning
+from caldgemm.opencl.devices import Device, context_for
+from caldgemm.opencl.link import Link, Memory, as_device_error
+from caldgemm.opencl.resident import ResidentProduct
+from caldgemm.planning.model import MAX_LANES
+from caldgemm.planning.plan import DevicePlan, WorkerPlan
+from caldgemm.plugins.contract import Kernel, Plugin, Target
+from caldgemm.views import DOUBLE_BYTES, Matrix
+
+T = TypeVar("T")
+
+_GPU_MEMORY_SHARE = 0.85
+# Memory that is really the host's also has to hold the caller's matrices.
+_SHARED_MEMORY_BYTES = 1 << 30
+# NumPy copies rows that are shorter than its buffer before it adds them.
+_UFUNC_BUFFER_ELEMENTS = 256
+
+
+@dataclass(frozen=True)
+class Equipment:
+    """What a device worker has for one run."""
+
+    link: Link
+    buffers: dict[Kind, list[Memory]]
+    staging: list[Matrix]
+    copiers: Pool
+    retirer: Pool
+    finisher: Pool
+
+
+class Station:
+    """Only the `feeder` thread may call `kernel`, `link`, `equip` and `reset`.
+
+    A cancelled run may still be draining there, and this is what keeps the next one behind it.
+    """
+
+    def __init__(
+        self, device: Device, name: str, selection: Sequence[Device], config: Config, plugin: Plugin
+    ) -> None:
+        self.device, self.name = device, name
+        self.budget_bytes = _budget(device, config)
+        self._selection, self._config, self._plugin = selection, config, plugin
+        self._placement = placement = config.placement or Placement()
+        position = selection.index(device)
+        feed_core, self._merge_core, self._allocation_core = (
+            cores[position] if position < len(cores) else None
+            for cores in (placement.feed_cores, placement.merge_cores, placement.allocation_cores)
+        )
+        self._cores = host.usable_cores(placement)
+        self.feeder = Pool("caldgemm-feed", cores=self._cores if feed_core is None else [feed_core])
+        self._retirer = Pool("caldgemm-retire", cores=self._merge_cores(1))
+        self._finisher = Pool("caldgemm-finish", cores=self._merge_cores(1))
+        self._copiers = Pool("caldgemm-copy", 0)
+        self._kernel: Kernel | None = None
+        self._links: dict[tuple[bool, bool], Link] = {}
+        self._pools = BufferPools()
+        self._staging: Matrix = np.empty(0)
+        self._staging_allocations = 0
+
+    @property
+    def target(self) -> Target:
+        config = self._config
+        exclude_cpu = config.exclude_cpu_from_context is not False
+        return Target(
+            context=context_for(self.device, self._selection, exclude_cpu),
+            device=self.device.handle,
+            work_group=config.work_group,
+            range_rounding=config.range_rounding or "on",
+            plugin_transpose=bool(config.plugin_transpose),
+        )
+
+    @property
+    def allocations(self) -> int:
+        return self._pools.allocations + self._staging_allocations
+
+    @property
+    def held_bytes(self) -> int:
+        return self._pools.held_bytes
+
+    def call(self, function: Callable[[], T]) -> T:
+        """Run on the feeder thread and wait, with OpenCL's errors as ours."""
+        try:
+            return self.feeder.call(function)
+        except cl.Error as error:
+            raise as_device_error(error) from error
+
+    def pinned(self, count: int) -> Matrix:
+        context, interleave = self.target.context, self._placement.interleave
+        return pinning.pinned_doubles(count, self.device, context, interleave)
+
+    def kernel(self) -> Kernel:
+        if self._kernel is None:
+            self._kernel = self._plugin.build(self.target)
+        return self._kernel
+
+    def link(self, serial: bool = False, timed: bool = False) -> Link:
+        if (serial, timed) not in self._links:
+            self._links[serial, timed] = Link(self.target, self.kernel(), MAX_LANES, serial, timed)
+        return self._links[serial, timed]
+
+    def warm_up(self) -> None:
+        """Some drivers finish compiling a kernel only at its first launch."""
+        facts = self.kernel().facts
+        for extent, depth in ((1, 1), (facts.row_multiple, 32)):
+            ResidentProduct(self.link(), np.ones((extent, depth)), np.ones((depth, extent))).run()
+
+    def equip(self, worker: WorkerPlan, plan: DevicePlan, timed: bool) -> Equipment:
+        link = self.link(serial=not plan.overlap, timed=timed)
+        buffers = self._pools.provide(link, plan, self.budget_bytes)
+        if worker.threads and worker.threads != self._copiers.size:
+            self._copiers.close()
+            on_start = partial(np.setbufsize, _UFUNC_BUFFER_ELEMENTS)
+            cores = self._merge_cores(worker.threads)
+            self._copiers = Pool("caldgemm-copy", worker.threads, cores, on_start)
+        staging = self._staging_chunks(
+            plan.staging_chunks, plan.staging_chunk_bytes // DOUBLE_BYTES
+        )
+        return Equipment(link, buffers, staging, self._copiers, self._retirer, self._finisher)
+
+    def reset(self) -> None:
+        """After a failure, trust nothing that the device held."""
+        self._links.clear()
+        self._pools.release()
+
+    def close(self, timeout: float | None = None) -> None:
+        self.feeder.start([self._release])
+        self.feeder.close(timeout)
+
+    def _release(self) -> None:
+        for pool in (self._retirer, self._finisher, self._copiers):
+            pool.close()
+        self.reset()
+        self._kernel, self._staging = None, np.empty(0)
+
+    def _merge_cores(self, threads: int) -> Sequence[int]:
+        if self._merge_core is None:
+            return self._cores
+        first = self._cores.index(self._merge_core)
+        return (self._cores[first:] + self._cores[:first])[:threads]
+
+    def _staging_chunks(self, count: int, elements: int) -> list[Matrix]:
+        if self._staging.size < count * elements:
+            self._staging = np.empty(0)
+            with host.running_on(self._allocation_core):
+                self._staging = self.pinned(count * elements)
+                self._staging.fill(0)
+            self._staging_allocations += 1
+        return [self._staging[i * elements : (i + 1) * elements] for i in range(count)]
+
+
+def _budget(device: Device, config: Config) -> int:
+    if config.device_memory is not None:
+        return min(config.device_memory, device.memory_bytes)
+    if device.shares_host_memory:
+        return min(device.memory_bytes // 2, _SHARED_MEMORY_BYTES)
+    return int(device.memory_bytes * _GPU_MEMORY_SHARE)

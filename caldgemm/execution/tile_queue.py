@@ -1,0 +1,89 @@
+"""The tiles of one run, shared by its workers, and the gate through which C is written.
+
+A tile is waiting, running, writing or done. Only a tile that is writing may touch C, so a failed
+worker's running tiles can be done again by others, and a cancelled run can be made to stop.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+
+from caldgemm.errors import DeviceError
+from caldgemm.planning.dispatch import Account, Dispatcher
+from caldgemm.planning.plan import Plan
+from caldgemm.planning.tiling import Batch, Tile
+
+# A worker that was refused a tile asks again this often, in case the others have fallen behind.
+_RECONSIDER_SECONDS = 0.02
+
+
+class TileQueue:
+    def __init__(self, plan: Plan, progress: Callable[[int], None] | None = None) -> None:
+        self._dispatcher = Dispatcher(plan)
+        self._flops_per_element = 2 * plan.tiling.k
+        self._progress = progress
+        self._changed = threading.Condition()
+        self._writers = 0
+        self.accounts = self._dispatcher.accounts
+        self.cancelled = False
+        self.damaged: list[Tile] = []
+        self.failures: list[tuple[Account, BaseException]] = []
+
+    @property
+    def unfinished(self) -> list[Tile]:
+        """Once every worker has left: the tiles that none was left to do."""
+        return list(self._dispatcher.orphans)
+
+    def claim(self, account: Account) -> Batch | None:
+        """The worker's next tiles, if there are any for it right now."""
+        with self._changed:
+            return self._claim(account)
+
+    def await_claim(self, account: Account, gave_up: Callable[[], bool]) -> Batch | None:
+        """The worker's next tiles; None only when the run is over for it."""
+        with self._changed:
+            while not (self.cancelled or gave_up() or self._dispatcher.finished):
+                if batch := self._claim(account):
+                    return batch
+                self._changed.wait(_RECONSIDER_SECONDS)
+            return None
+
+    def begin_write(self) -> bool:
+        """Whether a finished tile may be written. If so, `end_write` must follow."""
+        with self._changed:
+            self._writers += not self.cancelled
+            return not self.cancelled
+
+    def end_write(self, account: Account, tile: Tile, done: bool, damaged: bool = False) -> None:
+        with self._changed:
+            self._writers -= 1
+            if done or damaged:
+                self._dispatcher.complete(account, tile, time.perf_counter())
+            if damaged:
+                self.damaged.append(tile)
+            self._changed.notify_all()
+        if done and self._progress is not None:
+            self._progress(tile.area * self._flops_per_element)
+
+    def leave(self, account: Account, failure: BaseException | None) -> None:
+        """The worker writes no more. What it has not finished goes to the others."""
+        with self._changed:
+            self._dispatcher.retire(account)
+            if failure is not None:
+                self.failures.append((account, failure))
+                # Only a device's failure can be made good by the others.
+                self.cancelled |= not isinstance(failure, DeviceError)
+            self._changed.notify_all()
+
+    def cancel(self) -> None:
+        """When this returns, C is written no more."""
+        with self._changed:
+            self.cancelled = True
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: not self._writers)
+
+    def _claim(self, account: Account) -> Batch | None:
+        batch = None if self.cancelled else self._dispatcher.claim(account, time.perf_counter())
+        if batch and len(self.accounts) > 1:
+            self._changed.notify_all()
+        return batch

@@ -1,0 +1,44 @@
+"""How BLAS cuts its work, so that Ctrl-C is prompt and copies stay small."""
+
+from typing import NamedTuple
+
+from caldgemm.planning.facts import Shape
+from caldgemm.views import DOUBLE_BYTES, ceil_div
+
+# A BLAS call cannot be interrupted. This is about a third of a second on a modern core.
+PIECE_FLOPS_PER_THREAD = 10**10
+_COPIED_EDGE = 2048
+# Thinner pieces spend their time packing, so k is cut instead.
+_THINNEST_EDGE = 1024
+
+
+class Piece(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+
+
+def piece_for(shape: Shape, threads: int) -> Piece:
+    sizes = [max(1, shape.m), max(1, shape.n), max(1, shape.k)]
+    for operand, axes in ((shape.a, (0, 2)), (shape.b, (2, 1)), (shape.c, (0, 1))):
+        for axis in () if operand.window else axes:
+            sizes[axis] = min(sizes[axis], _COPIED_EDGE)
+    while 2 * sizes[0] * sizes[1] * sizes[2] > PIECE_FLOPS_PER_THREAD * threads or max(sizes) >> 30:
+        longer = 0 if sizes[0] >= sizes[1] else 1
+        axis = longer if sizes[longer] > _THINNEST_EDGE and not sizes[2] >> 30 else 2
+        sizes[axis] = ceil_div(sizes[axis], 2)
+    if sizes[2] < shape.k:
+        sizes[:2] = (min(size, _COPIED_EDGE) for size in sizes[:2])
+    return Piece(*sizes)
+
+
+def needs_scratch(shape: Shape, piece: Piece) -> bool:
+    """Partial sums over k never reach C, and BLAS writes only to windows."""
+    return piece.depth < shape.k or not shape.c.window
+
+
+def scratch_bytes(shape: Shape, threads: int) -> int:
+    piece = piece_for(shape, threads)
+    copies = piece.rows * (not shape.a.window) + piece.columns * (not shape.b.window)
+    sums = piece.rows * piece.columns * needs_scratch(shape, piece)
+    return (copies * piece.depth + sums) * DOUBLE_BYTES

@@ -1,0 +1,91 @@
+"""One device's part of a plan: its order of work, its buffers and its exact traffic."""
+
+from collections.abc import Sequence
+
+from caldgemm.config import Config
+from caldgemm.planning.memory import total_bytes
+from caldgemm.planning.model import Setting, lanes_for
+from caldgemm.planning.panel_cache import PanelCache, steps
+from caldgemm.planning.plan import DevicePlan, WorkerPlan
+from caldgemm.planning.search import best_course
+from caldgemm.planning.tiling import Batch, Tile, Tiling
+from caldgemm.planning.walks import Region, Slots
+from caldgemm.views import DOUBLE_BYTES
+
+STAGING_CHUNK_BYTES = 8 << 20
+# One chunk is filled while the other is on the link.
+_CHUNKS_PER_THREAD = 2
+# Work is enqueued this far ahead: enough to ride out a busy host, and little to undo or wait for.
+_LOOK_AHEAD_SECONDS = 0.2
+_LOOK_AHEAD_STEPS = range(3, 65)
+
+
+def plan_device(
+    setting: Setting,
+    config: Config,
+    tiling: Tiling,
+    tiles: Sequence[Tile],
+    copy_threads: int,
+    flops_per_second: float,
+) -> WorkerPlan:
+    # A device with no tiles of its own still needs buffers for those that it may take over.
+    rows, columns = len({t.row for t in tiles}) or 1, len({t.column for t in tiles}) or 1
+    course = best_course(setting, config, tiling, Region(rows, columns, tiling.slices))
+    batches = course.walk.batches(tiles)
+    routes, sizes = setting.routes, course.sizes
+
+    in_order = [tile for batch in batches for tile in batch]
+    area = sum(tile.area for tile in tiles)
+    c_uploaded = setting.shape.reads_c * sum(
+        tile.area for ordinal, tile in enumerate(in_order) if not routes.merges_on_host(ordinal)
+    )
+    simple_queuing = config.simple_queuing is not False
+    device = DevicePlan(
+        kernel=setting.device.kernel,
+        walk=course.walk,
+        routes=routes,
+        sizes=sizes,
+        slots=course.slots,
+        lanes=lanes_for(setting.device, sizes),
+        look_ahead=_look_ahead(setting.overlap, simple_queuing, course.step_seconds),
+        overlap=setting.overlap,
+        simple_queuing=simple_queuing,
+        staging_chunks=_CHUNKS_PER_THREAD * copy_threads * routes.stages,
+        staging_chunk_bytes=min(STAGING_CHUNK_BYTES, max(sizes.raw_bytes, sizes.c_bytes)),
+        bytes_to_device=(_panel_uploads(batches, tiling, course.slots) + c_uploaded) * DOUBLE_BYTES,
+        bytes_from_device=area * DOUBLE_BYTES * (routes.output == "device"),
+        peak_device_bytes=total_bytes(course.slots, sizes),
+        estimate=course.estimate,
+    )
+    return WorkerPlan(
+        name=setting.device.name,
+        kind="opencl",
+        batches=batches,
+        flops=2 * tiling.k * area,
+        seconds=course.estimate.seconds * len(tiles) / (rows * columns),
+        flops_per_second=flops_per_second,
+        threads=copy_threads if routes.stages or routes.output == "host" else 0,
+        peak_host_bytes=device.staging_chunks * device.staging_chunk_bytes,
+        device=device,
+    )
+
+
+def _look_ahead(overlap: bool, simple_queuing: bool, step_seconds: float) -> int:
+    if not overlap:
+        return 1
+    if not simple_queuing:
+        return 2  # one step uploads while the other multiplies
+    wanted = int(_LOOK_AHEAD_SECONDS / step_seconds)
+    return min(max(wanted, _LOOK_AHEAD_STEPS[0]), _LOOK_AHEAD_STEPS[-1])
+
+
+def _panel_uploads(batches: Sequence[Batch], tiling: Tiling, slots: Slots) -> int:
+    """Elements of A and B that go up, found by replaying the walk on the executor's cache."""
+    a_cache, b_cache = PanelCache(slots.a), PanelCache(slots.b)
+    elements = 0
+    for batch in batches:
+        for tile, slice_index in steps(batch, tiling.slices):
+            extent = tile.rows * a_cache.place(tile.row, slice_index)[1]
+            extent += tile.columns * b_cache.place(tile.column, slice_index)[1]
+            elements += extent and extent * tiling.depth_of(slice_index)
+    return elements

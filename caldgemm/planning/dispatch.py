@@ -1,0 +1,160 @@
+"""Who takes which tile next, as a run unfolds. Pure: the caller supplies the clock and the lock."""
+
+from collections import deque
+from dataclasses import dataclass
+
+from caldgemm.planning.plan import Plan, WorkerPlan
+from caldgemm.planning.tiling import Batch, Tile
+
+# BLAS shares its cores with whatever else runs, so its promises are taken with some doubt.
+_BLAS_DOUBT = 1.3
+
+
+@dataclass(eq=False)
+class Account:
+    """One worker's work and pace. Work is counted in elements of C."""
+
+    plan: WorkerPlan
+    expected_pace: float
+    waiting: deque[Batch]
+    waiting_area: int
+    running: set[Tile]
+    running_area: int = 0
+    done_area: int = 0
+    done_tiles: int = 0
+    stolen_tiles: int = 0
+    busy_seconds: float = 0.0
+    last_progress: float = 0.0
+    active: bool = True
+
+    def accepts(self, tile: Tile) -> bool:
+        return self.active and tile.only in (None, self.plan.kind)
+
+    @property
+    def pace(self) -> float:
+        """The plan's, giving way to what this run shows as tiles finish."""
+        if not self.done_tiles:
+            return self.expected_pace
+        prior_area = 2 * self.done_area / self.done_tiles
+        return (self.done_area + prior_area) / (self.busy_seconds + prior_area / self.expected_pace)
+
+    def busy_for(self, now: float) -> float:
+        """Seconds until what it has claimed is done. A late worker is assumed to get later."""
+        if not self.running:
+            return 0.0
+        return abs(self.running_area / self.pace - (now - self.last_progress))
+
+
+class Dispatcher:
+    def __init__(self, plan: Plan) -> None:
+        self._dynamic = plan.dynamic
+        self.accounts = [
+            Account(
+                worker,
+                expected_pace=worker.flops_per_second / (2 * plan.tiling.k),
+                waiting=deque(worker.batches),
+                waiting_area=sum(tile.area for batch in worker.batches for tile in batch),
+                running=set(),
+            )
+            for worker in plan.workers
+        ]
+        self.orphans: deque[Tile] = deque()  # of workers that failed
+
+    @property
+    def finished(self) -> bool:
+        return not self.orphans and not any(one.waiting or one.running for one in self.accounts)
+
+    def claim(self, account: Account, now: float) -> Batch | None:
+        """The worker's next batch, or None if it should take nothing for now."""
+        batch = self._own(account, now) or self._orphan(account, now) or self._steal(account, now)
+        if batch:
+            if not account.running:
+                account.last_progress = now
+            account.running.update(batch)
+            account.running_area += sum(tile.area for tile in batch)
+        return batch
+
+    def complete(self, account: Account, tile: Tile, now: float) -> None:
+        account.running.remove(tile)
+        account.running_area -= tile.area
+        account.done_area += tile.area
+        account.done_tiles += 1
+        account.busy_seconds += now - account.last_progress
+        account.last_progress = now
+
+    def retire(self, account: Account) -> None:
+        """Hand all that the worker has not finished to the others."""
+        unfinished = [*sorted(account.running), *(t for batch in account.waiting for t in batch)]
+        self.orphans.extend(tile._replace(only=None) for tile in unfinished)
+        account.running.clear()
+        account.waiting.clear()
+        account.running_area = account.waiting_area = 0
+        account.active = False
+
+    def _own(self, account: Account, now: float) -> Batch | None:
+        if not account.waiting:
+            return None
+        batch = account.waiting[0]
+        if self._dynamic and not self._is_best_placed(account, batch, now):
+            if len(batch) == 1:
+                return self._reserved(account)
+            account.waiting.popleft()
+            account.waiting.extendleft((tile,) for tile in reversed(batch))
+            return self._own(account, now)
+        account.waiting_area -= sum(tile.area for tile in batch)
+        return account.waiting.popleft()
+
+    def _reserved(self, account: Account) -> Batch | None:
+        """A tile further on that no other worker may take."""
+        for batch in account.waiting:
+            if not any(other.accepts(batch[0]) for other in self.accounts if other is not account):
+                account.waiting.remove(batch)
+                account.waiting_area -= sum(tile.area for tile in batch)
+                return batch
+        return None
+
+    def _orphan(self, account: Account, now: float) -> Batch | None:
+        if self.orphans and self._is_best_placed(account, (self.orphans[0],), now):
+            return (self.orphans.popleft(),)
+        return None
+
+    def _steal(self, thief: Account, now: float) -> Batch | None:
+        if not self._dynamic:
+            return None
+        victims = [other for other in self.accounts if other is not thief and other.waiting]
+        victims.sort(key=lambda one: one.busy_for(now) + one.waiting_area / one.pace, reverse=True)
+        for victim in victims:
+            for position in reversed(range(len(victim.waiting))):
+                batch = victim.waiting[position]
+                if tile := next(filter(thief.accepts, reversed(batch)), None):
+                    break
+            if tile is None or not self._is_best_placed(thief, (tile,), now):
+                continue
+            if rest := tuple(other for other in batch if other != tile):
+                victim.waiting[position] = rest
+            else:
+                del victim.waiting[position]
+            victim.waiting_area -= tile.area
+            thief.stolen_tiles += 1
+            return (tile,)
+        return None
+
+    def _is_best_placed(self, account: Account, batch: Batch, now: float) -> bool:
+        """Whether the worker would finish this batch before the others could.
+
+        The others would reach it when they have done all the work that is left. Whoever would
+        finish a tile first always qualifies, so no tile is refused by all.
+        """
+        others = [one for one in self.accounts if one is not account and one.accepts(batch[0])]
+        if not others:
+            return True
+        area = sum(tile.area for tile in batch)
+        left = sum(one.waiting_area for one in self.accounts) + sum(t.area for t in self.orphans)
+        claimed = sum(one.busy_for(now) * one.pace for one in others)
+        all_done = (left + claimed) / sum(one.pace for one in others)
+
+        def finish(one: Account) -> float:
+            doubt = _BLAS_DOUBT if one.plan.kind == "blas" else 1.0
+            return one.busy_for(now) + doubt * area / one.pace
+
+        return finish(account) <= max(all_done, min(map(finish, others)))

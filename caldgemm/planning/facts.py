@@ -1,0 +1,70 @@
+"""What the planner is told: the product's shape, and the machine."""
+
+from dataclasses import dataclass
+
+from caldgemm.plugins.contract import KernelFacts
+
+
+@dataclass(frozen=True)
+class Operand:
+    """How a matrix lies in host memory."""
+
+    row_major: bool = True
+    window: bool = True  # native doubles that a pointer and a pitch describe
+    pinned: bool = False
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A product without its data. C is row-major."""
+
+    m: int
+    n: int
+    k: int
+    reads_c: bool = False  # beta is not 0
+    a: Operand = Operand()
+    b: Operand = Operand()
+    c: Operand = Operand()
+    swapped: bool = False  # the caller's op(B) is this product's A
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.m * self.n * self.k
+
+
+@dataclass(frozen=True)
+class DeviceRates:
+    kernel_flops: float  # a second, as the rest are bytes a second
+    upload: float
+    download: float
+    duplex: float  # both ways at once, summed
+
+
+@dataclass(frozen=True)
+class HostRates:
+    blas_flops_per_thread: float
+    copy_per_thread: float
+    copy_total: float  # memory's limit, whatever the threads
+
+    def copy(self, threads: int) -> float:
+        return min(self.copy_per_thread * threads, self.copy_total)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceFacts:
+    name: str
+    kernel: KernelFacts
+    rates: DeviceRates
+    budget_bytes: int
+    max_allocation_bytes: int
+    compute_units: int = 1
+    is_cpu: bool = False  # runs on the cores that BLAS would use, and copies any memory directly
+    shares_host_memory: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Machine:
+    devices: tuple[DeviceFacts, ...]
+    threads: int  # that can run at once
+    blas_threads: int  # the most that the program lets BLAS use
+    rates: HostRates

@@ -1,0 +1,123 @@
+"""Fitting a walk into a device's memory budget."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from caldgemm.planning.facts import DeviceFacts
+from caldgemm.planning.tiling import SlotSizes
+from caldgemm.planning.walks import Bands, Blocks, Region, Shells, Slots, Walk
+from caldgemm.plugins.contract import Side
+from caldgemm.views import ceil_div
+
+SMALLEST = Slots(a=1, b=1, c=1, raw=2)
+_RAW_SLOTS = 8
+# Tiles beyond a batch let kernels run ahead of downloads: about this many bytes of them.
+_SPARE_C_BYTES = 1 << 30
+_SPARE_C_SLOTS = range(4, 33)
+_KEPT_AND_PASSING: tuple[tuple[Side, Side], ...] = (("b", "a"), ("a", "b"))
+_LEADS = (1, 2, 3, 4, 6, 8)
+
+
+def total_bytes(slots: Slots, sizes: SlotSizes) -> int:
+    panels = slots.a * sizes.a_bytes + slots.b * sizes.b_bytes
+    return panels + slots.c * sizes.c_bytes + slots.raw * sizes.raw_bytes
+
+
+@dataclass(frozen=True)
+class Room:
+    """A device's memory, and the user's limit on the panels of one operand."""
+
+    device: DeviceFacts
+    sizes: SlotSizes
+    limited_side: Side
+    bbuffers: int | None
+    overlap: bool
+
+    def holds_one_tile(self) -> bool:
+        sizes, kernel = self.sizes, self.device.kernel
+        return (
+            total_bytes(SMALLEST, sizes) <= self.device.budget_bytes
+            and sizes.largest_bytes <= self.device.max_allocation_bytes
+            and max(sizes.rows, sizes.columns) <= (kernel.max_tile or 2**31 - 1)
+            and sizes.depth <= (kernel.max_depth or 2**31 - 1)
+        )
+
+    def options(self, region: Region) -> list[tuple[Walk, Slots]]:
+        """The walks worth estimating, each with its buffers. One tile must fit."""
+        for walks in (self._roomy_walks(region), self._tight_walks(region)):
+            if fitting := [(walk, slots) for walk in walks if (slots := self.fit(walk, region))]:
+                return fitting
+        raise AssertionError("Blocks(1, 1) fits wherever one tile does")
+
+    def fit(self, walk: Walk, region: Region) -> Slots | None:
+        """What the walk needs, and as many spares as help and fit."""
+        least, sizes = walk.least_slots(region), self.sizes
+        spare_bytes = self.device.budget_bytes - total_bytes(least, sizes)
+        if spare_bytes < 0 or self._limited(least) != least:
+            return None
+        if not self.overlap:
+            return least
+        tiles = region.rows * region.columns
+        spare_c = min(max(_SPARE_C_BYTES // sizes.c_bytes, _SPARE_C_SLOTS[0]), _SPARE_C_SLOTS[-1])
+        raw = min(_RAW_SLOTS, (region.rows + region.columns) * region.slices)
+        wanted = self._limited(
+            Slots(*walk.useful_panels(region), min(tiles, least.c + spare_c), raw)
+        )
+        if total_bytes(wanted, sizes) <= self.device.budget_bytes:
+            return wanted
+        counts = list(least)
+        costs = sizes.a_bytes, sizes.b_bytes, sizes.c_bytes, sizes.raw_bytes
+        # The first spare of each kind helps most, so hand them out in rounds.
+        for _ in range(_SPARE_C_SLOTS[-1]):
+            for kind, cost in enumerate(costs):
+                if counts[kind] < wanted[kind] and cost <= spare_bytes:
+                    counts[kind] += 1
+                    spare_bytes -= cost
+        return Slots(*counts)
+
+    def _limited(self, slots: Slots) -> Slots:
+        if self.bbuffers is None:
+            return slots
+        return slots._replace(**{self.limited_side: min(self._of_limited(slots), self.bbuffers)})
+
+    def _of_limited(self, counts: Slots | Region) -> int:
+        return counts[0] if self.limited_side == "a" else counts[1]
+
+    def _roomy_walks(self, region: Region) -> Iterator[Walk]:
+        panels = self._of_limited(region)
+        if self.bbuffers is not None and self.bbuffers < panels * region.slices:
+            yield Bands(self.limited_side, panels, self.bbuffers)
+            return
+        if self.fit(Shells(), region):
+            for lead in _LEADS if region.slices > 1 else _LEADS[:1]:
+                yield Shells(lead)
+                if lead >= max(region.rows, region.columns):
+                    return
+
+    def _tight_walks(self, region: Region) -> Iterator[Walk]:
+        sizes, budget = self.sizes, self.device.budget_bytes
+        yield Blocks(1, 1)
+        for kept, passing in _KEPT_AND_PASSING:
+            count = region.columns if kept == "b" else region.rows
+            # Leave room for two of the passing panels and for three tiles.
+            others = 2 * region.slices * sizes.panel_bytes(passing) + 3 * sizes.c_bytes
+            band_bytes = budget - others - SMALLEST.raw * sizes.raw_bytes
+            width = band_bytes // (region.slices * sizes.panel_bytes(kept))
+            if width > 0:
+                yield Bands(kept, _evened(count, width))
+        if region.slices == 1:
+            return
+        for spares in (0, 2):
+            free = budget - SMALLEST.raw * sizes.raw_bytes - spares * sizes.c_bytes
+            a_bytes, b_bytes = (1 + spares // 2) * sizes.a_bytes, (1 + spares // 2) * sizes.b_bytes
+            side = int((max(0, free) / sizes.c_bytes) ** 0.5)
+            for most_high in {side, side - 1, side * 3 // 4, side // 2} - {-1, 0}:
+                high = _evened(region.rows, most_high)
+                wide = (free - high * a_bytes) // (high * sizes.c_bytes + b_bytes)
+                if wide > 0:
+                    yield Blocks(high, _evened(region.columns, wide))
+
+
+def _evened(count: int, most: int) -> int:
+    """The smallest size that cuts `count` into no more parts than `most` does."""
+    return ceil_div(count, ceil_div(count, most))

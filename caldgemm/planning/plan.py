@@ -1,0 +1,146 @@
+"""A Plan: everything that the executor needs to know, as frozen data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from caldgemm.planning.facts import Shape
+from caldgemm.planning.model import Estimate
+from caldgemm.planning.routes import Routes
+from caldgemm.planning.tiling import Batch, SlotSizes, Tiling
+from caldgemm.planning.walks import Slots, Walk
+from caldgemm.plugins.contract import KernelFacts
+from caldgemm.report import WorkerKind
+
+
+@dataclass(frozen=True, kw_only=True)
+class DevicePlan:
+    kernel: KernelFacts
+    walk: Walk
+    routes: Routes
+    sizes: SlotSizes
+    slots: Slots
+    lanes: int  # kernels that may run side by side
+    look_ahead: int  # steps that may be enqueued and unfinished
+    overlap: bool
+    simple_queuing: bool
+    staging_chunks: int
+    staging_chunk_bytes: int
+    bytes_to_device: int
+    bytes_from_device: int
+    peak_device_bytes: int
+    estimate: Estimate
+
+    def to_dict(self) -> dict[str, Any]:
+        routes = self.routes
+        direct = {"a": routes.direct_a, "b": routes.direct_b, "c": routes.direct_c}
+        return {
+            "kernel": self.kernel.name,
+            "work_group": self.kernel.work_group and list(self.kernel.work_group),
+            "walk": str(self.walk),
+            "direct": [name for name, is_direct in direct.items() if is_direct],
+            "gpu_c_share": 1 - routes.host_share,
+            "output": routes.output,
+            "overlap": self.overlap,
+            "simple_queuing": self.simple_queuing,
+            "look_ahead": self.look_ahead,
+            "buffers": self.slots._asdict(),
+            "bytes_to_device": self.bytes_to_device,
+            "bytes_from_device": self.bytes_from_device,
+            "peak_device_bytes": self.peak_device_bytes,
+            "kernel_seconds": self.estimate.kernel_seconds,
+            "link_seconds": self.estimate.link_seconds,
+            "host_seconds": self.estimate.host_seconds,
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerPlan:
+    name: str
+    kind: WorkerKind
+    batches: tuple[Batch, ...] = field(repr=False)
+    flops: int
+    seconds: float
+    flops_per_second: float  # expected, transfers included
+    threads: int  # that multiply for BLAS, and that copy for a device
+    peak_host_bytes: int = 0
+    device: DevicePlan | None = None
+
+    @property
+    def tiles(self) -> int:
+        return sum(map(len, self.batches))
+
+    def to_dict(self) -> dict[str, Any]:
+        common = {
+            "name": self.name,
+            "kind": self.kind,
+            "tiles": self.tiles,
+            "flops": self.flops,
+            "seconds": self.seconds,
+            "threads": self.threads,
+            "peak_host_bytes": self.peak_host_bytes,
+        }
+        return common | (self.device.to_dict() if self.device else {})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """What a call would do. Its byte counts are exact when no tile is stolen and nothing fails."""
+
+    shape: Shape
+    tiling: Tiling
+    workers: tuple[WorkerPlan, ...]
+    dynamic: bool = False
+    notes: tuple[str, ...] = ()
+
+    @property
+    def devices(self) -> list[DevicePlan]:
+        return [worker.device for worker in self.workers if worker.device]
+
+    @property
+    def tiles(self) -> int:
+        return sum(worker.tiles for worker in self.workers)
+
+    @property
+    def seconds(self) -> float:
+        """The model's estimate."""
+        return max(worker.seconds for worker in self.workers)
+
+    @property
+    def bytes_to_device(self) -> int:
+        return sum(device.bytes_to_device for device in self.devices)
+
+    @property
+    def bytes_from_device(self) -> int:
+        return sum(device.bytes_from_device for device in self.devices)
+
+    @property
+    def peak_device_bytes(self) -> int:
+        """The most on any one device."""
+        return max((device.peak_device_bytes for device in self.devices), default=0)
+
+    @property
+    def peak_host_bytes(self) -> int:
+        """Staging and scratch memory, beyond the operands."""
+        return sum(worker.peak_host_bytes for worker in self.workers)
+
+    def to_dict(self) -> dict[str, Any]:
+        tiling = self.tiling
+        return {
+            "m": tiling.m,
+            "n": tiling.n,
+            "k": tiling.k,
+            "tile_rows": tiling.tile_rows,
+            "tile_columns": tiling.tile_columns,
+            "k_tile": tiling.k_tile,
+            "tiles": self.tiles,
+            "dynamic": self.dynamic,
+            "seconds": self.seconds,
+            "bytes_to_device": self.bytes_to_device,
+            "bytes_from_device": self.bytes_from_device,
+            "peak_device_bytes": self.peak_device_bytes,
+            "peak_host_bytes": self.peak_host_bytes,
+            "workers": [worker.to_dict() for worker in self.workers],
+            "notes": list(self.notes),
+        }

@@ -1,0 +1,172 @@
+"""From a shape, settings and a machine to a Plan: who takes part, the tiling, and the shares."""
+
+from collections.abc import Mapping, Sequence
+
+from caldgemm.config import Config, needs_device
+from caldgemm.planning import sharing
+from caldgemm.planning.blas_pieces import scratch_bytes
+from caldgemm.planning.device_plans import plan_device
+from caldgemm.planning.facts import HostRates, Machine, Shape
+from caldgemm.planning.model import Setting, blas_seconds
+from caldgemm.planning.plan import Plan, WorkerPlan
+from caldgemm.planning.routes import choose_routes
+from caldgemm.planning.search import best_tiling, check_size
+from caldgemm.planning.tiling import Tile, Tiling
+from caldgemm.report import BLAS_NAME
+
+# The model is rough for short calls, where BLAS is the safe choice: devices must win by this much.
+_OFFLOAD_MARGIN = 0.5
+_OFFLOAD_MARGIN_SECONDS = 0.02
+# BLAS joins the devices only if it adds this much speed: it also takes memory bandwidth.
+_WORTHWHILE_SHARE = 0.05
+_MAX_COPY_THREADS = 32
+
+
+def plan_on_blas(shape: Shape, config: Config, machine: Machine) -> Plan:
+    threads = config.blas_threads or machine.blas_threads
+    m, n, k = shape.m, shape.n, shape.k
+    edge = config.tile or max(m, n)
+    tiling = Tiling(m, n, k, max(1, min(edge, m)), max(1, min(edge, n)), max(1, k))
+    check_size(tiling)
+    worker = _plan_blas(shape, tiling.tiles(), threads, machine.rates, speed_factor=1.0)
+    return Plan(shape=shape, tiling=tiling, workers=(worker,))
+
+
+def make_plan(
+    shape: Shape,
+    config: Config,
+    machine: Machine,
+    speed_factors: Mapping[str, float] | None = None,
+    insist: bool = False,
+) -> Plan:
+    """`speed_factors` say how much faster than the model each worker ran in earlier calls.
+
+    With `insist`, the devices take part even where BLAS alone would be faster.
+    """
+    if not machine.devices or not shape.flops or (config.gpu_ratio == 0 and _blas_allowed(config)):
+        return plan_on_blas(shape, config, machine)
+
+    copy_threads = config.copy_threads or min(
+        _MAX_COPY_THREADS, max(1, machine.threads // len(machine.devices))
+    )
+    settings = _settings(shape, config, machine, copy_threads)
+    tiling, seconds = best_tiling(settings, config)
+    threads = config.blas_threads or _spare_threads(machine, settings, seconds)
+    blas_flops = shape.flops / blas_seconds(shape, machine.rates, max(1, threads))
+    worthwhile = threads > 0 and blas_flops * seconds > _WORTHWHILE_SHARE * shape.flops
+    with_blas = _blas_takes_part(config, machine, worthwhile)
+    best_seconds = seconds
+    if with_blas and (worthwhile or config.gpu_ratio not in (None, 1)):
+        tiling, best_seconds = best_tiling(settings, config, blas_flops)
+    if not insist and _blas_alone_wins(shape, config, machine, best_seconds):
+        return plan_on_blas(shape, config, machine)
+
+    factors = speed_factors or {}
+    # What the model expects of the devices together, divided by the speed of their kernels.
+    efficiency = shape.flops / seconds / sum(d.rates.kernel_flops for d in machine.devices)
+    speeds = [efficiency * d.rates.kernel_flops * factors.get(d.name, 1) for d in machine.devices]
+    tiles = sharing.in_strip_order(tiling)
+    blas: list[WorkerPlan] = []
+    if with_blas:
+        factor = factors.get(BLAS_NAME, 1.0)
+        share = factor * blas_flops / (factor * blas_flops + sum(speeds))
+        is_given = config.gpu_ratio is not None and not (factors and _steals(config))
+        if config.gpu_ratio is not None and is_given:
+            share = 1 - config.gpu_ratio
+        tiles, own = sharing.split_off_blas(tiling, tiles, share, config.small_tiles, not is_given)
+        blas = [_plan_blas(shape, own, max(1, threads), machine.rates, factor)]
+
+    if config.strips is False:
+        parts = sharing.deal(tiles, len(settings))
+    else:
+        parts = sharing.strips(tiling, tiles, speeds, config.balancing or "speed")
+    devices = [
+        plan_device(setting, config, tiling, part, copy_threads, speed)
+        for setting, part, speed in zip(settings, parts, speeds, strict=True)
+    ]
+    workers = (*devices, *blas)
+    dynamic = len(workers) > 1 and _steals(config)
+    return Plan(shape=shape, tiling=tiling, workers=workers, dynamic=dynamic, notes=_notes(config))
+
+
+def _blas_allowed(config: Config) -> bool:
+    return config.use_blas is not False
+
+
+def _blas_alone_wins(shape: Shape, config: Config, machine: Machine, seconds: float) -> bool:
+    # Whoever names an OpenCL CPU device wants to see it run, however BLAS would compare.
+    if needs_device(config) or any(device.is_cpu for device in machine.devices):
+        return False
+    alone = blas_seconds(shape, machine.rates, config.blas_threads or machine.blas_threads)
+    return alone < seconds + min(_OFFLOAD_MARGIN * seconds, _OFFLOAD_MARGIN_SECONDS)
+
+
+def _blas_takes_part(config: Config, machine: Machine, worthwhile: bool) -> bool:
+    if config.use_blas is not None:
+        return config.use_blas
+    if config.gpu_ratio is not None:
+        return config.gpu_ratio < 1
+    competes = any(device.is_cpu for device in machine.devices)
+    return worthwhile and not competes and config.plugin is None
+
+
+def _steals(config: Config) -> bool:
+    if config.dynamic is not None:
+        return config.dynamic
+    return not (config.gpu_ratio == 1 and config.use_blas)
+
+
+def _settings(shape: Shape, config: Config, machine: Machine, copy_threads: int) -> list[Setting]:
+    copy_rate = machine.rates.copy(copy_threads * len(machine.devices)) / len(machine.devices)
+    overlap = config.overlap is not False
+    return [
+        Setting(shape, device, choose_routes(shape, config, device, copy_rate), copy_rate, overlap)
+        for device in machine.devices
+    ]
+
+
+def _spare_threads(machine: Machine, settings: Sequence[Setting], seconds: float) -> int:
+    """The cores left for BLAS once the devices are fed."""
+    busy = 0.0
+    for setting in settings:
+        shape, routes, device = setting.shape, setting.routes, setting.device
+        if device.is_cpu:
+            busy += min(device.compute_units, machine.threads / 2 / len(settings))
+            continue
+        panels = shape.m * shape.k * (not routes.direct_a) + shape.k * shape.n * (
+            not routes.direct_b
+        )
+        staged_bytes = 8 * (panels + shape.m * shape.n * routes.c_host_passes() / len(settings))
+        # Copies come in bursts, so they get twice their average need; one core enqueues.
+        busy += 1 + 2 * staged_bytes / machine.rates.copy_per_thread / seconds
+    return min(machine.blas_threads, max(0, machine.threads - round(busy)))
+
+
+def _plan_blas(
+    shape: Shape, tiles: Sequence[Tile], threads: int, rates: HostRates, speed_factor: float
+) -> WorkerPlan:
+    flops = 2 * shape.k * sum(tile.area for tile in tiles)
+    speed = rates.blas_flops_per_thread * threads * speed_factor
+    if shape.flops:
+        speed = shape.flops / blas_seconds(shape, rates, threads) * speed_factor
+    return WorkerPlan(
+        name=BLAS_NAME,
+        kind="blas",
+        batches=tuple((tile,) for tile in tiles),
+        flops=flops,
+        seconds=flops / speed,
+        flops_per_second=speed,
+        threads=threads,
+        peak_host_bytes=scratch_bytes(shape, threads),
+    )
+
+
+def _notes(config: Config) -> tuple[str, ...]:
+    idle = {
+        "balancing has no effect without strips": config.strips is False and config.balancing,
+        "gpu_ratio has no effect without BLAS": not _blas_allowed(config)
+        and config.gpu_ratio not in (None, 1),
+        "plugin_transpose has no effect without a plugin": config.plugin_transpose
+        and config.plugin is None,
+    }
+    return tuple(note for note, applies in idle.items() if applies)

@@ -1,0 +1,65 @@
+"""How each matrix travels to and from a device: directly, or through host threads."""
+
+from dataclasses import dataclass
+
+from caldgemm.config import Config, Output
+from caldgemm.planning.facts import DeviceFacts, Operand, Shape
+from caldgemm.views import DOUBLE_BYTES
+
+
+@dataclass(frozen=True)
+class Routes:
+    direct_a: bool
+    direct_b: bool
+    direct_c: bool
+    host_share: float  # of the tiles, for which the host applies beta: GPU_C=0
+    output: Output
+
+    def merges_on_host(self, ordinal: int) -> bool:
+        """For a device's n-th tile. Mixed modes alternate, so that both paths stay busy."""
+        return int((ordinal + 1) * self.host_share) > int(ordinal * self.host_share)
+
+    @property
+    def stages(self) -> bool:
+        """Whether anything passes through staging memory."""
+        direct_result = self.direct_c and self.host_share == 0
+        return not (self.direct_a and self.direct_b and direct_result)
+
+    def c_uploads(self, shape: Shape) -> float:
+        """The share of C that goes up."""
+        return (1 - self.host_share) * shape.reads_c
+
+    def c_host_passes(self) -> float:
+        """The share of the result that host threads write."""
+        return self.host_share if self.direct_c and self.output == "device" else 1.0
+
+
+def choose_routes(shape: Shape, config: Config, device: DeviceFacts, copy_rate: float) -> Routes:
+    def is_direct(operand: Operand) -> bool:
+        return config.gpu_c is not False and operand.window and (operand.pinned or device.is_cpu)
+
+    direct = is_direct(shape.a), is_direct(shape.b), is_direct(shape.c)
+    integrated = device.shares_host_memory and not device.is_cpu
+    output = config.output or ("host" if integrated else "device")
+    if config.gpu_c is not None:
+        return Routes(*direct, host_share=0.0 if config.gpu_c else 1.0, output=output)
+    if not direct[2] or output == "host":
+        return Routes(*direct, host_share=1.0, output=output)
+    if device.is_cpu or not shape.reads_c:
+        return Routes(*direct, host_share=0.0, output=output)
+
+    # Uploading C loads the link and merging it loads the host: balance the two.
+    a_bytes, b_bytes = shape.m * shape.k * DOUBLE_BYTES, shape.k * shape.n * DOUBLE_BYTES
+    c_bytes = shape.m * shape.n * DOUBLE_BYTES
+    staged_bytes = a_bytes * (not direct[0]) + b_bytes * (not direct[1])
+    rates = device.rates
+
+    def seconds(host_share: float) -> float:
+        up = a_bytes + b_bytes + (1 - host_share) * c_bytes
+        link = max(up / rates.upload, c_bytes / rates.download, (up + c_bytes) / rates.duplex)
+        host = (staged_bytes + host_share * c_bytes) / copy_rate
+        busiest = max(shape.flops / rates.kernel_flops, link, host)
+        # Stages never overlap perfectly, and a core left idle is worth a little.
+        return busiest + 0.1 * (link + 0.5 * host)
+
+    return Routes(*direct, host_share=min((0.0, 0.25, 0.5, 0.75, 1.0), key=seconds), output=output)

@@ -1,0 +1,199 @@
+"""Choosing the tiling: list the candidates, estimate each, take the cheapest."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from caldgemm.config import Config
+from caldgemm.errors import ConfigError
+from caldgemm.planning.memory import SMALLEST, Room, total_bytes
+from caldgemm.planning.model import Estimate, Pipeline, Setting
+from caldgemm.planning.tiling import SlotSizes, Tiling
+from caldgemm.planning.walks import Region, Slots, Walk
+from caldgemm.plugins.contract import Side
+from caldgemm.views import ceil_div, round_up
+
+MAX_TILES = 250_000
+MAX_STEPS = 2_000_000
+_LONGEST_EDGE = 4096
+_DEEPEST_PANEL_ELEMENTS = 1 << 26
+_EDGES_TRIED = 5
+_DEPTHS_TRIED = 5
+# Longer kernels delay the next call after Ctrl-C, and trip a display's watchdog.
+_LONGEST_STEP_SECONDS = 0.25
+
+
+class Course(NamedTuple):
+    """How one device would work through its tiles."""
+
+    walk: Walk
+    slots: Slots
+    sizes: SlotSizes
+    step_seconds: float
+    estimate: Estimate
+
+
+def best_course(setting: Setting, config: Config, tiling: Tiling, region: Region) -> Course:
+    room = _room(setting, config, tiling)
+    pipeline = Pipeline(setting, tiling, room.sizes)
+    courses = (
+        Course(
+            walk, slots, room.sizes, pipeline.step_seconds, pipeline.estimate(walk, region, slots)
+        )
+        for walk, slots in room.options(region)
+    )
+    return min(courses, key=_cost)
+
+
+def best_tiling(
+    settings: Sequence[Setting], config: Config, blas_flops: float = 0.0
+) -> tuple[Tiling, float]:
+    """The tiling for these devices, and for BLAS at this rate beside them; and its seconds."""
+    speeds = [setting.device.rates.kernel_flops for setting in settings]
+    total_speed = sum(speeds) + blas_flops
+    slowest = min(filter(None, [*speeds, blas_flops]))
+    shared = len(settings) > 1 or blas_flops > 0
+    # The fastest and the most cramped device speak for the rest, which keeps planning quick.
+    voices = {
+        max(settings, key=lambda setting: setting.device.rates.kernel_flops),
+        min(settings, key=lambda setting: setting.device.budget_bytes),
+    }
+
+    def judge(tiling: Tiling) -> tuple[float, float]:
+        courses = []
+        for setting in voices:
+            region = _part_of(tiling, setting.device.rates.kernel_flops / total_speed)
+            courses.append(best_course(setting, config, tiling, region))
+        worst = max(courses, key=_cost)
+        # Workers finish up to a tile apart.
+        gap = shared * tiling.tile_rows * tiling.tile_columns * tiling.k / slowest
+        return _cost(worst) + gap, worst.estimate.seconds + gap
+
+    judged = [(judge(tiling), tiling) for tiling in _candidates(settings, config)]
+    (_, seconds), tiling = min(judged, key=lambda entry: entry[0])
+    return tiling, seconds
+
+
+def check_size(tiling: Tiling) -> None:
+    if _is_absurd(tiling):
+        raise ConfigError(
+            f"tiles of {tiling.tile_rows}x{tiling.tile_columns} and depth {tiling.k_tile} cut this "
+            f"product into {tiling.tile_count} tiles and {tiling.tile_count * tiling.slices} "
+            f"launches, over the limits of {MAX_TILES} and {MAX_STEPS}: raise tile, k_tile or "
+            "device_memory"
+        )
+
+
+def _is_absurd(tiling: Tiling) -> bool:
+    return tiling.tile_count > MAX_TILES or tiling.tile_count * tiling.slices > MAX_STEPS
+
+
+def _cost(course: Course) -> float:
+    """Time first. Between near equals, the one that moves fewer bytes."""
+    estimate = course.estimate
+    overrun: float = max(1.0, course.step_seconds / _LONGEST_STEP_SECONDS) ** 0.1
+    return (estimate.seconds + 0.02 * estimate.link_seconds) * overrun
+
+
+def _part_of(tiling: Tiling, share: float) -> Region:
+    rows, columns = tiling.grid
+    if tiling.m > tiling.n:
+        return Region(max(1, round(rows * share)), columns, tiling.slices)
+    return Region(rows, max(1, round(columns * share)), tiling.slices)
+
+
+def _room(setting: Setting, config: Config, tiling: Tiling) -> Room:
+    sizes = SlotSizes.of(tiling, setting.device.kernel)
+    side: Side = "a" if setting.shape.swapped else "b"
+    return Room(setting.device, sizes, side, config.bbuffers, setting.overlap)
+
+
+def _candidates(settings: Sequence[Setting], config: Config) -> list[Tiling]:
+    """The largest few tilings that every device has room for."""
+    shape = settings[0].shape
+
+    def fits(tiling: Tiling) -> bool:
+        return all(_room(setting, config, tiling).holds_one_tile() for setting in settings)
+
+    found: list[Tiling] = []
+    edges_left = _EDGES_TRIED
+    for rows, columns in _tile_shapes(settings, config):
+        tilings = [
+            Tiling(shape.m, shape.n, shape.k, rows, columns, depth)
+            for depth in _depths(settings, config, max(rows, columns))
+        ]
+        if fitting := list(islice(filter(fits, tilings), _DEPTHS_TRIED)):
+            found += fitting
+            if not (edges_left := edges_left - 1):
+                break
+    if not found:
+        cramped = next(s for s in settings if not _room(s, config, tilings[-1]).holds_one_tile())
+        raise _no_room(cramped, tilings[-1])
+    check_size(min(found, key=_is_absurd))
+    return [tiling for tiling in found if not _is_absurd(tiling)]
+
+
+def _tile_shapes(settings: Sequence[Setting], config: Config) -> Iterator[tuple[int, int]]:
+    shape, kernels = settings[0].shape, [setting.device.kernel for setting in settings]
+    if config.tile is not None:
+        yield min(config.tile, shape.m), min(config.tile, shape.n)
+        return
+    row_multiple = math.lcm(*(kernel.row_multiple for kernel in kernels))
+    column_multiple = math.lcm(*(kernel.column_multiple for kernel in kernels))
+    preferred = min(filter(None, (kernel.preferred_tile for kernel in kernels)), default=None)
+    seen = set()
+    for edge in _halvings(preferred or _LONGEST_EDGE):
+        # Where C is thin one way, a tile grows the other way and keeps its area.
+        most_rows = edge if preferred else edge * max(1, edge // max(shape.n, 256))
+        most_columns = edge if preferred else edge * max(1, edge // max(shape.m, 256))
+        tile = (
+            _even(shape.m, most_rows, row_multiple),
+            _even(shape.n, most_columns, column_multiple),
+        )
+        if tile not in seen:
+            seen.add(tile)
+            yield tile
+
+
+def _depths(settings: Sequence[Setting], config: Config, edge: int) -> list[int]:
+    k, kernels = settings[0].shape.k, [setting.device.kernel for setting in settings]
+    if config.k_tile is not None:
+        return [min(config.k_tile, k)]
+    multiple = math.lcm(*(kernel.depth_multiple for kernel in kernels))
+    preferred = filter(None, (kernel.preferred_depth for kernel in kernels))
+    deepest = min(k, max(1, _DEEPEST_PANEL_ELEMENTS // edge), *preferred)
+    return list(dict.fromkeys(_even(k, depth, multiple) for depth in _halvings(deepest)))
+
+
+def _halvings(value: int) -> Iterator[int]:
+    while value > 1:
+        yield value
+        value = ceil_div(value, 2)
+    yield 1
+
+
+def _even(length: int, most: int, multiple: int) -> int:
+    """Cut `length` into equal parts of about `most` at the most, with no sliver at the end."""
+    parts = ceil_div(length, max(most, multiple))
+    return min(length, round_up(ceil_div(length, parts), multiple))
+
+
+def _no_room(setting: Setting, smallest: Tiling) -> ConfigError:
+    device, kernel = setting.device, setting.device.kernel
+    sizes = SlotSizes.of(smallest, kernel)
+    tile = f"a tile of {sizes.rows}x{sizes.columns} and depth {sizes.depth}"
+    if (needed := total_bytes(SMALLEST, sizes)) > device.budget_bytes:
+        return ConfigError(
+            f"{tile} needs {needed} bytes on {device.name}, and the device_memory budget allows "
+            f"{device.budget_bytes} bytes"
+        )
+    if sizes.largest_bytes > device.max_allocation_bytes:
+        return ConfigError(
+            f"{tile} needs {sizes.largest_bytes} bytes in one buffer, and {device.name} allows "
+            f"{device.max_allocation_bytes} bytes"
+        )
+    return ConfigError(
+        f"{tile} is too large for the {kernel.name} kernel, whose max_tile is {kernel.max_tile} "
+        f"and max_depth {kernel.max_depth}"
+    )

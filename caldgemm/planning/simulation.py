@@ -1,0 +1,40 @@
+"""Play a plan through the real dispatcher on a pretend clock."""
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count
+
+from caldgemm.planning.dispatch import Dispatcher
+from caldgemm.planning.plan import Plan
+from caldgemm.planning.tiling import Tile
+
+
+@dataclass(frozen=True)
+class Outcome:
+    makespan_seconds: float
+    tiles: tuple[tuple[Tile, ...], ...]  # that each worker finished
+
+
+def simulate(plan: Plan, flops_per_second: Sequence[float], tiles_ahead: int = 2) -> Outcome:
+    """Workers run at these true speeds, which the plan may not know, and claim tiles ahead."""
+    dispatcher = Dispatcher(plan)
+    free_at = [0.0] * len(plan.workers)
+    finished: list[list[Tile]] = [[] for _ in plan.workers]
+    events: list[tuple[float, int, int, Tile]] = []
+    order, now = count(), 0.0
+    while not dispatcher.finished:
+        claimed = True
+        while claimed:
+            claimed = False
+            for index, account in enumerate(dispatcher.accounts):
+                has_room = len(account.running) < (tiles_ahead if account.plan.device else 1)
+                for tile in (has_room and dispatcher.claim(account, now)) or ():
+                    seconds = 2 * tile.area * plan.tiling.k / flops_per_second[index]
+                    free_at[index] = max(now, free_at[index]) + seconds
+                    heapq.heappush(events, (free_at[index], next(order), index, tile))
+                    claimed = True
+        now, _, index, tile = heapq.heappop(events)
+        dispatcher.complete(dispatcher.accounts[index], tile, now)
+        finished[index].append(tile)
+    return Outcome(now, tuple(map(tuple, finished)))

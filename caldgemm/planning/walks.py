@@ -1,0 +1,220 @@
+"""The orders in which a device can visit its tiles, and the memory that each order needs.
+
+Shells keep every panel and hide the most transfer. When memory is short, Bands keep part of one
+operand and stream the other, and Blocks keep part of C and stream both.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import NamedTuple
+
+from caldgemm.planning.tiling import Batch, Tile
+from caldgemm.plugins.contract import Side
+from caldgemm.views import ceil_div
+
+
+class Region(NamedTuple):
+    """A device's part of the grid."""
+
+    rows: int
+    columns: int
+    slices: int
+
+
+class Slots(NamedTuple):
+    """Buffers on a device: packed panels of A and of B, tiles of C, and uploaded raw panels."""
+
+    a: int
+    b: int
+    c: int
+    raw: int
+
+
+class Phase(NamedTuple):
+    """A stretch of a walk, for the cost model."""
+
+    a_panels: float  # uploaded
+    b_panels: float
+    steps: float
+    late_steps: float  # that cannot start before the phase's last upload
+    tiles: float  # finished
+    steps_after_first_tile: float
+
+
+class Walk(ABC):
+    @abstractmethod
+    def place(self, row: int, column: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """A tile's batch and its turn in that batch, as keys to sort by."""
+
+    @abstractmethod
+    def least_slots(self, region: Region) -> Slots:
+        """With fewer, the walk would upload more than its phases say."""
+
+    @abstractmethod
+    def useful_panels(self, region: Region) -> tuple[int, int]:
+        """Slots for A and B beyond which more do not help."""
+
+    @abstractmethod
+    def phases(self, region: Region, slots: Slots) -> Iterator[Phase]: ...
+
+    def batches(self, tiles: Sequence[Tile]) -> tuple[Batch, ...]:
+        row_rank = {row: rank for rank, row in enumerate(sorted({t.row for t in tiles}))}
+        column_rank = {col: rank for rank, col in enumerate(sorted({t.column for t in tiles}))}
+        placed = sorted((self.place(row_rank[t.row], column_rank[t.column]), t) for t in tiles)
+        grouped = groupby(placed, key=lambda entry: entry[0][0])
+        return tuple(tuple(tile for _, tile in entries) for _, entries in grouped)
+
+
+# Panels that may be on their way while the last ones are still in use.
+_PREFETCH = 3
+
+
+@dataclass(frozen=True)
+class Shells(Walk):
+    """Growing squares, so that each new panel unlocks more tiles than the last.
+
+    The first `lead` by `lead` tiles go through k together. That gives the kernel work from the
+    first slice on, where a lone tile would wait for all its slices in turn.
+    """
+
+    lead: int = 1
+
+    def __str__(self) -> str:
+        return "growing squares" + (f", the first {self.lead}x{self.lead} together") * (
+            self.lead > 1
+        )
+
+    def place(self, row: int, column: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        turn = _shell_turn(row, column)
+        return (() if turn[0] < self.lead else turn), turn
+
+    def least_slots(self, region: Region) -> Slots:
+        rows, columns, slices = region
+        held = min(rows, self.lead) * min(columns, self.lead)
+        if held == rows * columns:
+            return Slots(rows, columns, held, 2)
+        side = max(min(rows, columns), self.lead)
+        return Slots(min(rows, side + 1) * slices, min(columns, side + 1) * slices, held, 2)
+
+    def useful_panels(self, region: Region) -> tuple[int, int]:
+        rows, columns, slices = region
+        if self.lead >= max(rows, columns):
+            return rows * min(slices, 1 + _PREFETCH), columns * min(slices, 1 + _PREFETCH)
+        side = max(min(rows, columns), self.lead) + 1 + _PREFETCH
+        return min(rows, side) * slices, min(columns, side) * slices
+
+    def phases(self, region: Region, slots: Slots) -> Iterator[Phase]:
+        rows, columns, slices = region
+        if slices == 1:
+            yield from _growing(rows, columns, 0, 1, finish=True)
+            return
+        high, wide = min(rows, self.lead), min(columns, self.lead)
+        held, rest = high * wide, slices - 1
+        yield from _growing(high, wide, 0, 1, finish=False)
+        yield Phase(high * rest, wide * rest, held * rest, min(high, wide), held, held - 1)
+        yield from _growing(rows, columns, self.lead, slices, finish=True)
+
+
+@dataclass(frozen=True)
+class Bands(Walk):
+    """`width` panels of one operand stay, at full depth, while the other operand passes by.
+
+    The passes zigzag, so that the panels used last are used first again.
+    """
+
+    kept: Side
+    width: int
+    kept_slots: int | None = None  # a limit, under which the band's own panels pass by too
+
+    def __str__(self) -> str:
+        return f"bands of {self.width} panels of {self.kept.upper()}"
+
+    def place(self, row: int, column: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        passing, kept = (row, column) if self.kept == "b" else (column, row)
+        band = kept // self.width
+        return (band, _zigzag(passing, band), _zigzag(kept, passing)), ()
+
+    def least_slots(self, region: Region) -> Slots:
+        return Slots(*self._by_side(region.slices, self._kept_slots(region)), 1, 2)
+
+    def useful_panels(self, region: Region) -> tuple[int, int]:
+        passing, _ = self._by_side(region.rows, region.columns)
+        return self._by_side(min(passing, _PREFETCH) * region.slices, self._kept_slots(region))
+
+    def phases(self, region: Region, slots: Slots) -> Iterator[Phase]:
+        passing, kept = self._by_side(region.rows, region.columns)
+        slices, width = region.slices, min(self.width, kept)
+        misses = max(0, width - self._kept_slots(region) // slices)
+        first = self._by_side(slices, width * slices)
+        yield Phase(*first, width * slices, 1, width, (width - 1) * slices)
+        if tiles := passing * kept - width:
+            passes = passing * ceil_div(kept, width) - 1
+            rest = self._by_side(passes * slices, (kept - width + misses * passes) * slices)
+            yield Phase(*rest, tiles * slices, 1, tiles, (tiles - 1) * slices)
+
+    def _kept_slots(self, region: Region) -> int:
+        whole = min(self.width, self._by_side(region.rows, region.columns)[1]) * region.slices
+        return min(whole, self.kept_slots or whole)
+
+    def _by_side(self, passing: int, kept: int) -> tuple[int, int]:
+        """Converts between (passing, kept) and (A, B), either way."""
+        return (passing, kept) if self.kept == "b" else (kept, passing)
+
+
+@dataclass(frozen=True)
+class Blocks(Walk):
+    """A block of tiles stays while all of k passes by."""
+
+    high: int
+    wide: int
+
+    def __str__(self) -> str:
+        return f"blocks of {self.high}x{self.wide} tiles"
+
+    def place(self, row: int, column: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        block = row // self.high, column // self.wide
+        return block, _shell_turn(row % self.high, column % self.wide)
+
+    def least_slots(self, region: Region) -> Slots:
+        return Slots(self.high, self.wide, self.high * self.wide, 2)
+
+    def useful_panels(self, region: Region) -> tuple[int, int]:
+        return 2 * self.high, 2 * self.wide
+
+    def phases(self, region: Region, slots: Slots) -> Iterator[Phase]:
+        rows, columns, slices = region
+        held = self.high * self.wide
+        yield from _growing(self.high, self.wide, 0, 1, finish=False)
+        a_panels = rows * ceil_div(columns, self.wide) * slices - self.high
+        b_panels = columns * ceil_div(rows, self.high) * slices - self.wide
+        tiles, steps = rows * columns, rows * columns * slices - held
+        yield Phase(a_panels, b_panels, steps, 1, tiles - held, max(0, steps - held * slices))
+        yield Phase(0, 0, 0, 0, held, held - 1)
+
+
+def _shell_turn(row: int, column: int) -> tuple[int, int, int]:
+    """A new row of A against the old columns, then a new column of B against all rows."""
+    return (row, 0, column) if row > column else (column, 1, row)
+
+
+def _zigzag(index: int, lap: int) -> int:
+    return -index if lap % 2 else index
+
+
+def _growing(rows: int, columns: int, start: int, slices: int, finish: bool) -> Iterator[Phase]:
+    """Shells from `start` on. Outer ones are lumped together, which keeps the model quick."""
+    while start < max(rows, columns):
+        end = start + 1 + start // 4
+        high, wide = min(rows, end), min(columns, end)
+        had_high, had_wide = min(rows, start), min(columns, start)
+        tiles = high * wide - had_high * had_wide
+        # The last panel serves a whole row or column, whose first tile runs as its slices arrive.
+        served = high if wide > had_wide else wide
+        a_panels, b_panels = (high - had_high) * slices, (wide - had_wide) * slices
+        late = (served - 1) * slices + 1
+        yield Phase(a_panels, b_panels, tiles * slices, late, tiles * finish, (tiles - 1) * slices)
+        start = end

@@ -1,0 +1,179 @@
+"""Validation: a caller's arguments become one canonical product, or an error before any write."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from caldgemm.errors import Block
+from caldgemm.views import Matrix, runs_along_rows
+
+# Enough for NumPy to prove that two blocks of one array are disjoint.
+_OVERLAP_SEARCH_LIMIT = 100_000
+
+
+@dataclass(frozen=True)
+class Problem:
+    """c = alpha * a @ b + beta * c, on views of the caller's arrays.
+
+    Transposes are already applied, c runs along its rows, and c overlaps neither input.
+    """
+
+    alpha: float
+    a: Matrix
+    b: Matrix
+    beta: float
+    c: Matrix
+    swapped: bool = False  # the caller's C is column-major, so this is C' = B' A'
+    origin: tuple[int, int] = (0, 0)  # of c within the whole result
+
+    @classmethod
+    def of(cls, alpha: float, a: Matrix, b: Matrix, beta: float, c: Matrix) -> Problem:
+        if alpha != 0:
+            a, b = apart_from(c, a), apart_from(c, b)
+        if runs_along_rows(c):
+            return cls(alpha, a, b, beta, c)
+        return cls(alpha, b.T, a.T, beta, c.T, swapped=True)
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        return self.c.shape[0], self.c.shape[1], self.a.shape[1]
+
+    @property
+    def flops(self) -> int:
+        m, n, k = self.sizes
+        return 2 * m * n * k
+
+    def part(self, rows: slice, columns: slice) -> Problem:
+        origin = (self.origin[0] + rows.start, self.origin[1] + columns.start)
+        return replace(
+            self, a=self.a[rows], b=self.b[:, columns], c=self.c[rows, columns], origin=origin
+        )
+
+    @property
+    def callers_block(self) -> Block:
+        """Where c lies in the array that the caller knows."""
+        rows, columns = (
+            slice(start, start + length)
+            for start, length in zip(self.origin, self.c.shape, strict=True)
+        )
+        return (columns, rows) if self.swapped else (rows, columns)
+
+
+@dataclass(frozen=True)
+class DgemmCall:
+    """dgemm's arguments, checked. No element has been read yet."""
+
+    alpha: float
+    a: Matrix
+    b: Matrix
+    beta: float
+    c: Matrix | None
+    overwrite_c: bool
+
+    def start(self) -> tuple[Problem, Matrix]:
+        """The product to compute, and the array to return when it is done."""
+        if self.c is None:
+            result = np.empty((self.a.shape[0], self.b.shape[1]))
+        elif self.overwrite_c:
+            result = self.c
+        elif self.beta == 0:
+            result = np.empty_like(self.c, dtype=np.float64, subok=False)
+        else:
+            result = np.array(self.c, dtype=np.float64)
+        beta = 0.0 if self.c is None else self.beta
+        return Problem.of(self.alpha, self.a, self.b, beta, np.asarray(result)), result
+
+
+def check_dgemm(
+    alpha: float,
+    a: ArrayLike,
+    b: ArrayLike,
+    beta: float,
+    c: ArrayLike | None,
+    trans_a: int,
+    trans_b: int,
+    overwrite_c: int,
+) -> DgemmCall:
+    alpha, beta = real_scalar("alpha", alpha), real_scalar("beta", beta)
+    a, b = _real_matrix("a", a), _real_matrix("b", b)
+    a = a.T if is_transposed("trans_a", trans_a) else a
+    b = b.T if is_transposed("trans_b", trans_b) else b
+    if a.shape[1] != b.shape[0]:
+        raise ValueError(f"op(a) is {a.shape} and op(b) is {b.shape}: their inner sizes differ")
+    if c is not None:
+        c = _updatable(c) if overwrite_c else _real_matrix("c", c)
+        if c.shape != (a.shape[0], b.shape[1]):
+            raise ValueError(f"c is {c.shape}, but the product is {(a.shape[0], b.shape[1])}")
+    return DgemmCall(alpha, a, b, beta, c, bool(overwrite_c))
+
+
+def real_scalar(name: str, value: Any) -> float:
+    if type(value) is not float and (np.ndim(value) or np.asarray(value).dtype.kind not in "biuf"):
+        raise TypeError(f"{name} must be a real number, not {value!r}")
+    return float(value)
+
+
+def is_transposed(name: str, value: int) -> bool:
+    # As in SciPy, 2 asks for the conjugate transpose, which for real matrices is the transpose.
+    if value not in (0, 1, 2):
+        raise ValueError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def is_double(array: Matrix) -> bool:
+    """float64 in either byte order."""
+    return array.dtype.type is np.float64
+
+
+def overlaps_itself(array: Matrix) -> bool:
+    """Whether two indices may name one element, as after broadcasting."""
+    reach = array.itemsize
+    for stride, length in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if length > 1 and stride < reach:
+            return array.size > 0 and not _interleaves(array)
+        reach += stride * (length - 1)
+    return False
+
+
+def _interleaves(array: Matrix) -> bool:
+    """Whether a matrix whose rows' spans overlap still keeps all its elements apart."""
+    if array.ndim != 2 or min(array.shape) == 1 or 0 in array.strides:
+        return False
+    if min(map(abs, array.strides)) < array.itemsize:
+        return False
+    return not np.shares_memory(array[:1], array[1:])
+
+
+def apart_from(output: Matrix, operand: Matrix) -> Matrix:
+    """The operand, copied only if writing the output could change it."""
+    try:
+        shared = np.shares_memory(output, operand, max_work=_OVERLAP_SEARCH_LIMIT)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        shared = True
+    return operand.copy(order="K") if shared else operand
+
+
+def _real_matrix(name: str, value: ArrayLike) -> Matrix:
+    matrix = np.asarray(value)
+    if matrix.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must hold real numbers, not {matrix.dtype}")
+    if matrix.ndim != 2:
+        raise ValueError(f"{name} must be a matrix, but its shape is {matrix.shape}")
+    return matrix
+
+
+def _updatable(c: ArrayLike) -> Matrix:
+    if not isinstance(c, np.ndarray) or not is_double(c):
+        found = c.dtype if isinstance(c, np.ndarray) else type(c).__name__
+        raise TypeError(f"overwrite_c needs c to be a float64 array, not {found}")
+    if not c.flags.writeable:
+        raise ValueError("overwrite_c needs c to be writable, but it is read-only")
+    if overlaps_itself(c):
+        raise ValueError(
+            f"overwrite_c cannot update c: with strides {c.strides} it overlaps itself"
+        )
+    return c

@@ -1,0 +1,49 @@
+"""Which of numpy.matmul's many inputs are float64 matrix products, and those products."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from caldgemm.problem import Problem, apart_from, is_double, overlaps_itself
+from caldgemm.views import Matrix
+
+# Any other subclass may have its own idea of a product.
+_PLAIN_TYPES = (np.ndarray, np.memmap)
+
+
+def matrix_flops(a: Any, b: Any) -> int | None:
+    """The flops of each matrix product, if both are float64 matrices or stacks that fit."""
+    if not (_is_stack(a) and _is_stack(b)) or a.shape[-1] != b.shape[-2]:
+        return None
+    flops: int = 2 * a.shape[-2] * a.shape[-1] * b.shape[-1]
+    return flops
+
+
+def result_for(a: Matrix, b: Matrix, out: Any) -> Matrix | None:
+    """The array to fill, or None if NumPy has to cast, broadcast or refuse this call."""
+    try:
+        stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if a.ndim + b.ndim > 4 else ()
+    except ValueError:
+        return None
+    shape = (*stack, a.shape[-2], b.shape[-1])
+    if out is None:
+        return np.empty(shape)
+    fits = _is_stack(out) and out.shape == shape and out.flags.writeable
+    return out if fits and not overlaps_itself(out) else None
+
+
+def products(a: Matrix, b: Matrix, result: Matrix) -> Iterator[Problem]:
+    a, b, result = np.asarray(a), np.asarray(b), np.asarray(result)
+    stack = result.shape[:-2]
+    if not stack:
+        yield Problem.of(1.0, a, b, 0.0, result)
+        return
+    # One matrix of the result may lie on another's input.
+    a, b = (np.broadcast_to(apart_from(result, x), stack + x.shape[-2:]) for x in (a, b))
+    for index in np.ndindex(stack):
+        yield Problem.of(1.0, a[index], b[index], 0.0, result[index])
+
+
+def _is_stack(value: Any) -> bool:
+    return type(value) in _PLAIN_TYPES and value.ndim >= 2 and is_double(value)

@@ -1,0 +1,128 @@
+"""Feeding the pure planner: facts from the machine, and what earlier calls have taught."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from caldgemm import host
+from caldgemm.config import Config, Placement, forces_planning, is_repeatable
+from caldgemm.execution.blas_library import BLAS_THREADS
+from caldgemm.planning.facts import DeviceFacts, HostRates, Machine, Operand, Shape
+from caldgemm.planning.plan import Plan
+from caldgemm.planning.planner import make_plan
+from caldgemm.problem import Problem
+from caldgemm.report import WorkerReport
+from caldgemm.tuning import calibration
+from caldgemm.tuning.profiles import Profile
+from caldgemm.views import DOUBLE_BYTES, INT32_MAX, is_window, runs_along_rows
+
+# Below this, about 800 cubed, no device has won by enough to be worth starting OpenCL for.
+FLOP_FLOOR = 10**9
+# Speeds are rounded to steps of this ratio, so that a steady workload keeps its plan.
+_SPEED_STEP = 1.03
+_DEFAULT_EDGE = {False: 4096, True: 1024}  # for preallocation, by whether a device is a CPU
+
+
+def shape_of(problem: Problem, pinned: Sequence[bool] = (False, False, False)) -> Shape:
+    a, b, c = (
+        Operand(runs_along_rows(matrix), is_window(matrix, INT32_MAX // DOUBLE_BYTES), is_pinned)
+        for matrix, is_pinned in zip((problem.a, problem.b, problem.c), pinned, strict=True)
+    )
+    return Shape(*problem.sizes, problem.beta != 0, a, b, c, problem.swapped)
+
+
+class Strategy:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self.cores = host.usable_cores(config.placement or Placement())
+        self.threads = host.thread_budget(self.cores)
+        self._speed_factors: dict[int, dict[str, float]] = {}
+
+    def is_small(self, flops: int) -> bool:
+        return flops < FLOP_FLOOR and not forces_planning(self._config)
+
+    def wants_measured_rates(self, shape: Shape) -> bool:
+        if self._config.balancing == "speed":
+            return True
+        # Measurements differ between runs, and so would the tiling and the rounding.
+        return shape.flops >= FLOP_FLOOR and not is_repeatable(self._config)
+
+    def plan(
+        self,
+        shape: Shape,
+        devices: Sequence[DeviceFacts],
+        profile: Profile,
+        everywhere: bool = False,
+    ) -> Plan:
+        """With `everywhere`, the devices take part even where BLAS alone would be faster."""
+        blas_threads = min(self.threads, BLAS_THREADS.current())
+        rates = calibration.NOMINAL_HOST_RATES
+        if devices and self.wants_measured_rates(shape):
+            measure = functools.partial(calibration.measure_host, self.threads, blas_threads)
+            record = calibration.host_record(self.threads, blas_threads)
+            rates = calibration.remembered(record, HostRates, measure)
+        machine = Machine(
+            devices=tuple(devices), threads=self.threads, blas_threads=blas_threads, rates=rates
+        )
+        config = self._config
+        # The plan depends only on whether there is a plugin, and the object may not be hashable.
+        config = config if config.plugin is None else replace(config, plugin="plugin")
+        if everywhere:
+            config = replace(config, use_blas=False, gpu_ratio=None)
+        chosen = self._completed(config, shape, devices, profile) if devices else config
+        factors = tuple(sorted(self._speed_factors.get(_size_class(shape), {}).items()))
+        return _cached_plan(shape, config, chosen, machine, factors)
+
+    def preallocated_shape(self, devices: Sequence[DeviceFacts]) -> Shape:
+        tile, k_tile = self._default_tile(devices)
+        edge = tile * (self._config.preallocate or 1)
+        return Shape(edge, edge, k_tile, reads_c=True)
+
+    def learn(self, plan: Plan, reports: Sequence[WorkerReport]) -> None:
+        """Move each worker's expected speed halfway to what it showed."""
+        if len(plan.workers) < 2 or is_repeatable(self._config):
+            return
+        factors = self._speed_factors.setdefault(_size_class(plan.shape), {})
+        for expected, shown in zip(plan.workers, reports, strict=True):
+            if shown.tiles and shown.seconds > 0:
+                surprise = shown.flops / shown.seconds / expected.flops_per_second
+                weight = 0.5 if shown.name in factors else 1.0
+                steps = math.log(factors.get(shown.name, 1.0) * surprise**weight, _SPEED_STEP)
+                factors[shown.name] = _SPEED_STEP ** round(steps)
+
+    def _completed(
+        self, config: Config, shape: Shape, devices: Sequence[DeviceFacts], profile: Profile
+    ) -> Config:
+        if config.preallocate:  # the buffers that were reserved fix the tiling
+            tile, k_tile = self._default_tile(devices)
+            config = replace(config, tile=tile, k_tile=k_tile)
+        return profile.applied_to(config, (shape.m, shape.n, shape.k))
+
+    def _default_tile(self, devices: Sequence[DeviceFacts]) -> tuple[int, int]:
+        edge = _DEFAULT_EDGE[any(device.is_cpu for device in devices)]
+        kernels = [device.kernel for device in devices]
+        # A tile, two packed panels and two raw ones must fit, with room for the padding.
+        room = min(math.isqrt(device.budget_bytes // (8 * DOUBLE_BYTES)) for device in devices)
+        edge = min(edge, 1 << max(0, room.bit_length() - 1))
+        tile = min(min(k.preferred_tile or edge, k.max_tile or room, room) for k in kernels)
+        depth = min(min(k.preferred_depth or edge, k.max_depth or room, room) for k in kernels)
+        return self._config.tile or max(1, tile), self._config.k_tile or max(1, depth)
+
+
+def _size_class(shape: Shape) -> int:
+    """Small products run well below their rates, which says nothing of large ones."""
+    return shape.flops.bit_length() // 3
+
+
+@functools.lru_cache(maxsize=64)
+def _cached_plan(
+    shape: Shape,
+    given: Config,
+    chosen: Config,
+    machine: Machine,
+    factors: tuple[tuple[str, float], ...],
+) -> Plan:
+    return make_plan(shape, chosen, machine, dict(factors), insist=forces_planning(given))

@@ -1,0 +1,50 @@
+"""What adds up over the runs that make one call."""
+
+import logging
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from caldgemm.errors import CaldgemmWarning
+from caldgemm.report import BLAS_NAME, Report, WorkerReport, combine_workers
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class Tally:
+    start: float = field(default_factory=time.perf_counter)
+    workers: list[WorkerReport] = field(default_factory=list)
+    setup_seconds: float = 0.0
+    allocations: int = 0
+    notes: list[str] = field(default_factory=list)
+    troubles: list[str] = field(default_factory=list)  # notes that also warrant a warning
+    lost: dict[str, BaseException] = field(default_factory=dict)  # devices, by name
+
+    @contextmanager
+    def setting_up(self) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.setup_seconds += time.perf_counter() - start
+
+    def trouble(self, message: str) -> None:
+        _log.warning("%s", message)
+        self.troubles.append(message)
+
+    def report(self) -> Report:
+        return Report(
+            seconds=time.perf_counter() - self.start,
+            workers=combine_workers(self.workers) or (WorkerReport(name=BLAS_NAME, kind="blas"),),
+            setup_seconds=self.setup_seconds,
+            allocations=self.allocations,
+            notes=tuple(dict.fromkeys([*self.troubles, *self.notes])),
+        )
+
+    def warn(self) -> None:
+        """Only once C is whole, since a warning may be set to raise."""
+        if self.troubles:
+            warnings.warn("; ".join(self.troubles), CaldgemmWarning, stacklevel=4)

@@ -1,0 +1,1 @@
+"""Calibration, sweeps and stored profiles."""

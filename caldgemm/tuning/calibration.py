@@ -1,0 +1,156 @@
+"""The few rates that the cost model needs, measured once for each machine and then stored."""
+
+from __future__ import annotations
+
+import logging
+import math
+import platform
+import time
+from collections.abc import Callable
+from dataclasses import asdict, fields
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from caldgemm.execution.threads import Pool
+from caldgemm.planning.facts import DeviceRates, HostRates
+from caldgemm.runtime import RUNTIME
+from caldgemm.store import Record, UnreadableRecordError
+from caldgemm.views import Matrix
+
+if TYPE_CHECKING:
+    from caldgemm.opencl.devices import Device
+    from caldgemm.opencl.link import Link
+    from caldgemm.plugins.contract import KernelFacts
+
+_log = logging.getLogger(__name__)
+
+Rates = TypeVar("Rates", DeviceRates, HostRates)
+
+FORMAT_VERSION = 1
+NOMINAL_HOST_RATES = HostRates(blas_flops_per_thread=30e9, copy_per_thread=5e9, copy_total=30e9)
+# Under a smaller budget, the sizes that fit are too small to tell anything.
+LEAST_BUDGET_BYTES = 256 << 20
+_LONG_ENOUGH_SECONDS = 0.015
+_COPY_ELEMENTS = 1 << 23
+_REPEATS = 3
+
+_known: dict[Record, Any] = {}
+
+
+def nominal_device_rates(device: Device, kernel: KernelFacts) -> DeviceRates:
+    """A guess that is the same on every run."""
+    if device.type == "cpu":
+        return DeviceRates(25e9 * device.compute_units, upload=8e9, download=8e9, duplex=10e9)
+    per_unit = 400e9 if kernel.name.startswith("tensor core") else 40e9
+    return DeviceRates(per_unit * device.compute_units, upload=25e9, download=25e9, duplex=40e9)
+
+
+def device_record(device: Device, kernel: KernelFacts) -> Record:
+    return Record(
+        "calibration", FORMAT_VERSION, (*device.key, str(device.compute_units), repr(kernel))
+    )
+
+
+def host_record(threads: int, blas_threads: int) -> Record:
+    key = ("host", platform.node(), np.__version__, str(threads), str(blas_threads))
+    return Record("calibration", FORMAT_VERSION, key)
+
+
+def remembered(record: Record, kind: type[Rates], measure: Callable[[], Rates]) -> Rates:
+    """From this process, else from the cache folder, else measured now."""
+    if record not in _known:
+        try:
+            rates, may_store = record.read(partial(_parse, kind)), True
+        except UnreadableRecordError as error:
+            _log.warning("%s; measuring again, and leaving that file alone", error)
+            rates, may_store = None, False
+        if rates is None:
+            rates = measure()
+            if may_store:
+                record.write_if_possible(asdict(rates))
+        _known[record] = rates
+    known: Rates = _known[record]
+    return known
+
+
+def forget(record: Record) -> None:
+    """Have these rates measured again."""
+    _known.pop(record, None)
+    record.path.unlink(missing_ok=True)
+
+
+def measure_host(threads: int, blas_threads: int) -> HostRates:
+    def multiply(size: int) -> float:
+        a, b, c = _noise(size), _noise(size), np.empty((size, size))
+        with RUNTIME.fork_deferred():
+            return _best_seconds(lambda: np.matmul(a, b, out=c))
+
+    blas_flops = _flops_per_second(multiply, largest=2048)
+    # Each thread copies more than a cache holds, as it does when staging.
+    elements = max(1 << 20, 4 * _COPY_ELEMENTS // threads)
+    source, target = np.empty((2, threads, elements))
+    pool = Pool("caldgemm-calibrate", threads)
+    try:
+        pool.start([partial(row.fill, 1.0) for row in source]).wait()
+        copies = [partial(np.copyto, *pair) for pair in zip(target, source, strict=True)]
+        together = source.nbytes / _best_seconds(lambda: pool.start(copies).wait())
+    finally:
+        pool.close()
+    alone = source[0].nbytes / _best_seconds(copies[0])
+    return HostRates(blas_flops / blas_threads, copy_per_thread=alone, copy_total=together)
+
+
+def measure_device(link: Link, pinned: Callable[[int], Matrix], budget_bytes: int) -> DeviceRates:
+    from caldgemm.opencl.resident import ResidentProduct
+
+    def multiply(size: int) -> float:
+        product = ResidentProduct(link, _noise(size), _noise(size))
+        product.run()
+        return min(product.run() for _ in range(_REPEATS - 1))
+
+    # Two raw panels, two packed ones and C.
+    facts, fitting = link.kernel.facts, math.isqrt(budget_bytes // (6 * 8))
+    largest = min(filter(None, (4096, fitting, facts.max_tile, facts.max_depth)))
+    kernel_flops = _flops_per_second(multiply, largest)
+
+    up, down = pinned(2 * _COPY_ELEMENTS).reshape(2, 1, _COPY_ELEMENTS)
+    up.fill(1.0)
+    upload = partial(link.upload, up, link.allocate(up.nbytes), 0, up.size)
+    download = partial(link.download, down, link.allocate(up.nbytes), 0, up.size)
+    return DeviceRates(
+        kernel_flops,
+        upload=up.nbytes / _best_seconds(lambda: link.wait([upload()])),
+        download=up.nbytes / _best_seconds(lambda: link.wait([download()])),
+        duplex=2 * up.nbytes / _best_seconds(lambda: link.wait([upload(), download()])),
+    )
+
+
+def _flops_per_second(seconds_at: Callable[[int], float], largest: int) -> float:
+    """Double the size until the time means something."""
+    size = min(256, largest)
+    while (seconds := seconds_at(size)) < _LONG_ENOUGH_SECONDS and 2 * size <= largest:
+        size *= 2
+    return 2 * size**3 / seconds
+
+
+def _best_seconds(operation: Callable[[], object]) -> float:
+    times = []
+    for _ in range(_REPEATS):
+        start = time.perf_counter()
+        operation()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def _noise(size: int) -> Matrix:
+    """Random enough to draw real power, and quick to make."""
+    return np.resize(np.random.default_rng(0).standard_normal(65521), (size, size))
+
+
+def _parse(kind: type[Rates], stored: dict[str, Any]) -> Rates:
+    values = {field.name: float(stored[field.name]) for field in fields(kind)}
+    if not all(0 < value < math.inf for value in values.values()):
+        raise ValueError("rates must be positive and finite")
+    return kind(**values)

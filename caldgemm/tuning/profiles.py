@@ -1,0 +1,77 @@
+"""Tuned profiles: what a search found for one device and driver, for later calls to use."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from caldgemm.config import Config
+from caldgemm.errors import CaldgemmWarning
+from caldgemm.store import Record, UnreadableRecordError
+
+if TYPE_CHECKING:
+    from caldgemm.opencl.devices import Device
+    from caldgemm.opencl.variants import Variant
+
+FORMAT_VERSION = 1
+TUNABLE_SETTINGS = ("tile", "k_tile", "gpu_c", "output", "simple_queuing", "copy_threads")
+
+
+@dataclass(frozen=True)
+class Profile:
+    kernel: Variant | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)  # Config fields
+    sizes: tuple[int, int, int] | None = None  # m, n and k that the settings were tuned at
+
+    def applied_to(self, config: Config, sizes: tuple[int, int, int]) -> Config:
+        """Fill what the user left unset, for products like the one that was tuned."""
+        if not self.settings or self.sizes is None or config.plugin is not None:
+            return config
+        if not all(old / 2 <= new <= old * 2 for old, new in zip(self.sizes, sizes, strict=True)):
+            return config
+        unset = {name: v for name, v in self.settings.items() if getattr(config, name) is None}
+        return replace(config, **unset)
+
+
+def profile_record(device: Device) -> Record:
+    return Record("profiles", FORMAT_VERSION, device.key)
+
+
+def load_profile(device: Device) -> Profile:
+    try:
+        return profile_record(device).read(parse_profile) or Profile()
+    except UnreadableRecordError as error:
+        warnings.warn(f"{error}; running untuned", CaldgemmWarning, stacklevel=2)
+        return Profile()
+
+
+def save_profile(device: Device, profile: Profile) -> None:
+    """Raises UnreadableRecordError rather than replace a damaged or newer file."""
+    record = profile_record(device)
+    record.read(parse_profile)
+    kernel = profile.kernel and {"family": profile.kernel.family, **asdict(profile.kernel)}
+    record.write({"kernel": kernel, "settings": dict(profile.settings), "sizes": profile.sizes})
+
+
+def parse_profile(stored: dict[str, Any]) -> Profile:
+    from caldgemm.opencl.variants import FAMILIES
+
+    kernel = None
+    if stored["kernel"] is not None:
+        parameters = dict(stored["kernel"])
+        family = FAMILIES[parameters.pop("family")]
+        kernel = family(**parameters)
+        for name, default in asdict(family()).items():
+            value = getattr(kernel, name)
+            if type(value) is not type(default) or (isinstance(value, int) and value < 1):
+                raise ValueError(f"the kernel's {name} cannot be {value!r}")
+    settings = dict(stored["settings"])
+    if unknown := settings.keys() - set(TUNABLE_SETTINGS):
+        raise ValueError(f"unknown settings {sorted(unknown)}")
+    Config(**settings)  # checks the values
+    if stored["sizes"] is None:
+        return Profile(kernel, settings)
+    m, n, k = map(int, stored["sizes"])
+    return Profile(kernel, settings, (m, n, k))

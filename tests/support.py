@@ -1,0 +1,71 @@
+"""What many tests need: exact operands, devices, and fresh processes."""
+
+import functools
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import caldgemm
+from caldgemm import Config, Engine
+
+ROOT = Path(__file__).parents[1]
+
+
+def integers(rows, columns, seed=0):
+    """Small whole numbers, whose products are exact in any order of summation."""
+    return np.random.default_rng([seed, rows, columns]).integers(-9, 10, (rows, columns)) * 1.0
+
+
+def operands(m, n, k):
+    return integers(m, k, 1), integers(k, n, 2), integers(m, n, 3)
+
+
+@functools.cache
+def _missing(device_filter):
+    try:
+        Engine(Config(devices=device_filter)).close()
+    except caldgemm.DeviceError as error:
+        return str(error)
+    return None
+
+
+def require_device(device_filter):
+    """Skips without the device, except that CI must have the CPU devices."""
+    if reason := _missing(device_filter):
+        if os.environ.get("CI") and "gpu" not in device_filter:
+            pytest.fail(reason)
+        pytest.skip(reason)
+    return device_filter
+
+
+def opencl_engine(devices="cpu:0", **settings):
+    """An engine that runs every tile on OpenCL, unless the settings say otherwise."""
+    return Engine(Config(**{"devices": require_device(devices), "use_blas": False} | settings))
+
+
+def checked_run(engine, m, n, k, alpha=2.0, beta=-3.0):
+    """Run one exact product in place, assert its value, and return its report."""
+    a, b, c = operands(m, n, k)
+    expected = alpha * a @ b + beta * c
+    engine.dgemm(alpha, a, b, beta, c, overwrite_c=True)
+    np.testing.assert_array_equal(c, expected)
+    return engine.last_report
+
+
+def run_python(code, *, env=None, launcher=(), timeout=120, check=True):
+    """Run code in a fresh interpreter that can import the package and this module."""
+    path = os.pathsep.join([str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
+    child = subprocess.run(
+        [*launcher, sys.executable, "-c", textwrap.dedent(code)],
+        env=os.environ | {"PYTHONPATH": path} | (env or {}),
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+    assert not check or child.returncode == 0, child.stdout + child.stderr
+    return child
