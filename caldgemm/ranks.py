@@ -1,0 +1,133 @@
+"""How the ranks of an MPI job divide a node among themselves. Needs no MPI library."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+from caldgemm import host
+from caldgemm.config import Config, Placement
+from caldgemm.hardware import chosen_devices
+from caldgemm.views import ceil_div
+
+T = TypeVar("T")
+
+_RANK_AND_SIZE_VARIABLES = (
+    ("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),  # Open MPI
+    ("MPI_LOCALRANKID", "MPI_LOCALNRANKS"),  # Hydra: MPICH and Intel MPI
+    ("MV2_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_SIZE"),  # MVAPICH
+    ("PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"),  # Cray PALS
+)
+_CPU_ROOT = Path("/sys/devices/system/cpu")
+
+
+def launcher_rank() -> tuple[int, int] | None:
+    """This process's rank within its node and the node's number of ranks, if a launcher says."""
+    pairs = [(os.getenv(rank), os.getenv(size)) for rank, size in _RANK_AND_SIZE_VARIABLES]
+    # Slurm comes last: under mpiexec, its variables describe the launcher's own daemons.
+    pairs.append((os.getenv("SLURM_LOCALID"), _slurm_tasks_here()))
+    for rank, size in pairs:
+        if rank and size and rank.isdecimal() and size.isdecimal() and int(rank) < int(size):
+            return int(rank), int(size)
+    return None
+
+
+def share_of_node(config: Config, rank: int, size: int) -> Config:
+    """The settings of one of a node's `size` ranks, from those that all of them were given."""
+    if not 0 <= rank < size:
+        raise ValueError(f"there is no rank {rank} among {size}")
+    if size == 1:
+        return config
+    config = share_of_devices(config, rank, size)
+    own, total = len(host.allowed_cores()), _cores_of_job()
+    if own >= total:
+        return share_of_threads(share_of_cores(config, rank, size), 1, size)
+    # The launcher has bound the ranks. We can tell how many share these cores, but not which.
+    return share_of_threads(config, ceil_div(size * own, total), size)
+
+
+def share_of_devices(config: Config, rank: int, size: int) -> Config:
+    """Whole devices if there are enough; otherwise one, with its memory divided."""
+    if size == 1 or not (devices := chosen_devices(config)):
+        return config
+    from caldgemm.execution.station import _budget
+    from caldgemm.opencl.selection import filter_for
+
+    positions = _part(range(len(devices)), rank, size)
+    sharers = sum(_part(range(len(devices)), other, size) == positions for other in range(size))
+    config = replace(config, devices=";".join(str(filter_for(devices[i])) for i in positions))
+    if sharers > 1:
+        budget_bytes = _budget(devices[positions[0]], config)
+        config = replace(config, device_memory=max(1, budget_bytes // sharers))
+    if (placement := config.placement) is None:
+        return config
+    own = slice(positions[0], positions[-1] + 1)
+    placement = replace(
+        placement,
+        feed_cores=placement.feed_cores[own],
+        merge_cores=placement.merge_cores[own],
+        allocation_cores=placement.allocation_cores[own],
+    )
+    return replace(config, placement=placement)
+
+
+def share_of_cores(config: Config, rank: int, size: int) -> Config:
+    """For one of `size` ranks that may all run on the same cores: keep off the others' part."""
+    placement = config.placement or Placement()
+    cores = sorted(host.usable_cores(placement), key=_location)
+    named = (*placement.feed_cores, *placement.merge_cores, *placement.allocation_cores)
+    others = set(cores).difference(_part(cores, rank, size), named)
+    if not others:
+        return config
+    avoided = tuple(sorted(others.union(placement.avoid_cores)))
+    return replace(config, placement=replace(placement, avoid_cores=avoided))
+
+
+def share_of_threads(config: Config, core_sharers: int, node_size: int) -> Config:
+    """Fewer threads than cores, where other ranks use those cores or the same CPU quota."""
+    threads = host.thread_budget(host.usable_cores(config.placement or Placement()))
+    node_threads = host.thread_budget(range(max(_cores_of_job(), len(host.allowed_cores()))))
+    fair = max(1, min(threads // core_sharers, ceil_div(node_threads, node_size)))
+    if fair == threads:
+        return config
+    return replace(
+        config, blas_threads=config.blas_threads or fair, copy_threads=config.copy_threads or fair
+    )
+
+
+def _part(things: Sequence[T], rank: int, size: int) -> Sequence[T]:
+    """Neighbouring ranks get neighbouring things, and the same one if there are too few."""
+    first = rank * len(things) // size
+    return things[first : max(first + 1, (rank + 1) * len(things) // size)]
+
+
+def _location(core: int) -> tuple[int, ...]:
+    """Sorts a socket's cores together, and a core's hardware threads side by side."""
+    topology = _CPU_ROOT / f"cpu{core}" / "topology"
+    with suppress(OSError, ValueError):
+        names = ("physical_package_id", "core_id")
+        return (*(int((topology / name).read_text()) for name in names), core)
+    return (core,)
+
+
+def _cores_of_job() -> int:
+    """How many cores the node's ranks have between them, before a launcher binds each."""
+    for folder in reversed(host.cgroup_folders()):
+        with suppress(OSError, ValueError):
+            spans = (folder / "cpuset.cpus.effective").read_text().split(",")
+            ends = [list(map(int, span.split("-"))) for span in spans]
+            return sum(end[-1] - end[0] + 1 for end in ends)
+    return os.cpu_count() or 1
+
+
+def _slurm_tasks_here() -> str | None:
+    """Only srun sets this list, in which "4(x2),3" means 4, 4 and 3 tasks."""
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.getenv("SLURM_STEP_TASKS_PER_NODE", ""))
+    counts: list[str] = [count for count, nodes in runs for _ in range(int(nodes or 1))]
+    node = os.getenv("SLURM_NODEID", "")
+    return counts[int(node)] if node.isdecimal() and int(node) < len(counts) else None

@@ -1,0 +1,162 @@
+"""Dividing a node among its ranks."""
+
+import os
+from dataclasses import replace
+
+import pytest
+from support import checked_run, require_device, run_python
+
+from caldgemm import Config, Engine, Placement, host, ranks
+from caldgemm.hardware import chosen_devices
+from caldgemm.ranks import launcher_rank, share_of_node
+
+BLAS = Config(devices="none")
+SRUN = {"SLURM_LOCALID": "2", "SLURM_STEP_TASKS_PER_NODE": "4(x2),3"}
+
+
+@pytest.fixture
+def node(monkeypatch, tmp_path):
+    """A node of 16 cores, whose control group and topology are files that a test may write."""
+    monkeypatch.setattr(host, "CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(ranks, "_CPU_ROOT", tmp_path)
+    monkeypatch.setattr(os, "cpu_count", lambda: 16)
+
+    def bind(cores):
+        monkeypatch.setattr(host, "allowed_cores", lambda: tuple(cores))
+
+    bind(range(16))
+    return bind
+
+
+def shares(config, size):
+    return [share_of_node(config, rank, size) for rank in range(size)]
+
+
+def cores_of(config):
+    return host.usable_cores(config.placement or Placement())
+
+
+def positions(share, config):
+    return [chosen_devices(config).index(device) for device in chosen_devices(share)]
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({}, None),
+        ({"OMPI_COMM_WORLD_LOCAL_RANK": "1", "OMPI_COMM_WORLD_LOCAL_SIZE": "4"}, (1, 4)),
+        ({"MPI_LOCALRANKID": "0", "MPI_LOCALNRANKS": "2"}, (0, 2)),
+        ({"MV2_COMM_WORLD_LOCAL_RANK": "2", "MV2_COMM_WORLD_LOCAL_SIZE": "3"}, (2, 3)),
+        ({"PALS_LOCAL_RANKID": "5", "PALS_LOCAL_SIZE": "6"}, (5, 6)),
+        (SRUN | {"SLURM_NODEID": "1"}, (2, 4)),
+        (SRUN | {"SLURM_NODEID": "2"}, (2, 3)),
+        (SRUN | {"SLURM_NODEID": "3"}, None),
+        (SRUN | {"SLURM_NODEID": "0", "MPI_LOCALRANKID": "7", "MPI_LOCALNRANKS": "8"}, (7, 8)),
+        ({"SLURM_LOCALID": "0", "SLURM_NODEID": "0", "SLURM_TASKS_PER_NODE": "4"}, None),
+        ({"MPI_LOCALRANKID": "1"}, None),
+        ({"MPI_LOCALRANKID": "2", "MPI_LOCALNRANKS": "2"}, None),
+        ({"MPI_LOCALRANKID": "-1", "MPI_LOCALNRANKS": "many"}, None),
+    ],
+)
+def test_launcher_rank(monkeypatch, variables, expected):
+    monkeypatch.setattr(os, "environ", variables)
+    assert launcher_rank() == expected
+
+
+def test_a_lone_rank_keeps_its_settings():
+    assert share_of_node(BLAS, 0, 1) is BLAS
+
+
+def test_a_rank_must_be_one_of_the_nodes():
+    with pytest.raises(ValueError, match="no rank 2 among 2"):
+        share_of_node(BLAS, 2, 2)
+
+
+@pytest.mark.parametrize(
+    ("devices", "expected", "budgets"),
+    [
+        ("cpu:0,1", [[0], [1]], [1200, 1200]),
+        ("cpu:2,0,1", [[0], [1, 2]], [1200, 1200]),
+        ("cpu:1", [[0]] * 4, [300] * 4),
+        ("cpu:0,1", [[0], [0], [1]], [600, 600, 1200]),
+    ],
+)
+def test_devices_and_their_memory_are_divided(devices, expected, budgets):
+    config = Config(devices=require_device(devices), device_memory=1200)
+    divided = shares(config, len(expected))
+    assert [positions(share, config) for share in divided] == expected
+    assert [share.device_memory for share in divided] == budgets
+
+
+def test_ranks_that_share_a_device_fit_in_it_together(device):
+    config = Config(devices=device, use_blas=False)
+    divided = shares(config, 4)
+    memory_bytes = chosen_devices(config)[0].memory_bytes
+    assert 0 < sum(share.device_memory for share in divided) < memory_bytes
+    with Engine(divided[3]) as engine:
+        assert checked_run(engine, 33, 20, 17).peak_device_bytes > 0
+
+
+def test_the_environments_devices_are_divided_too(monkeypatch):
+    monkeypatch.setenv("CALDGEMM_DEVICES", require_device("cpu:1,2"))
+    assert [positions(share, Config()) for share in shares(Config(), 2)] == [[0], [1]]
+
+
+def test_a_devices_placement_goes_with_it(node):
+    placement = Placement(feed_cores=(9, 1), merge_cores=(3,), interleave=True)
+    first, second = shares(Config(devices=require_device("cpu:0,1"), placement=placement), 2)
+    assert (first.placement.feed_cores, first.placement.merge_cores) == ((9,), (3,))
+    assert (second.placement.feed_cores, second.placement.merge_cores) == ((1,), ())
+    assert cores_of(first) == (*range(8), 9)
+    assert second.placement.interleave
+
+
+@pytest.mark.parametrize("size", [2, 3, 5, 14])
+def test_unbound_ranks_split_the_usable_cores(node, size):
+    divided = shares(replace(BLAS, placement=Placement(avoid_cores=(0, 7))), size)
+    taken = [core for share in divided for core in cores_of(share)]
+    assert taken == [core for core in range(16) if core not in (0, 7)]
+    assert {share.blas_threads for share in divided} == {None}
+
+
+def test_more_ranks_than_cores_get_one_each(node):
+    assert [cores_of(share) for share in shares(BLAS, 32)] == [(rank // 2,) for rank in range(32)]
+
+
+def test_a_cores_hardware_threads_stay_together(node, tmp_path):
+    for core in range(16):
+        (topology := tmp_path / f"cpu{core}" / "topology").mkdir(parents=True)
+        (topology / "physical_package_id").write_text(f"{core % 8 // 4}\n")
+        (topology / "core_id").write_text(f"{core % 4}\n")
+    assert cores_of(share_of_node(BLAS, 1, 4)) == (2, 3, 10, 11)
+
+
+def test_a_rank_bound_to_its_own_cores_keeps_them_all(node):
+    node(range(4, 8))
+    assert share_of_node(BLAS, 1, 4) == BLAS
+
+
+def test_ranks_bound_to_one_socket_divide_its_threads(node):
+    node(range(8))
+    assert share_of_node(BLAS, 2, 4) == replace(BLAS, blas_threads=4, copy_threads=4)
+    assert share_of_node(replace(BLAS, blas_threads=7), 2, 4).blas_threads == 7
+
+
+def test_a_containers_cores_are_not_taken_for_a_binding(node, tmp_path):
+    (tmp_path / "cpuset.cpus.effective").write_text("2-4,9\n")
+    node([2, 3, 4, 9])
+    assert [cores_of(share) for share in shares(BLAS, 2)] == [(2, 3), (4, 9)]
+
+
+def test_a_cpu_quota_is_divided(node, tmp_path):
+    (tmp_path / "cpu.max").write_text("400000 100000\n")
+    assert [(share.blas_threads, share.copy_threads) for share in shares(BLAS, 2)] == [(2, 2)] * 2
+
+
+def test_neither_mpi_nor_opencl_is_imported():
+    code = """
+        import sys, caldgemm.ranks
+        caldgemm.ranks.share_of_node(caldgemm.Config(devices="none"), 0, 2)
+        print(sorted({"mpi4py", "pyopencl"} & set(sys.modules)))
+    """
+    assert run_python(code).stdout.strip() == "[]"
