@@ -1,0 +1,176 @@
+"""A call in words: its plan, the bound that limits it, and the change most likely to help."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from caldgemm.config import Config
+from caldgemm.planning.plan import DevicePlan, Plan, WorkerPlan
+from caldgemm.report import Report
+from caldgemm.strategy import Strategy
+from caldgemm.tuning.calibration import LEAST_BUDGET_BYTES
+from caldgemm.views import DOUBLE_BYTES
+
+KERNEL, LINK, HOST = "kernel", "link", "host memory"
+# What a search of kernel parameters is assumed to gain, when weighed against other changes.
+_TUNING_GAIN = 0.05
+
+
+@dataclass(frozen=True)
+class _Load:
+    """How long the model keeps each of a device's resources busy."""
+
+    worker: WorkerPlan
+    device: DevicePlan
+
+    @property
+    def busy(self) -> dict[str, float]:
+        estimate = self.device.estimate
+        # The estimate is for the whole rectangle of tiles that holds this worker's.
+        share = self.worker.seconds / estimate.seconds
+        return {
+            KERNEL: share * estimate.kernel_seconds,
+            LINK: share * estimate.link_seconds,
+            HOST: share * estimate.host_seconds,
+        }
+
+    @property
+    def bound(self) -> str:
+        return max(self.busy, key=self.busy.__getitem__)
+
+    @property
+    def seconds(self) -> float:
+        return self.busy[self.bound]
+
+
+def explain(plan: Plan, report: Report, config: Config) -> str:
+    loads = [_Load(w, w.device) for w in plan.workers if w.device is not None and w.flops]
+    lines = list(_plan_lines(plan))
+    if not loads:
+        lines.append(f"Bound: CPU BLAS alone, which reached {report.gflops:,.1f} GFLOP/s")
+        return "\n".join([*lines, f"Try: {_advice_without_devices(plan, config)}"])
+
+    slowest = max(loads, key=lambda load: load.seconds)
+    ceiling = sum(load.worker.flops / load.seconds for load in loads)
+    ceiling += sum(worker.flops_per_second for worker in plan.workers if worker.device is None)
+    seconds = max(report.seconds - report.setup_seconds, 1e-9)
+    share = report.flops / seconds / ceiling
+    times = ", ".join(f"{name} {_time(busy)}" for name, busy in slowest.busy.items())
+    lines.append(f"Bound: {slowest.bound}, at {ceiling / 1e9:,.1f} GFLOP/s (busy: {times})")
+    lines.append(
+        f"Reached: {share:.0%} of that bound, {report.flops / seconds / 1e9:,.1f} GFLOP/s in "
+        f"{_time(seconds)}, not counting {_time(report.setup_seconds)} of set-up"
+    )
+    budget = config.device_memory or LEAST_BUDGET_BYTES
+    if not Strategy(config).wants_measured_rates(plan.shape) or budget < LEAST_BUDGET_BYTES:
+        lines.append("  The bound rests on nominal rates: none are measured for a call like this.")
+    elif share > 1.05:
+        lines.append("  The stored rates are too low; `caldgemm tune` measures them again.")
+    slack = max(0.0, 1 - share) * seconds
+    _, advice = max(_changes(plan, slowest, report, config, slack), key=lambda change: change[0])
+    return "\n".join([*lines, f"Try: {advice}"])
+
+
+def _plan_lines(plan: Plan) -> Iterator[str]:
+    tiling, order = plan.tiling, -1 if plan.shape.swapped else 1
+    rows, columns = (tiling.tile_rows, tiling.tile_columns)[::order]
+    yield (
+        f"Plan: {_count(plan.tiles, 'tile')} of {rows} x {columns}, k in "
+        f"{_count(tiling.slices, 'slice')} of {tiling.k_tile}"
+        + (", with work stealing" if plan.dynamic else "")
+    )
+    for worker in plan.workers:
+        head = f"  {worker.name}: {_count(worker.tiles, 'tile')}"
+        if (device := worker.device) is None:
+            yield f"{head} on {_count(worker.threads, 'thread')}"
+            continue
+        routes, slots = device.routes, device.slots
+        direct = {"A": routes.direct_a, "B": routes.direct_b, "C": routes.direct_c}
+        staged = ", ".join(name for name, is_direct in direct.items() if not is_direct)
+        yield f"{head}, kernel {device.kernel.name}, {device.walk}"
+        yield (
+            f"    {_size(device.bytes_to_device)} up and {_size(device.bytes_from_device)} down, "
+            + (f"{staged} staged by {_count(worker.threads, 'thread')}" if staged else "all direct")
+            + f"; GPU_C for {1 - routes.host_share:.0%} of the tiles"
+        )
+        yield (
+            f"    {_size(device.peak_device_bytes)} on the device: {slots.a} + {slots.b} panels "
+            f"and {_count(slots.c, 'tile')}"
+        )
+
+
+def _changes(
+    plan: Plan, load: _Load, report: Report, config: Config, slack: float
+) -> Iterator[tuple[float, str]]:
+    """Each change that could help, with roughly the seconds that it would save."""
+    busy, device, shape = load.busy, load.device, plan.shape
+    over_kernel = load.seconds - busy[KERNEL]
+    if report.allocations:
+        yield (
+            report.setup_seconds,
+            "preallocate (-Op) or call Engine.reserve: this call also had to make its buffers",
+        )
+    if not device.overlap:
+        hidden = sum(busy.values()) - load.seconds
+        yield hidden + slack, "let transfers overlap the kernels (overlap, -A)"
+    if not device.simple_queuing:
+        yield slack, "enqueue ahead (simple_queuing, -Oq), so that no step waits for the host"
+
+    repeated = _repeated_upload_share(plan, load)
+    if repeated and (config.bbuffers or config.device_memory):
+        limit = "bbuffers (-bb)" if config.bbuffers else "device_memory (--device-memory)"
+        saving = repeated * (over_kernel + slack) + min(over_kernel, repeated * load.seconds)
+        yield saving, f"raise {limit}: {repeated:.0%} of the uploads repeat earlier ones"
+
+    host_cost = min(busy[HOST], over_kernel + slack)
+    operands = shape.a, shape.b, shape.c
+    if config.gpu_c is False:
+        yield host_cost, "leave gpu_c (-Oc) unset, so that less passes through host threads"
+    elif not all(operand.window for operand in operands):
+        yield host_cost, "store the matrices as native float64 with one unit stride"
+    elif not (device.routes.direct_a and device.routes.direct_b and device.routes.direct_c):
+        yield host_cost, "pin the matrices (caldgemm.empty, caldgemm.pinned or -_) to skip staging"
+    if load.bound == HOST and config.copy_threads:
+        yield host_cost, "leave copy_threads (-=) unset, so that every core can copy"
+
+    if load.bound != KERNEL:
+        yield over_kernel / 2, "multiply with a larger k, which does more work for each byte of C"
+    if config.tile or config.k_tile:
+        yield slack / 2, "leave tile (-h) and k_tile unset, so that the planner chooses them"
+    yield slack / 3, "other tile sizes (--sweep tile=...); --timeline shows where the device idles"
+    if config.plugin is not None:
+        kernel_advice = "a faster kernel: compare the plugin with the built-in one"
+    elif config.work_group is not None:
+        kernel_advice = "leave work_group unset, or sweep it"
+    else:
+        kernel_advice = "a faster kernel (`caldgemm tune`) or one more device"
+    yield _TUNING_GAIN * busy[KERNEL] * (load.bound == KERNEL), kernel_advice
+
+
+def _repeated_upload_share(plan: Plan, load: _Load) -> float:
+    tiles = [tile for batch in load.worker.batches for tile in batch]
+    rows, columns = {t.row: t.rows for t in tiles}, {t.column: t.columns for t in tiles}
+    needed = (sum(rows.values()) + sum(columns.values())) * plan.shape.k
+    needed += plan.shape.reads_c * sum(
+        tile.area for i, tile in enumerate(tiles) if not load.device.routes.merges_on_host(i)
+    )
+    return max(0.0, 1 - needed * DOUBLE_BYTES / load.device.bytes_to_device)
+
+
+def _advice_without_devices(plan: Plan, config: Config) -> str:
+    if config.gpu_ratio == 0:
+        return "leave gpu_ratio (-j) unset, so that a device can take part"
+    if Strategy(config).is_small(plan.shape.flops):
+        return "a larger product: no device gains on one this small"
+    return "a GPU, or a larger product if there is one: `caldgemm devices` lists what is usable"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _time(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{1e3 * seconds:.1f} ms"
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
