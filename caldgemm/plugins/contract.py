@@ -11,8 +11,8 @@ on different queues run at the same time, so they must not share scratch memory.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, Protocol
 
 if TYPE_CHECKING:
@@ -37,6 +37,10 @@ class KernelFacts:
     preferred_depth: int | None = None  # likewise, unless the user sets `k_tile`
     panel_element_bytes: int = 8  # device memory for each element of a packed panel
     work_group: tuple[int, int] | None = None  # shown in plans
+    # From m, n, k and the number of devices, an edge for that product, or None for no opinion.
+    suggest_tile: Callable[[int, int, int, int], int | None] | None = field(
+        default=None, repr=False
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
