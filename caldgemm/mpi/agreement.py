@@ -1,0 +1,70 @@
+"""An error on one rank raises on all.
+
+A rank that left a collective call early would leave the others waiting for ever. So it keeps its
+error, goes on exchanging messages, and raises with the rest when they next settle.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from mpi4py import MPI
+
+from caldgemm.errors import CaldgemmError, ConfigError, DeviceError, PluginError
+
+# All ranks raise the same one of these, so that an `except` clause takes them all the same way.
+_KINDS: tuple[type[BaseException], ...] = (
+    ConfigError,
+    DeviceError,
+    PluginError,
+    CaldgemmError,
+    ValueError,
+    TypeError,
+    MemoryError,
+    KeyboardInterrupt,
+)
+
+
+class Agreement:
+    def __init__(self, comm: MPI.Intracomm) -> None:
+        self._comm = comm
+        self._error: BaseException | None = None
+
+    @contextmanager
+    def deferring(self) -> Iterator[None]:
+        """For work that sends no message. Its error waits for `settle`."""
+        try:
+            yield
+        except BaseException as error:
+            self._error = self._error or error
+
+    def settle(self) -> None:
+        """Collective. Raises the error of the first rank that has one."""
+        comm, error, self._error = self._comm, self._error, None
+        first = comm.allreduce(comm.size if error is None else comm.rank, MPI.MIN)
+        if first < comm.size:
+            kind, message = comm.bcast(None if error is None else _portable(error), first)
+            raise kind(f"rank {first}: {message}") from error
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Collective. Either every rank gets through the block, or every rank raises."""
+        with self.deferring():
+            yield
+        self.settle()
+
+    def require_same(self, **arguments: object) -> None:
+        """Collective. Ranks that disagreed about these would not send matching messages."""
+        own = {name: repr(value) for name, value in arguments.items()}
+        first: Mapping[str, str] = self._comm.bcast(own)
+        with self.together():
+            for name, text in own.items():
+                if text != first.get(name):
+                    raise ValueError(f"{name} is {text} here, but {first.get(name)} on rank 0")
+
+
+def _portable(error: BaseException) -> tuple[type[BaseException], str]:
+    """The error itself might not survive pickling."""
+    for kind in _KINDS:
+        if isinstance(error, kind):
+            return kind, str(error) or kind.__name__
+    return CaldgemmError, f"{type(error).__name__}: {error}"

@@ -1,0 +1,178 @@
+"""The process grid, and what each of its ranks keeps from call to call."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Literal
+
+from mpi4py import MPI
+
+from caldgemm import host, ranks
+from caldgemm.api import empty_for
+from caldgemm.config import Config, Placement
+from caldgemm.engine import Engine
+from caldgemm.errors import CaldgemmError
+from caldgemm.hardware import DEVICES_VARIABLE, chosen_devices
+from caldgemm.mpi.agreement import Agreement
+from caldgemm.mpi.layout import Pair, integer_pair, squarest_grid
+from caldgemm.mpi.network import Network
+from caldgemm.report import Report
+from caldgemm.views import Matrix
+
+# Launchers and wrapper scripts give each rank its own GPU through these.
+_VISIBILITY_VARIABLES = (
+    DEVICES_VARIABLE,
+    "CUDA_VISIBLE_DEVICES",
+    "GPU_DEVICE_ORDINAL",
+    "ROCR_VISIBLE_DEVICES",
+    "ZE_AFFINITY_MASK",
+)
+_ASSUMED_MEMORY_BYTES = 16 << 30  # where the system does not say
+
+
+class Grid:
+    """The ranks of a communicator in rows and columns, each with an engine for its part of a node.
+
+    Making and closing one are collective. `shape` defaults to the squarest. With `order="C"` the
+    ranks fill the grid row by row, as in BLACS's default, and with "F" column by column.
+    """
+
+    def __init__(
+        self,
+        shape: Pair | None = None,
+        *,
+        order: Literal["C", "F"] = "C",
+        comm: MPI.Intracomm | None = None,
+        config: Config | None = None,
+    ) -> None:
+        comm = MPI.COMM_WORLD if comm is None else comm
+        if not isinstance(comm, MPI.Intracomm) or comm == MPI.COMM_NULL:
+            raise TypeError(f"comm must be an intracommunicator that holds this rank, not {comm!r}")
+        agreement = Agreement(comm)
+        with agreement.together():
+            self._shape = _checked_shape(shape, comm.size)
+            if order not in ("C", "F"):
+                raise ValueError(f"order must be 'C' or 'F', not {order!r}")
+            if not isinstance(config, Config | None):
+                raise TypeError(f"config must be a caldgemm.Config, not {config!r}")
+        agreement.require_same(shape=self._shape, order=order)
+        self._member: Member | None = Member(comm, _places(self._shape, order), config or Config())
+        self._coordinates, self._config = self._member.network.place, self._member.engine.config
+        self._last_report: Report | None = None
+
+    @property
+    def shape(self) -> Pair:
+        return self._shape
+
+    @property
+    def coordinates(self) -> Pair:
+        """This rank's row and column."""
+        return self._coordinates
+
+    @property
+    def config(self) -> Config:
+        """The given settings, narrowed to this rank's devices, memory and cores."""
+        return self._config
+
+    @property
+    def last_report(self) -> Report | None:
+        """This rank's part in the last pdgemm; None if that failed."""
+        return self._last_report
+
+    def close(self) -> None:
+        """Free the engine, panels and communicators. Matrices keep their local arrays."""
+        member, self._member = self._member, None
+        if member is not None:
+            member.engine.close()
+            member.network.close()
+
+    def __enter__(self) -> Grid:
+        member_of(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Grid of {self._shape[0]}x{self._shape[1]} ranks, at {self._coordinates}>"
+
+
+class Member:
+    """One rank's means of taking part in a grid. Making one is collective."""
+
+    def __init__(self, comm: MPI.Intracomm, places: list[Pair], config: Config) -> None:
+        node = comm.Split_type(MPI.COMM_TYPE_SHARED, key=comm.rank)
+        visible = config.devices, [os.getenv(name) for name in _VISIBILITY_VARIABLES]
+        same_devices, same_cores = _among_alike(node, visible), _among_alike(node, _cores(config))
+        node_size = node.size
+        node.Free()
+        with Agreement(comm).together():
+            if (launched := ranks.launcher_rank()) and launched[1] > node_size:
+                # The node has ranks outside this communicator, which only the launcher knows of.
+                config, node_size = ranks.share_of_node(config, *launched), launched[1]
+            elif node_size > 1:
+                config = ranks.share_of_devices(config, *same_devices)
+                config = ranks.share_of_cores(config, *same_cores)
+                config = ranks.share_of_threads(config, 1, node_size)
+            self.engine = Engine(config)
+            has_gpu = any(device.type != "cpu" for device in chosen_devices(config))
+            threads = host.thread_budget(host.usable_cores(config.placement or Placement()))
+            self.memory_bytes = _node_memory_bytes() // node_size
+        self.any_gpu: bool = comm.allreduce(has_gpu, MPI.LOR)
+        self.network = Network(comm, places, config.copy_threads or threads)
+        self._buffers: list[Matrix] = []
+
+    def buffers(self, sizes: Sequence[int]) -> list[Matrix]:
+        """Flat pinned arrays of at least these sizes. They are kept, since pinning is slow."""
+        held = [buffer.size for buffer in self._buffers]
+        if len(held) < len(sizes) or any(old < new for old, new in zip(held, sizes, strict=False)):
+            self._buffers = []
+            self._buffers = [empty_for(self.engine.config, size) for size in sizes]
+        return self._buffers[: len(sizes)]
+
+
+def member_of(grid: Grid) -> Member:
+    if not isinstance(grid, Grid):
+        raise TypeError(f"grid must be a caldgemm.mpi.Grid, not {grid!r}")
+    if grid._member is None:
+        raise CaldgemmError("this grid is closed")
+    return grid._member
+
+
+def _checked_shape(shape: Pair | None, size: int) -> Pair:
+    if shape is None:
+        return squarest_grid(size)
+    rows, columns = integer_pair("the grid's shape", shape, least=1)
+    if rows * columns != size:
+        raise ValueError(f"a {rows}x{columns} grid needs {rows * columns} ranks, not {size}")
+    return rows, columns
+
+
+def _places(shape: Pair, order: str) -> list[Pair]:
+    rows, columns = shape
+    if order == "C":
+        return [(row, column) for row in range(rows) for column in range(columns)]
+    return [(row, column) for column in range(columns) for row in range(rows)]
+
+
+def _among_alike(node: MPI.Comm, trait: object) -> Pair:
+    """This rank's number among the node's ranks that have the same trait, and how many do."""
+    traits = node.allgather(trait)
+    return traits[: node.rank].count(trait), traits.count(trait)
+
+
+def _cores(config: Config) -> set[int]:
+    return set(host.allowed_cores()).difference((config.placement or Placement()).avoid_cores)
+
+
+def _node_memory_bytes() -> int:
+    """The node's memory, or the job's limit if that is less."""
+    limits = []
+    with suppress(AttributeError, ValueError):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    for folder in host.cgroup_folders():
+        with suppress(OSError, ValueError):  # no such controller, or "max"
+            limits.append(int((folder / "memory.max").read_text()))
+    return min(limits, default=_ASSUMED_MEMORY_BYTES)
