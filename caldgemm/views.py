@@ -35,7 +35,7 @@ def runs_along_rows(matrix: Matrix) -> bool:
 
 def row_pitch(matrix: Matrix) -> int | None:
     """Elements from row to row, if this is a window of a row-major array of native doubles."""
-    rows, columns = matrix.shape
+    rows, columns = map(int, matrix.shape)
     down, across = map(int, matrix.strides)
     if matrix.dtype != np.float64 or not matrix.flags.aligned:
         return None

@@ -73,10 +73,6 @@ class _Step:
         return [up for up in (self.c_upload, *(one.upload for one in self.operands)) if up]
 
 
-class _StoppedError(Exception):
-    """Unwinds the feeder once the run is cancelled or the device has failed."""
-
-
 class DeviceWorker:
     def __init__(
         self,
@@ -117,8 +113,6 @@ class DeviceWorker:
         try:
             retiring = self._retirer.start([self._retire_steps])
             self._feed()
-        except _StoppedError:
-            pass
         except BaseException as error:
             self._fail(error)
         try:
@@ -151,7 +145,7 @@ class DeviceWorker:
             bytes_to_device=transfers.bytes_up,
             bytes_from_device=transfers.bytes_down,
             bytes_mapped=transfers.bytes_mapped,
-            bytes_staged=transfers.bytes_staged,
+            bytes_staged=transfers.bytes_staged_up + transfers.bytes_staged_down,
             peak_device_bytes=total_bytes(used, plan.sizes),
             peak_host_bytes=account.plan.peak_host_bytes,
             peak_steps_in_flight=self._peak_in_flight,
@@ -192,12 +186,12 @@ class DeviceWorker:
         with self._changed:
             self._changed.wait_for(lambda: has_room() or self._failure is not None)
         if self._stopped():
-            raise _StoppedError
+            raise InterruptedError
 
     def _may_launch_early(self, step: _Step) -> bool:
         # Half the raw buffers are left to panels that wait on the device for their packing.
-        crowded = len(self._free_raw) <= self._plan.slots.raw // 2
-        return crowded or all(upload.enqueued for upload in step.uploads)
+        crowded = len(self._free_raw) < self._plan.slots.raw // 2
+        return crowded or all(up.staging is None or up.staging.done for up in step.uploads)
 
     def _load(self, tile: Tile, slice_index: int) -> None:
         with self._changed:
@@ -256,9 +250,11 @@ class DeviceWorker:
     def _launch(self) -> None:
         step = self._loaded[0]
         for upload in step.uploads:
-            step.events += upload.await_enqueued()
+            step.events += upload.events
+            if upload.staging is not None:
+                upload.staging.wait()
         if self._stopped():
-            raise _StoppedError
+            raise InterruptedError
         needed = [*step.c_upload.events] if step.c_upload else []
         for operand in step.operands:
             self._pack(step, operand)
@@ -344,7 +340,7 @@ class DeviceWorker:
             self._written(writeback, error)
 
     def _written(self, writeback: Writeback, error: BaseException | None) -> None:
-        if error is not None and not isinstance(error, InterruptedError):
+        if error is not None:
             self._fail(error)
         # With beta 0 the old values do not matter, so another worker can simply start again.
         damaged = error is not None and writeback.touched and self._problem.beta != 0
@@ -357,6 +353,8 @@ class DeviceWorker:
                 self._changed.notify_all()
 
     def _fail(self, error: BaseException) -> None:
+        if isinstance(error, InterruptedError) and self._stopped():
+            return  # only the unwinding of a run that has been stopped
         with self._changed:
             self._failure = self._failure or as_device_error(error)
             self._changed.notify_all()

@@ -18,7 +18,7 @@ from caldgemm.opencl import pinning
 from caldgemm.opencl.devices import Device, context_for
 from caldgemm.opencl.link import Link, Memory, as_device_error
 from caldgemm.opencl.resident import ResidentProduct
-from caldgemm.planning.model import MAX_LANES
+from caldgemm.planning.model import MAX_LANES, staging_chunks
 from caldgemm.planning.plan import DevicePlan, WorkerPlan
 from caldgemm.plugins.contract import Kernel, Plugin, Target
 from caldgemm.views import DOUBLE_BYTES, Matrix
@@ -39,6 +39,7 @@ class Equipment:
     link: Link
     buffers: dict[Kind, list[Memory]]
     staging: list[Matrix]
+    movers: Pool
     copiers: Pool
     retirer: Pool
     finisher: Pool
@@ -66,7 +67,7 @@ class Station:
         self.feeder = Pool("caldgemm-feed", cores=self._cores if feed_core is None else [feed_core])
         self._retirer = Pool("caldgemm-retire", cores=self._merge_cores(1))
         self._finisher = Pool("caldgemm-finish", cores=self._merge_cores(1))
-        self._copiers = Pool("caldgemm-copy", 0)
+        self._movers = self._copiers = Pool("caldgemm-copy", 0)
         self._kernel: Kernel | None = None
         self._links: dict[tuple[bool, bool], Link] = {}
         self._pools = BufferPools()
@@ -124,14 +125,18 @@ class Station:
         link = self.link(serial=not plan.overlap, timed=timed)
         buffers = self._pools.provide(link, plan, self.budget_bytes)
         if worker.threads and worker.threads != self._copiers.size:
+            self._movers.close()
             self._copiers.close()
             on_start = partial(np.setbufsize, _UFUNC_BUFFER_ELEMENTS)
             cores = self._merge_cores(worker.threads)
             self._copiers = Pool("caldgemm-copy", worker.threads, cores, on_start)
+            self._movers = Pool("caldgemm-move", staging_chunks(worker.threads), cores, on_start)
         staging = self._staging_chunks(
             plan.staging_chunks, plan.staging_chunk_bytes // DOUBLE_BYTES
         )
-        return Equipment(link, buffers, staging, self._copiers, self._retirer, self._finisher)
+        return Equipment(
+            link, buffers, staging, self._movers, self._copiers, self._retirer, self._finisher
+        )
 
     def reset(self) -> None:
         """After a failure, trust nothing that the device held."""
@@ -143,7 +148,7 @@ class Station:
         self.feeder.close(timeout)
 
     def _release(self) -> None:
-        for pool in (self._retirer, self._finisher, self._copiers):
+        for pool in (self._retirer, self._finisher, self._movers, self._copiers):
             pool.close()
         self.reset()
         self._kernel, self._staging = None, np.empty(0)

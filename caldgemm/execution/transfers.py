@@ -1,11 +1,16 @@
-"""Moving windows of host matrices to and from one device: directly, or staged by host threads."""
+"""Moving windows of host matrices to and from one device: directly, or staged by host threads.
+
+An OpenCL command costs far more than handing a job to a thread. So a staged window crosses the
+link in a few large chunks, each seen through by one mover thread, while all the copier threads
+fill or merge that chunk together.
+"""
 
 from __future__ import annotations
 
-import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
 
@@ -19,25 +24,16 @@ from caldgemm.opencl.link import Events
 from caldgemm.planning.tiling import Tile
 from caldgemm.views import DOUBLE_BYTES, Matrix, ceil_div, cuts, merge
 
-# Smaller chunks cost more in Python than sharing them among threads saves.
-_SMALLEST_CHUNK_ELEMENTS = (2 << 20) // DOUBLE_BYTES
+# What one copier takes at a time, in elements: 1 to 4 MiB.
+_SMALLEST_JOB, _LARGEST_JOB = 1 << 17, 1 << 19
 
 
-@dataclass
+@dataclass(frozen=True)
 class Upload:
-    """Its events are all there once the copy threads, if any, are done."""
+    """A direct upload is an event to wait for. A staged one is over when its jobs are."""
 
-    events: list[cl.Event] = field(default_factory=list)
+    events: Events = ()
     staging: Jobs | None = None
-
-    @property
-    def enqueued(self) -> bool:
-        return self.staging is None or self.staging.done
-
-    def await_enqueued(self) -> Events:
-        if self.staging is not None:
-            self.staging.wait()
-        return self.events
 
 
 @dataclass
@@ -53,25 +49,19 @@ class Writeback:
     touched: bool = False  # whether C may have changed
 
 
-@dataclass
-class _Chunk:
-    memory: Matrix
-    upload: cl.Event | None = None  # which may still be reading it
-
-
 class Transfers:
     def __init__(
         self, equipment: Equipment, recorder: Recorder, cancelled: Callable[[], bool]
     ) -> None:
-        self._link, self._copiers = equipment.link, equipment.copiers
-        self._finisher = equipment.finisher
+        self._link, self._finisher = equipment.link, equipment.finisher
+        self._movers, self._copiers = equipment.movers, equipment.copiers
         self._recorder, self._cancelled = recorder, cancelled
-        self._chunk_elements = equipment.staging[0].size if equipment.staging else 1 << 20
-        self._chunks: SimpleQueue[_Chunk] = SimpleQueue()
-        for memory in equipment.staging:
-            self._chunks.put(_Chunk(memory))
-        self._counting = threading.Lock()
-        self.bytes_up = self.bytes_down = self.bytes_mapped = self.bytes_staged = 0
+        self._chunk_elements = equipment.staging[0].size if equipment.staging else 0
+        self._chunks: SimpleQueue[Matrix] = SimpleQueue()
+        for chunk in equipment.staging:
+            self._chunks.put(chunk)
+        self.bytes_up = self.bytes_down = self.bytes_mapped = 0
+        self.bytes_staged_up = self.bytes_staged_down = 0
 
     def upload(
         self, tile: Tile, window: Matrix, buffer: cl.Buffer, pitch: int, direct: bool, after: Events
@@ -83,16 +73,14 @@ class Transfers:
             event = self._link.upload(window, buffer, 0, pitch, after)
             self._recorder.on_device("upload", tile, event, size_bytes)
             return Upload([event])
-        # A chunk that queued behind `after` would hold up a copy thread instead of this one.
+        # A chunk that queued behind `after` would keep a mover from the downloads.
         self._link.wait(after)
-        self._count_staged(size_bytes)
-        upload = Upload()
+        self.bytes_staged_up += size_bytes
         jobs = [
-            partial(self._stage_up, tile, part, buffer, offset, pitch, upload.events)
-            for part, offset in self._parts(window, pitch)
+            partial(self._stage_up, tile, part, buffer, offset, pitch)
+            for part, offset in self._chunks_of(window, pitch)
         ]
-        upload.staging = self._copiers.start(jobs, urgent=True)
-        return upload
+        return Upload(staging=self._movers.start(jobs, urgent=True))
 
     def download(self, writeback: Writeback) -> None:
         """Straight into C, by the device's copy engine."""
@@ -106,12 +94,12 @@ class Transfers:
 
     def download_and_merge(self, writeback: Writeback) -> None:
         self.bytes_down += writeback.window.nbytes
-        self._count_staged(writeback.window.nbytes)
+        self.bytes_staged_down += writeback.window.nbytes
         jobs = [
             partial(self._stage_down, writeback, part, offset)
-            for part, offset in self._parts(writeback.window, writeback.pitch)
+            for part, offset in self._chunks_of(writeback.window, writeback.pitch)
         ]
-        self._copiers.start(jobs, then=partial(writeback.then, writeback))
+        self._movers.start(jobs, then=partial(writeback.then, writeback))
 
     def map_and_merge(self, writeback: Writeback) -> None:
         """From a buffer in host-visible memory, with no copy on the link."""
@@ -120,50 +108,30 @@ class Transfers:
         self._finisher.start([work], then=partial(writeback.then, writeback))
 
     def _stage_up(
-        self,
-        tile: Tile,
-        part: Matrix,
-        buffer: cl.Buffer,
-        offset: int,
-        pitch: int,
-        events: list[cl.Event],
+        self, tile: Tile, part: Matrix, buffer: cl.Buffer, offset: int, pitch: int
     ) -> None:
-        if self._cancelled():
-            return
-        chunk = self._chunks.get()
-        try:
-            staged = self._vacate(chunk, part)
+        def fill(source: Matrix, staged: Matrix) -> None:
             start = time.perf_counter()
-            np.copyto(staged, part, casting="unsafe")
+            np.copyto(staged, source, casting="unsafe")
             self._recorder.on_host("stage", tile, start, staged.nbytes)
-            chunk.upload = self._link.upload(staged, buffer, offset, pitch)
-            events.append(chunk.upload)
-            self._recorder.on_device("upload", tile, chunk.upload, staged.nbytes)
-        finally:
-            self._chunks.put(chunk)
+
+        with self._chunk_for(part) as staged:
+            self._on_copiers(fill, part, staged, urgent=True)
+            event = self._link.upload(staged, buffer, offset, pitch)
+            self._recorder.on_device("upload", tile, event, staged.nbytes)
+            self._link.wait([event])
 
     def _stage_down(self, writeback: Writeback, part: Matrix, offset: int) -> None:
-        if self._cancelled():
-            raise InterruptedError
-        chunk = self._chunks.get()
-        try:
-            staged = self._vacate(chunk, part)
+        with self._chunk_for(part) as staged:
             event = self._link.download(staged, writeback.buffer, offset, writeback.pitch)
             self._recorder.on_device("download", writeback.tile, event, staged.nbytes)
             self._link.wait([event])
-            self._merge(writeback, part, staged)
-        finally:
-            self._chunks.put(chunk)
+            self._on_copiers(partial(self._merge, writeback), part, staged)
 
     def _merge_mapped(self, writeback: Writeback) -> None:
-        window = writeback.window
-        with self._link.mapped(writeback.buffer, window.shape[0], writeback.pitch) as result:
-            rows_each = ceil_div(self._part_elements(window), window.shape[1])
-            jobs = [
-                partial(self._merge, writeback, window[rows], result[rows, : window.shape[1]])
-                for rows in cuts(window.shape[0], rows_each)
-            ]
-            self._copiers.start(jobs).wait()
+        rows, columns = writeback.window.shape
+        with self._link.mapped(writeback.buffer, rows, writeback.pitch) as result:
+            self._on_copiers(partial(self._merge, writeback), writeback.window, result[:, :columns])
 
     def _merge(self, writeback: Writeback, part: Matrix, result: Matrix) -> None:
         writeback.touched = True
@@ -171,24 +139,41 @@ class Transfers:
         merge(part, result, writeback.beta)
         self._recorder.on_host("merge", writeback.tile, start, part.nbytes)
 
-    def _vacate(self, chunk: _Chunk, part: Matrix) -> Matrix:
-        """The chunk in the shape of `part`, once the link has finished with it."""
-        earlier, chunk.upload = chunk.upload, None
-        if earlier is not None:
-            self._link.wait([earlier])
-        return chunk.memory[: part.size].reshape(part.shape)
+    def _on_copiers(
+        self,
+        function: Callable[[Matrix, Matrix], None],
+        part: Matrix,
+        twin: Matrix,
+        urgent: bool = False,
+    ) -> None:
+        """Apply `function` to matching rows of two matrices, and wait."""
 
-    def _part_elements(self, window: Matrix) -> int:
-        shared = max(ceil_div(window.size, self._copiers.size), _SMALLEST_CHUNK_ELEMENTS)
-        return min(shared, self._chunk_elements)
+        def apply(rows: slice) -> None:
+            if self._cancelled():
+                raise InterruptedError
+            function(part[rows], twin[rows])
 
-    def _parts(self, window: Matrix, pitch: int) -> Iterator[tuple[Matrix, int]]:
+        elements = min(max(ceil_div(part.size, self._copiers.size), _SMALLEST_JOB), _LARGEST_JOB)
+        shares = list(cuts(part.shape[0], ceil_div(elements, part.shape[1])))
+        if len(shares) == 1:
+            apply(shares[0])
+        else:
+            self._copiers.start([partial(apply, rows) for rows in shares], urgent).wait()
+
+    @contextmanager
+    def _chunk_for(self, part: Matrix) -> Iterator[Matrix]:
+        if self._cancelled():
+            raise InterruptedError
+        chunk = self._chunks.get()
+        try:
+            yield chunk[: part.size].reshape(part.shape)
+        finally:
+            self._chunks.put(chunk)
+
+    def _chunks_of(self, window: Matrix, pitch: int) -> Iterator[tuple[Matrix, int]]:
         """Pieces that each fit a chunk, with their offsets on the device."""
-        elements = self._part_elements(window)
-        for rows in cuts(window.shape[0], max(1, elements // window.shape[1])):
-            for columns in cuts(window.shape[1], elements):
+        height, width = window.shape
+        count = ceil_div(height, max(1, self._chunk_elements // width))
+        for rows in cuts(height, ceil_div(height, count)):
+            for columns in cuts(width, self._chunk_elements):
                 yield window[rows, columns], rows.start * pitch + columns.start
-
-    def _count_staged(self, size_bytes: int) -> None:
-        with self._counting:
-            self.bytes_staged += size_bytes

@@ -27,7 +27,9 @@ def default_variants(device: cl.Device) -> list[Variant]:
             variants.append(TensorCore("M16N8K8"))
         elif capability == (8, 0):
             variants.append(TensorCore("M8N8K4"))
-        variants.append(Portable(item_rows=8, item_columns=8))
+        variants.append(
+            Portable(group_columns=8, group_rows=8, item_rows=8, item_columns=8, step=16)
+        )
     variants += [Portable(), Portable(group_columns=8, group_rows=8)]
     return [variant for variant in variants if not variant.obstacle(device)]
 

@@ -110,8 +110,11 @@ class Link:
     def wait(self, events: Events) -> None:
         """Returns when all are complete, and raises if any ended in error."""
         for event in events:
-            event.wait()
-            if (status := event.command_execution_status) < 0:
+            # Asking keeps the GIL, where waiting would give it up and queue for it again.
+            if (status := event.command_execution_status) > 0:
+                event.wait()
+                status = event.command_execution_status
+            if status < 0:
                 raise DeviceError(f"a command ended with OpenCL status {status}")
 
     def drain(self) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from caldgemm.config import Config
 from caldgemm.planning.memory import total_bytes
-from caldgemm.planning.model import Setting, lanes_for
+from caldgemm.planning.model import STAGING_CHUNK_BYTES, Setting, lanes_for, staging_chunks
 from caldgemm.planning.panel_cache import PanelCache, steps
 from caldgemm.planning.plan import DevicePlan, WorkerPlan
 from caldgemm.planning.search import best_course
@@ -12,9 +12,6 @@ from caldgemm.planning.tiling import Batch, Tile, Tiling
 from caldgemm.planning.walks import Region, Slots
 from caldgemm.views import DOUBLE_BYTES
 
-STAGING_CHUNK_BYTES = 8 << 20
-# One chunk is filled while the other is on the link.
-_CHUNKS_PER_THREAD = 2
 # Work is enqueued this far ahead: enough to ride out a busy host, and little to undo or wait for.
 _LOOK_AHEAD_SECONDS = 0.2
 _LOOK_AHEAD_STEPS = range(3, 65)
@@ -50,7 +47,7 @@ def plan_device(
         look_ahead=_look_ahead(setting.overlap, simple_queuing, course.step_seconds),
         overlap=setting.overlap,
         simple_queuing=simple_queuing,
-        staging_chunks=_CHUNKS_PER_THREAD * copy_threads * routes.stages,
+        staging_chunks=staging_chunks(copy_threads) * routes.stages,
         staging_chunk_bytes=min(STAGING_CHUNK_BYTES, max(sizes.raw_bytes, sizes.c_bytes)),
         bytes_to_device=(_panel_uploads(batches, tiling, course.slots) + c_uploaded) * DOUBLE_BYTES,
         bytes_from_device=area * DOUBLE_BYTES * (routes.output == "device"),

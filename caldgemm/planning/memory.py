@@ -12,7 +12,7 @@ from caldgemm.views import ceil_div
 SMALLEST = Slots(a=1, b=1, c=1, raw=2)
 _RAW_SLOTS = 8
 # Tiles beyond a batch let kernels run ahead of downloads: about this many bytes of them.
-_SPARE_C_BYTES = 1 << 30
+_SPARE_C_BYTES = 4 << 30
 _SPARE_C_SLOTS = range(4, 33)
 _KEPT_AND_PASSING: tuple[tuple[Side, Side], ...] = (("b", "a"), ("a", "b"))
 _LEADS = (1, 2, 3, 4, 6, 8)

@@ -16,6 +16,7 @@ STAGED_SECONDS = 400e-6  # handing one transfer to the copy threads
 ROW_BYTES = 1000  # a strided copy pays this much again for each row
 DEPTH_OVERHEAD = 64  # a launch's reading and writing of C, in steps of k
 MAX_LANES = 4
+STAGING_CHUNK_BYTES = 32 << 20
 
 
 class Estimate(NamedTuple):
@@ -43,6 +44,19 @@ def blas_seconds(shape: Shape, rates: HostRates, threads: int) -> float:
     touched_bytes = (shape.m * shape.k + shape.k * shape.n + shape.m * shape.n) * DOUBLE_BYTES
     arithmetic = shape.flops / (rates.blas_flops_per_thread * threads)
     return max(arithmetic, touched_bytes / (2 * rates.copy(threads)))
+
+
+def least_seconds(setting: Setting) -> float:
+    """No tiling does better on this device: a quick way to rule it out."""
+    shape, rates = setting.shape, setting.device.rates
+    moved_bytes = (shape.m * shape.k + shape.k * shape.n + shape.m * shape.n) * DOUBLE_BYTES
+    fixed = CALL_SECONDS + 6 * STEP_SECONDS + 3 * STAGED_SECONDS * setting.routes.stages
+    return fixed + max(shape.flops / rates.kernel_flops, moved_bytes / rates.duplex)
+
+
+def staging_chunks(copy_threads: int) -> int:
+    """Enough for two to be with the threads and two on the link, in each direction."""
+    return min(8, 2 + copy_threads)
 
 
 def lanes_for(device: DeviceFacts, sizes: SlotSizes) -> int:
@@ -101,7 +115,8 @@ class Pipeline:
             staged = phase.a_panels * a_staged + phase.b_panels * b_staged + phase.tiles * c_staged
             # Results that are still on their way down take their share of the link.
             opposing = min(up, max(0.0, written - uploaded) * rates.download, phase.tiles * self._c)
-            seconds = max(up / rates.upload, (up + opposing) / rates.duplex, staged / copy_rate)
+            copied = staged and staged + opposing * routes.c_host_passes() / 2
+            seconds = max(up / rates.upload, (up + opposing) / rates.duplex, copied / copy_rate)
             panels_in = uploaded + seconds * (panels / up if up else 0)
             uploaded += seconds
             computed = max(
@@ -111,6 +126,9 @@ class Pipeline:
             )
             if phase.tiles:
                 start = max(written, computed - phase.steps_after_first_tile * step)
+                # While uploads go on, downloads get only what those leave of the link.
+                crowded = min(max(0.0, uploaded - start), phase.tiles * tile_down)
+                start += crowded * max(0.0, (rates.upload + rates.download) / rates.duplex - 1)
                 written = max(start + phase.tiles * tile_down, computed + tail)
             up_bytes, staged_bytes = up_bytes + up, staged_bytes + staged
             a_panels, b_panels = a_panels + phase.a_panels, b_panels + phase.b_panels

@@ -7,7 +7,7 @@ from caldgemm.planning import sharing
 from caldgemm.planning.blas_pieces import scratch_bytes
 from caldgemm.planning.device_plans import plan_device
 from caldgemm.planning.facts import HostRates, Machine, Shape
-from caldgemm.planning.model import Setting, blas_seconds
+from caldgemm.planning.model import Setting, blas_seconds, least_seconds
 from caldgemm.planning.plan import Plan, WorkerPlan
 from caldgemm.planning.routes import choose_routes
 from caldgemm.planning.search import best_tiling, check_size
@@ -19,7 +19,10 @@ _OFFLOAD_MARGIN = 0.5
 _OFFLOAD_MARGIN_SECONDS = 0.02
 # BLAS joins the devices only if it adds this much speed: it also takes memory bandwidth.
 _WORTHWHILE_SHARE = 0.05
+_SHARING_SECONDS = 0.002
 _MAX_COPY_THREADS = 32
+# Staging shares the memory bus with the link, which calibration does not.
+_COPY_EFFICIENCY = 0.8
 
 
 def plan_on_blas(shape: Shape, config: Config, machine: Machine) -> Plan:
@@ -46,18 +49,26 @@ def make_plan(
     if not machine.devices or not shape.flops or (config.gpu_ratio == 0 and _blas_allowed(config)):
         return plan_on_blas(shape, config, machine)
 
-    copy_threads = config.copy_threads or min(
-        _MAX_COPY_THREADS, max(1, machine.threads // len(machine.devices))
-    )
+    # A quarter of the cores is left to the threads that wait on the devices, which drivers spin.
+    free_threads = (machine.threads - machine.threads // 4) // len(machine.devices)
+    copy_threads = config.copy_threads or min(_MAX_COPY_THREADS, max(1, free_threads))
     settings = _settings(shape, config, machine, copy_threads)
+    if not insist and _blas_alone_wins(
+        shape, config, machine, min(map(least_seconds, settings)) / len(settings)
+    ):
+        return plan_on_blas(shape, config, machine)
     tiling, seconds = best_tiling(settings, config)
+
     threads = config.blas_threads or _spare_threads(machine, settings, seconds)
     blas_flops = shape.flops / blas_seconds(shape, machine.rates, max(1, threads))
-    worthwhile = threads > 0 and blas_flops * seconds > _WORTHWHILE_SHARE * shape.flops
-    with_blas = _blas_takes_part(config, machine, worthwhile)
+    adds_speed = threads > 0 and blas_flops * seconds > _WORTHWHILE_SHARE * shape.flops
+    with_blas = _blas_is_wanted(config, machine)
     best_seconds = seconds
-    if with_blas and (worthwhile or config.gpu_ratio not in (None, 1)):
-        tiling, best_seconds = best_tiling(settings, config, blas_flops)
+    if with_blas is not False and (adds_speed or config.gpu_ratio not in (None, 1)):
+        shared_tiling, shared_seconds = best_tiling(settings, config, blas_flops)
+        saves_time = shared_seconds < (1 - _WORTHWHILE_SHARE) * seconds - _SHARING_SECONDS
+        if with_blas := with_blas or saves_time:
+            tiling, best_seconds = shared_tiling, shared_seconds
     if not insist and _blas_alone_wins(shape, config, machine, best_seconds):
         return plan_on_blas(shape, config, machine)
 
@@ -101,13 +112,14 @@ def _blas_alone_wins(shape: Shape, config: Config, machine: Machine, seconds: fl
     return alone < seconds + min(_OFFLOAD_MARGIN * seconds, _OFFLOAD_MARGIN_SECONDS)
 
 
-def _blas_takes_part(config: Config, machine: Machine, worthwhile: bool) -> bool:
+def _blas_is_wanted(config: Config, machine: Machine) -> bool | None:
+    """None leaves it to the model."""
     if config.use_blas is not None:
         return config.use_blas
     if config.gpu_ratio is not None:
         return config.gpu_ratio < 1
     competes = any(device.is_cpu for device in machine.devices)
-    return worthwhile and not competes and config.plugin is None
+    return False if competes or config.plugin is not None else None
 
 
 def _steals(config: Config) -> bool:
@@ -117,7 +129,8 @@ def _steals(config: Config) -> bool:
 
 
 def _settings(shape: Shape, config: Config, machine: Machine, copy_threads: int) -> list[Setting]:
-    copy_rate = machine.rates.copy(copy_threads * len(machine.devices)) / len(machine.devices)
+    count = len(machine.devices)
+    copy_rate = _COPY_EFFICIENCY * machine.rates.copy(copy_threads * count) / count
     overlap = config.overlap is not False
     return [
         Setting(shape, device, choose_routes(shape, config, device, copy_rate), copy_rate, overlap)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from caldgemm.config import Config
 from caldgemm.errors import ConfigError
 from caldgemm.planning.memory import SMALLEST, Room, total_bytes
-from caldgemm.planning.model import Estimate, Pipeline, Setting
+from caldgemm.planning.model import STEP_SECONDS, Estimate, Pipeline, Setting
 from caldgemm.planning.tiling import SlotSizes, Tiling
 from caldgemm.planning.walks import Region, Slots, Walk
 from caldgemm.plugins.contract import Side
@@ -70,9 +70,14 @@ def best_tiling(
         gap = shared * tiling.tile_rows * tiling.tile_columns * tiling.k / slowest
         return _cost(worst) + gap, worst.estimate.seconds + gap
 
-    judged = [(judge(tiling), tiling) for tiling in _candidates(settings, config)]
-    (_, seconds), tiling = min(judged, key=lambda entry: entry[0])
-    return tiling, seconds
+    first, *others = _candidates(settings, config)
+    best, verdict = first, judge(first)
+    for tiling in others:
+        # Python's work alone rules out most fine tilings, without an estimate.
+        launches = tiling.tile_count * tiling.slices * min(speeds) / total_speed
+        if 2 * launches * STEP_SECONDS < verdict[0] and (rival := judge(tiling)) < verdict:
+            best, verdict = tiling, rival
+    return best, verdict[1]
 
 
 def check_size(tiling: Tiling) -> None:

@@ -95,7 +95,8 @@ def measure_host(threads: int, blas_threads: int) -> HostRates:
     try:
         pool.start([partial(row.fill, 1.0) for row in source]).wait()
         copies = [partial(np.copyto, *pair) for pair in zip(target, source, strict=True)]
-        together = source.nbytes / _best_seconds(lambda: pool.start(copies).wait())
+        # Several rounds at a time, or the threads' waking would be measured.
+        together = 4 * source.nbytes / _best_seconds(lambda: pool.start(4 * copies).wait())
     finally:
         pool.close()
     alone = source[0].nbytes / _best_seconds(copies[0])

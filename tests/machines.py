@@ -1,0 +1,33 @@
+"""Imaginary machines, for planning with no device."""
+
+from dataclasses import replace
+
+from caldgemm.planning.facts import DeviceFacts, DeviceRates, HostRates, Machine, Operand, Shape
+from caldgemm.plugins import KernelFacts
+
+KERNEL = KernelFacts(name="imagined", row_multiple=128, column_multiple=128, depth_multiple=16)
+HOST = HostRates(blas_flops_per_thread=44e9, copy_per_thread=5e9, copy_total=40e9)
+
+
+def gpu(teraflops=55.0, name="gpu", **changes):
+    facts = DeviceFacts(
+        name=name,
+        kernel=KERNEL,
+        rates=DeviceRates(teraflops * 1e12, upload=52e9, download=55e9, duplex=78e9),
+        budget_bytes=68 << 30,
+        max_allocation_bytes=20 << 30,
+        compute_units=132,
+    )
+    return replace(facts, **changes)
+
+
+def gpus(teraflops):
+    return [gpu(speed, f"gpu {number}") for number, speed in enumerate(teraflops)]
+
+
+def machine(*devices, threads=16):
+    return Machine(devices=devices, threads=threads, blas_threads=threads, rates=HOST)
+
+
+def shape(m, n, k, reads_c=False, pinned=True):
+    return Shape(m, n, k, reads_c, *[Operand(pinned=pinned)] * 3)
