@@ -39,8 +39,8 @@ def chosen_devices(config: Config) -> list[Device]:
     """The argument's, else the environment's, else every GPU."""
     text, origin = config.devices, "devices"
     if text is None:
-        text, origin = os.environ.get(DEVICES_VARIABLE, "").strip() or None, DEVICES_VARIABLE
-    if text is not None and not _names_any(text, origin):
+        text, origin = default_filter(), DEVICES_VARIABLE
+    if text is not None and not parse_filter(text):
         # The variable is only a default, so it gives way to settings that demand a device.
         if not needs_device(config):
             return []
@@ -63,6 +63,27 @@ def chosen_devices(config: Config) -> list[Device]:
     if not found:
         _log.info("multiplying on CPU BLAS, since there is no usable GPU")
     return found
+
+
+def default_filter() -> str | None:
+    """The environment's filter, if it has one."""
+    text = os.environ.get(DEVICES_VARIABLE, "").strip()
+    if not text:
+        return None
+    try:
+        parse_filter(text)
+    except ConfigError as error:
+        raise ConfigError(f"{DEVICES_VARIABLE}: {error}") from None
+    return text
+
+
+def why_no_device() -> str | None:
+    """None if some OpenCL device can be used, if only a CPU."""
+    try:
+        from caldgemm.opencl import selection
+    except DeviceError as error:
+        return str(error)
+    return None if selection.select_default(accept_cpu=True) else selection.inventory()
 
 
 def describe_devices() -> list[DeviceInfo]:
@@ -90,13 +111,6 @@ def describe_devices() -> list[DeviceInfo]:
         )
         for device in all_devices()
     ]
-
-
-def _names_any(text: str, origin: str) -> bool:
-    try:
-        return bool(parse_filter(text))
-    except ConfigError as error:
-        raise ConfigError(f"{origin}: {error}") from None
 
 
 def _kernel_name(device: Device) -> str | None:

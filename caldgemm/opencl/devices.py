@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import pyopencl as cl
@@ -38,6 +39,7 @@ class Device:
     max_allocation_bytes: int
     compute_units: int
     shares_host_memory: bool
+    bus_address: tuple[int, int, int] | None = None  # PCI domain, bus and slot, where known
 
     @property
     def key(self) -> tuple[str, str, str]:
@@ -72,7 +74,7 @@ def describe(platforms: Sequence[tuple[cl.Platform, Sequence[cl.Device]]]) -> li
     # A driver that two ICD entries name appears as two platforms with the same devices.
     distinct: dict[object, tuple[cl.Platform, Sequence[cl.Device]]] = {}
     for platform, handles in platforms:
-        identity = (platform.name, platform.version, tuple(handle.name for handle in handles))
+        identity = (platform.name, platform.version, *((h.name, _bus_address(h)) for h in handles))
         distinct.setdefault(identity, (platform, handles))
     return [
         _describe_device(platform, platform_number, handle, number)
@@ -119,7 +121,19 @@ def _describe_device(
         max_allocation_bytes=handle.max_mem_alloc_size,
         compute_units=handle.max_compute_units,
         shares_host_memory=device_type == "cpu" or _has_unified_memory(handle),
+        bus_address=_bus_address(handle),
     )
+
+
+def _bus_address(handle: cl.Device) -> tuple[int, int, int] | None:
+    """What tells one card listed twice from two cards of one model."""
+    extensions = handle.extensions.split()
+    with suppress(cl.Error, AttributeError):  # an old driver or pyopencl lacks the query
+        if "cl_nv_device_attribute_query" in extensions:
+            return handle.pci_domain_id_nv, handle.pci_bus_id_nv, handle.pci_slot_id_nv
+        if "cl_amd_device_attribute_query" in extensions:
+            return 0, handle.topology_amd.bus, handle.topology_amd.device
+    return None
 
 
 def _has_unified_memory(handle: cl.Device) -> bool:

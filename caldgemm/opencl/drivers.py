@@ -65,6 +65,12 @@ def installed_drivers() -> dict[str, str]:
     return drivers
 
 
+def named_drivers() -> list[str]:
+    """The entries of CALDGEMM_DRIVERS. With none, every driver loads."""
+    text = os.environ.get("CALDGEMM_DRIVERS", "")
+    return [name.strip() for name in text.replace(";", ",").split(",") if name.strip()]
+
+
 def nvidia_lacks_icd_file() -> bool:
     """Many containers mount NVIDIA's driver but not the file that announces it."""
     if any("nvidia" in library for library in installed_drivers().values()):
@@ -84,9 +90,7 @@ def _library_in(icd_file: Path) -> str:
 
 def _chosen_drivers() -> dict[str, str | None]:
     """Variables that show the loader only the drivers which CALDGEMM_DRIVERS names."""
-    text = os.environ.get("CALDGEMM_DRIVERS", "")
-    names = [name.strip() for name in text.replace(";", ",").split(",") if name.strip()]
-    if not names:
+    if not (names := named_drivers()):
         return {}
     libraries = [library for name in names for library in _libraries_named(name)]
     vendors = _temporary_folder()

@@ -13,7 +13,11 @@ from caldgemm.store import Record, UnreadableRecordError
 
 _TIME_LIMIT_SECONDS = 120
 _SOURCE = "__kernel void twice(__global double* x) { x[0] *= 2; }"
-_CHILD = "import sys; from caldgemm.opencl.probe import _launch; _launch(*sys.argv[1:])"
+# The working folder may hold anything, such as a numpy.py of the user's.
+_CHILD = (
+    "import sys; sys.path[:] = filter(None, sys.path); "
+    "from caldgemm.opencl.probe import _launch; _launch(*sys.argv[1:])"
+)
 
 
 @functools.cache
@@ -60,6 +64,10 @@ def _launch(platform_name: str, driver: str) -> None:
 
     from caldgemm.opencl.devices import all_devices
 
+    if sys.platform != "win32":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # an abort here is an answer, not a bug
     device = next(d for d in all_devices() if d.key[1:] == (platform_name, driver))
     context = cl.Context([device.handle])
     queue = cl.CommandQueue(context)

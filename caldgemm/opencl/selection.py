@@ -1,6 +1,7 @@
 """From a filter to devices."""
 
 from collections.abc import Sequence
+from itertools import groupby
 
 from caldgemm.device_filter import Term, parse_filter, squeeze
 from caldgemm.errors import DeviceError
@@ -34,26 +35,31 @@ def filter_for(device: Device) -> str | None:
     return None
 
 
+def filter_of(devices: Sequence[Device]) -> str:
+    """A filter that names these usable devices, in this order."""
+    parts = [str(filter_for(device)).rpartition(":") for device in devices]
+    runs = groupby(parts, key=lambda part: part[0])
+    return ";".join(f"{term}:{','.join(index for _, _, index in run)}" for term, run in runs)
+
+
 def why_skipped(device: Device) -> str | None:
     """Why a filter of the device's type alone passes it over."""
     if device.defect or device in _matches(parse_filter(device.type)[0]):
         return device.defect
     if device.platform == "oclgrind":
         return "it is a simulator, used only when named"
-    return "another runtime already offers this CPU"
+    return f"another runtime already offers this {device.type.upper()}"
 
 
 def inventory() -> str:
     """What there is, to end an error message."""
-    entries = [
-        f"{device.name} is unusable: {device.defect}"
-        if device.defect
-        else f"{filter_for(device)} ({device.name})"
-        for device in all_devices()
-    ]
-    if not entries:
+    devices = all_devices()
+    if not devices:
         return "there is no OpenCL device; `caldgemm devices` says what to install"
-    return "the devices are: " + "; ".join(entries)
+    usable = [f"{filter_for(device)} ({device.name})" for device in devices if not device.defect]
+    unusable = [f"{d.name} is unusable, as {d.defect}" for d in devices if d.defect]
+    found = "the usable devices are " + ", ".join(usable) if usable else "no device is usable"
+    return "; ".join([found, *dict.fromkeys(unusable)])
 
 
 def _matches(term: Term) -> list[Device]:
@@ -62,11 +68,10 @@ def _matches(term: Term) -> list[Device]:
         for device in all_devices()
         if term.type in ("all", device.type) and _on_platform(device, term.platform)
     ]
-    cpu_platform = _first_working_cpu_platform(candidates)
     return [
         device
         for device in candidates
-        if (device.type != "cpu" or device.platform_number == cpu_platform) and not device.defect
+        if not _has_earlier_runtime(device, candidates) and not device.defect
     ]
 
 
@@ -78,7 +83,17 @@ def _on_platform(device: Device, platform: str | None) -> bool:
     return platform in device.platform or platform in squeeze(device.platform_name)
 
 
-def _first_working_cpu_platform(devices: Sequence[Device]) -> int | None:
-    """Two runtimes for one CPU would only fight over its cores."""
-    working = (device for device in devices if device.type == "cpu" and not device.defect)
-    return next((device.platform_number for device in working), None)
+def _has_earlier_runtime(device: Device, candidates: Sequence[Device]) -> bool:
+    """Two runtimes for one processor would only fight over it."""
+    return any(
+        other.platform_number < device.platform_number
+        and _is_same_processor(device, other)
+        and not other.defect
+        for other in candidates
+    )
+
+
+def _is_same_processor(one: Device, other: Device) -> bool:
+    if one.type == "cpu" or other.type == "cpu":
+        return one.type == other.type
+    return one.bus_address is not None and one.bus_address == other.bus_address

@@ -1,0 +1,92 @@
+"""The benchmark's matrices: allocating, filling, and the products to run on them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from caldgemm import host
+from caldgemm.api import empty_for
+from caldgemm.cli.bench.inputs import Inputs, Shape
+from caldgemm.config import Config
+from caldgemm.verification import fill_random, for_row_chunks
+from caldgemm.views import Matrix, runs_along_rows
+
+
+@dataclass(frozen=True)
+class Product:
+    """c = alpha * a @ b + beta * c, with the transposes already applied to the views."""
+
+    alpha: float
+    a: Matrix
+    b: Matrix
+    beta: float
+    c: Matrix
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        return self.c.shape[0], self.c.shape[1], self.a.shape[1]
+
+    def corner(self, m: int, n: int, k: int) -> Product:
+        return replace(self, a=self.a[:m, :k], b=self.b[:k, :n], c=self.c[:m, :n])
+
+    def transposed(self) -> Product:
+        return replace(self, a=self.b.T, b=self.a.T, c=self.c.T)
+
+
+def allocate(inputs: Inputs, config: Config, result_file: Matrix | None) -> Product:
+    """The whole stored product, unfilled. What `inputs.storage` omits stays in its file."""
+    w, k = inputs.workload, inputs.stored_k
+    arrays = {name: _empty(shape, w.pinned, config) for name, shape in inputs.storage.items()}
+    if "hpl" in arrays:
+        whole = arrays["hpl"].T[: k + w.m]
+        return Product(w.alpha, whole[k:, :k], whole[:k, k:], w.beta, whole[k:, k:])
+
+    def window(name: str, shape: Shape, transposed: bool, file: Matrix | None) -> Matrix:
+        if name not in arrays:
+            return np.asarray(file)
+        return (arrays[name].T if transposed else arrays[name])[: shape[0], : shape[1]]
+
+    a = window("a", (w.m, k), w.trans_a, inputs.a)
+    b = window("b", (k, w.n), w.trans_b, inputs.b)
+    return Product(w.alpha, a, b, w.beta, window("c", (w.m, w.n), False, result_file))
+
+
+def fill_operands(inputs: Inputs, product: Product) -> None:
+    for number, (matrix, file) in enumerate([(product.a, inputs.a), (product.b, inputs.b)]):
+        if inputs.seed is not None:
+            fill_random(matrix, (inputs.seed, number))
+        elif file is None:
+            copy_into(matrix, _zeros(matrix.shape))
+        elif "a" in inputs.storage:
+            copy_into(matrix, file)
+
+
+def first_c(inputs: Inputs, zero: bool) -> Matrix:
+    """What C starts as, in a form that takes no memory."""
+    m, n = inputs.workload.m, inputs.workload.n
+    if inputs.c is not None:
+        return inputs.c
+    if zero or inputs.seed is None:
+        return _zeros((m, n))
+    return sliding_window_view(np.arange(m + n) % 16.0, n)[:m]  # (i + j) mod 16
+
+
+def copy_into(target: Matrix, source: Matrix) -> None:
+    """On every core."""
+    if not runs_along_rows(target):
+        target, source = target.T, source.T
+    for_row_chunks(target, lambda rows: np.copyto(target[rows], source[rows]))
+
+
+def _zeros(shape: tuple[int, ...]) -> Matrix:
+    return np.broadcast_to(0.0, shape)
+
+
+def _empty(shape: Shape, pinned: bool, config: Config) -> Matrix:
+    array = empty_for(config, shape) if pinned else np.empty(shape)
+    if config.placement is not None and config.placement.interleave:
+        host.interleave(array)
+    return array

@@ -1,0 +1,109 @@
+"""From Options to the engine's Config."""
+
+from dataclasses import replace
+from typing import Any
+
+from caldgemm import host
+from caldgemm.cli.bench.options import DEFAULT_TILE, Options
+from caldgemm.cli.bench.workers import Workers, choose_workers
+from caldgemm.config import Config, Placement
+from caldgemm.engine import Engine
+from caldgemm.errors import ConfigError
+from caldgemm.planning.plan import Plan
+from caldgemm.workload import Workload
+
+_CAL, _CUDA = 0, 2
+
+
+def configure(options: Options, workload: Workload) -> Config:
+    workers = choose_workers(options, workload)
+    if workers.use_blas is False:
+        idle = ("share", "most_share", "slow_cpu", "blas_threads")
+        options.disregard("without -c", *idle)
+    settings: dict[str, Any] = options.settings | {
+        "devices": workers.devices,
+        "use_blas": workers.use_blas,
+        "tile": _tile(options),
+        "placement": _placement(options, workers),
+    }
+    if workers.count:
+        _emulate_backend(options, settings)
+        _share_work(options, settings)
+    if not options.threaded:
+        settings |= {"dynamic": False, "copy_threads": settings.get("copy_threads") or 1}
+    if options.stages:
+        settings["overlap"] = False
+    return _within_caps(options, workload, Config(**settings))
+
+
+def device_share(plan: Plan) -> float:
+    on_devices = sum(worker.flops for worker in plan.workers if worker.device)
+    return on_devices / max(1, plan.shape.flops)
+
+
+def _tile(options: Options) -> int | None:
+    tile: int | None = options.settings.get("tile")
+    if tile and options.reduced_tile and options.reduced_tile > tile:
+        raise ConfigError(f"-H {options.reduced_tile} must not exceed -h {tile}")
+    fixed = options.automatic_tile is False and not options.typed("plugin")
+    return options.reduced_tile or tile or (DEFAULT_TILE if fixed else None)
+
+
+def _emulate_backend(options: Options, settings: dict[str, Any]) -> None:
+    if options.backend == _CAL:
+        gpu_c = int(bool(settings.setdefault("gpu_c", False)))
+        options.remarks.append(f"-O 0 (CAL) runs on OpenCL, with GPU_C={gpu_c}")
+    elif options.backend == _CUDA:
+        options.remarks.append("-O 2 (CUDA) runs on OpenCL")
+
+
+def _share_work(options: Options, settings: dict[str, Any]) -> None:
+    if options.slow_cpu:
+        settings |= {"gpu_ratio": 1.0, "small_tiles": True, "dynamic": False}
+    elif options.share is not None and options.share != -1:
+        settings["gpu_ratio"] = min(1.0, abs(options.share))
+        if options.share < 0:  # the share may never fall, and stealing could lower it
+            settings.setdefault("dynamic", False)
+
+
+def _within_caps(options: Options, workload: Workload, config: Config) -> Config:
+    """-l and -jm leave a choice to the planner but bound it, so they ask what it would choose."""
+    if options.automatic_tile and config.tile is not None:
+        free = replace(config, tile=None)
+        tiling = _trial_plan(workload, free).tiling
+        if max(tiling.tile_rows, tiling.tile_columns) <= config.tile:
+            config = free
+    if options.most_share is not None:
+        share = config.gpu_ratio
+        if share is None:
+            share = device_share(_trial_plan(workload, config))
+        if share > options.most_share:
+            config = replace(config, gpu_ratio=options.most_share, dynamic=bool(config.dynamic))
+    return config
+
+
+def _trial_plan(workload: Workload, config: Config) -> Plan:
+    w = workload
+    with Engine(replace(config, preallocate=None)) as engine:
+        return engine.plan(w.m, w.n, w.k, w.beta, w.trans_a, w.trans_b, w.pinned)
+
+
+def _placement(options: Options, workers: Workers) -> Placement | None:
+    """Old scripts name cores and devices of other machines, which is no reason to refuse them."""
+    usable = host.usable_cores(Placement(avoid_cores=options.avoid_cores))
+    placed: dict[str, Any] = {}
+    for target, cores in options.cores.items():
+        stem = options.given[target].rstrip("0123456789")
+        kept = {}
+        for device, core in cores.items():
+            if core is None:
+                continue
+            if device >= workers.count:
+                options.remarks.append(f"{stem}{device} has no effect: there is no device {device}")
+            elif core not in usable:
+                options.remarks.append(f"{stem}{device} has no effect: core {core} is not usable")
+            else:
+                kept[device] = core
+        placed[target] = tuple(map(kept.get, range(max(kept, default=-1) + 1)))
+    placement = Placement(avoid_cores=options.avoid_cores, interleave=options.interleave, **placed)
+    return None if placement == Placement() else placement

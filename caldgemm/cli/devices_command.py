@@ -1,0 +1,88 @@
+"""`caldgemm devices`: what is there, what will be used, and what to install."""
+
+import argparse
+import os
+from collections.abc import Iterator, Sequence
+
+from caldgemm.config import Config
+from caldgemm.errors import CaldgemmError
+from caldgemm.hardware import DEVICES_VARIABLE, DeviceInfo, chosen_devices, describe_devices
+
+_VARIABLES = (
+    *(DEVICES_VARIABLE, "CALDGEMM_DRIVERS", "CALDGEMM_CACHE_DIR"),
+    *("OCL_ICD_VENDORS", "OCL_ICD_FILENAMES", "OPENCL_VENDOR_PATH", "POCL_DEVICES"),
+    *("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK"),
+)
+_GPU_RUNTIMES = """\
+For a GPU, install its maker's OpenCL driver:
+  NVIDIA  comes with the GPU driver; a container needs NVIDIA_DRIVER_CAPABILITIES=compute,utility
+  AMD     ROCm's rocm-opencl-runtime
+  Intel   intel-opencl-icd"""
+_CPU_RUNTIMES = """\
+For OpenCL on the CPU, install PoCL: your system's package (pocl-opencl-icd on Debian and Ubuntu),
+or `pip install 'caldgemm[pocl]'`, which also needs binutils and gcc."""
+
+
+def main(arguments: Sequence[str]) -> int:
+    argparse.ArgumentParser(
+        prog="caldgemm devices",
+        description="List the OpenCL devices with their filters, and say why any is skipped.",
+    ).parse_args(arguments)
+    # First and at once: if a broken driver ends the process, this much has been said.
+    in_force = [f"{name}={os.environ[name]}" for name in _VARIABLES if name in os.environ]
+    print("Variables in force:", *in_force or ["none"], sep="\n  " if in_force else " ", flush=True)
+    from caldgemm import opencl  # noqa: F401  (says why, if pyopencl cannot be imported)
+
+    devices = describe_devices()
+    paragraphs = [*map(_entry, devices)] or ["There is no OpenCL device."]
+    print("", *paragraphs, sep="\n", end="\n\n")
+    try:
+        chosen, status = f"The library's default: {_default_choice()}", 0
+    except CaldgemmError as error:
+        chosen, status = f"The library's default fails: {error}", 1
+    print(chosen, *_advice(devices), sep="\n\n")
+    return status
+
+
+def _entry(device: DeviceInfo) -> str:
+    facts = [
+        f"FP64 {'yes' if device.fp64 else 'no'}",
+        f"{device.memory_bytes / 2**30:.1f} GiB",
+        *([f"kernel {device.kernel}"] if device.kernel else []),
+    ]
+    lines = [
+        f"{device.filter or '(unusable ' + device.type + ')'}  {device.name}",
+        f"{device.platform}, driver {device.driver}",
+        ", ".join(facts),
+        *([f"skipped: {device.skipped}"] if device.skipped else []),
+    ]
+    return "\n    ".join(lines)
+
+
+def _default_choice() -> str:
+    from caldgemm.opencl.selection import filter_of
+
+    devices = chosen_devices(Config())
+    return f"{filter_of(devices)}, and CPU BLAS where that helps" if devices else "CPU BLAS alone"
+
+
+def _advice(devices: Sequence[DeviceInfo]) -> Iterator[str]:
+    from caldgemm.opencl import drivers
+
+    if drivers.named_drivers():
+        yield "CALDGEMM_DRIVERS hides every driver that it does not name."
+    elif (
+        not any("nvidia" in d.platform.lower() for d in devices) and drivers.nvidia_lacks_icd_file()
+    ):
+        yield (
+            "NVIDIA's OpenCL driver is here, but no ICD file announces it. Either of these helps:\n"
+            f"  export CALDGEMM_DRIVERS={drivers.NVIDIA_LIBRARY}\n"
+            f"  mkdir -p {drivers.SYSTEM_VENDORS} && "
+            f"echo {drivers.NVIDIA_LIBRARY} > {drivers.SYSTEM_VENDORS}/nvidia.icd"
+        )
+        return
+    usable_types = {device.type for device in devices if device.filter}
+    if usable_types <= {"cpu"}:
+        yield _GPU_RUNTIMES
+    if not usable_types:
+        yield _CPU_RUNTIMES
