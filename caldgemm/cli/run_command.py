@@ -1,0 +1,68 @@
+"""`caldgemm run`: become a program, with its large DGEMM calls on the engine."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from caldgemm.config import Config
+from caldgemm.dropin.launch import preloading_environment
+from caldgemm.errors import ConfigError
+
+# As a shell has them.
+_CANNOT_RUN, _NOT_FOUND = 126, 127
+
+
+def main(arguments: Sequence[str]) -> int:
+    """Returns only if the program cannot start."""
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    command = options.command[1:] if options.command[:1] == ["--"] else options.command
+    if not command or not command[0]:
+        parser.error("name a program to run, as in: caldgemm run -- python script.py")
+    try:
+        config = Config(devices=options.devices, use_blas=False if options.no_blas else None)
+    except ConfigError as error:
+        parser.error(str(error))
+    environment = preloading_environment(config, options.min_size, options.stats)
+    # Python ignores these two, and the program would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], command, environment)
+    except OSError as error:
+        print(f"caldgemm run: cannot run {command[0]}: {error.strerror}", file=sys.stderr)
+        return _NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_RUN
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="caldgemm run",
+        usage="%(prog)s [options] -- PROGRAM [ARGUMENT ...]",
+        description="Run a C, Fortran or Python program with its large DGEMM calls on the engine.",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--min-size",
+        type=_size,
+        metavar="N",
+        help="offload when m, n and k are all at least N (default: when the model uses a device)",
+    )
+    parser.add_argument(
+        "--devices", metavar="FILTER", help="such as gpu, nvidia:gpu:0,2 or cpu (default: all GPUs)"
+    )
+    parser.add_argument(
+        "--no-blas", action="store_true", help="run every tile of an offloaded call on OpenCL"
+    )
+    parser.add_argument(
+        "--stats", action="store_true", help="print what was offloaded on stderr, at exit"
+    )
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    return parser
+
+
+def _size(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"must be an integer of at least 0, not {text!r}")
+    return int(text)

@@ -1,0 +1,118 @@
+"""The loop that takes products from the shim, inside the program.
+
+The shim runs this file by its path, in a Python that may be old or lack caldgemm. So it imports
+only the standard library until it can turn a failure into a warning.
+"""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import importlib.util
+import json
+import os
+import sys
+import sysconfig
+import threading
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from caldgemm.dropin.offload import Offloader
+
+_REQUIREMENTS = ("numpy", "scipy", "pyopencl", "threadpoolctl")
+
+
+class Product(ctypes.Structure):
+    """As in shim.h."""
+
+    _fields_ = (
+        *((name, ctypes.c_int64) for name in ("m", "n", "k", "lda", "ldb", "ldc")),
+        *((name, ctypes.c_double) for name in ("alpha", "beta")),
+        *((name, ctypes.c_void_p) for name in ("a", "b", "c")),
+        *((name, ctypes.c_int) for name in ("trans_a", "trans_b")),
+        ("thread", ctypes.c_ulong),
+    )
+
+
+def start(settings: bytes, embedded: int) -> None:
+    service = _Service(json.loads(settings))
+    if embedded:
+        sys.path[:] = service.settings["path"]
+    threading.Thread(target=service.run, name="caldgemm-dropin", daemon=True).start()
+
+
+class _Service:
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self.settings = settings
+        self._offloader: Offloader | None = None
+        self._serving = threading.Lock()
+        self._process = os.getpid()
+        self._shim = shim = ctypes.CDLL(None)
+        shim.caldgemm_wait.restype = ctypes.c_bool
+        shim.caldgemm_claim.restype = ctypes.POINTER(Product)
+        shim.caldgemm_answer.argtypes = [ctypes.c_bool]
+        atexit.register(self._stop)
+
+    def run(self) -> None:
+        while self._shim.caldgemm_wait():
+            with self._serving:
+                if product := self._shim.caldgemm_claim():
+                    self._shim.caldgemm_answer(self._serve(product.contents))
+        # A compiled program is exiting. It knows of no Python to shut down.
+        atexit._run_exitfuncs()
+        self._shim.caldgemm_stopped()
+
+    def _serve(self, product: Product) -> bool:
+        try:
+            self._offloader = self._offloader or self._load()
+            return self._offloader.multiply(product)
+        except BaseException as error:
+            self._retire(str(error) or repr(error))
+            return False
+
+    def _load(self) -> Offloader:
+        _import_caldgemm(self.settings)
+        from caldgemm.dropin.offload import Offloader
+
+        # Exit handlers run last first, and ours must come before the one that stops the engine.
+        atexit.register(self._stop)
+        return Offloader(self.settings["config"], self.settings["by_model"], self._retire)
+
+    def _retire(self, reason: str) -> None:
+        self._shim.caldgemm_retire(" ".join(reason.split()).encode(errors="replace"))
+
+    def _stop(self) -> None:
+        """Let a daemon thread's product finish, and take no more."""
+        if os.getpid() == self._process:
+            self._shim.caldgemm_retire(None)
+            with self._serving:
+                pass
+
+
+def _import_caldgemm(settings: dict[str, Any]) -> None:
+    """The copy that started the program, on the program's own packages where it has them."""
+    if sys.version_info < (3, 10):  # noqa: UP036
+        raise ImportError(f"the engine needs Python 3.10 or later, unlike {sys.executable}")
+    missing = [name for name in _REQUIREMENTS if importlib.util.find_spec(name) is None]
+    if missing and sysconfig.get_config_var("SOABI") != settings["abi"]:
+        raise ImportError(f"the engine needs {', '.join(missing)} installed for {sys.executable}")
+    if missing:
+        sys.path += [folder for folder in settings["path"] if folder not in sys.path]
+    if "caldgemm" not in sys.modules:
+        sys.meta_path.insert(0, finder := _PackageFinder(settings["package"]))
+        try:
+            importlib.import_module("caldgemm")
+        finally:
+            sys.meta_path.remove(finder)
+
+
+class _PackageFinder:
+    """Finds caldgemm alone: its folder may hold other packages, built for another Python."""
+
+    def __init__(self, init_file: str) -> None:
+        self._init_file = init_file
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
+        if name != "caldgemm":
+            return None
+        return importlib.util.spec_from_file_location(name, self._init_file)

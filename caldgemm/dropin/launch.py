@@ -1,0 +1,64 @@
+"""The environment that carries the shim and its settings to a program and all its children."""
+
+import json
+import os
+import sys
+import sysconfig
+from contextlib import suppress
+from pathlib import Path
+
+import caldgemm
+from caldgemm.config import Config
+from caldgemm.dropin.build import SHIM_PREFIX, shim_library
+from caldgemm.errors import CaldgemmError
+from caldgemm.strategy import FLOP_FLOOR
+
+
+def preloading_environment(config: Config, min_size: int | None, stats: bool) -> dict[str, str]:
+    """For the program that this process is about to become."""
+    if not sys.platform.startswith("linux"):
+        raise CaldgemmError(
+            f"this needs Linux and its LD_PRELOAD, but the system is {sys.platform}"
+        )
+    environment = _environment_as_given()
+    preloads = environment.get("LD_PRELOAD", "").replace(":", " ").split()
+    others = [path for path in preloads if not Path(path).name.startswith(SHIM_PREFIX)]
+    settings = {
+        "config": {"devices": config.devices, "use_blas": config.use_blas},
+        "by_model": min_size is None,
+        "package": caldgemm.__file__,
+        "path": [str(Path(folder).absolute()) for folder in sys.path],
+        "abi": sysconfig.get_config_var("SOABI"),
+    }
+    return environment | {
+        "LD_PRELOAD": ":".join([str(shim_library()), *others]),
+        "CALDGEMM_RUN_MIN_SIZE": str(min_size or 0),
+        "CALDGEMM_RUN_MIN_FLOPS": str(FLOP_FLOOR if min_size is None else 0),
+        "CALDGEMM_RUN_STATS": str(os.getpid() if stats else 0),
+        "CALDGEMM_RUN_BOOTSTRAP": str(Path(__file__).with_name("bootstrap.py")),
+        "CALDGEMM_RUN_SETTINGS": json.dumps(settings),
+        "CALDGEMM_RUN_LIBPYTHON": str(libpython()),
+        "CALDGEMM_RUN_PYTHON": sys.executable,
+        "CALDGEMM_RUN_PYTHON_HOME": f"{sys.base_prefix}:{sys.base_exec_prefix}",
+    }
+
+
+def libpython() -> Path:
+    """Where this Python's shared library is, or would be. Only compiled programs need it."""
+    name = f"libpython{sysconfig.get_config_var('LDVERSION')}.so"
+    folders = [Path(sys.base_prefix, "lib"), Path(sysconfig.get_config_var("LIBDIR") or "/usr/lib")]
+    folders.append(folders[0] / (sysconfig.get_config_var("MULTIARCH") or ""))
+    candidates = [folder / file for folder in folders for file in (f"{name}.1.0", name)]
+    return next((path for path in candidates if path.exists()), candidates[0])
+
+
+def _environment_as_given() -> dict[str, str]:
+    """In the C locale Python sets LC_CTYPE for itself, which the program must not inherit."""
+    environment = dict(os.environ)
+    with suppress(OSError):
+        entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
+        environment.pop("LC_CTYPE", None)
+        for name, _, value in (entry.partition("=") for entry in entries):
+            if name == "LC_CTYPE":
+                environment[name] = value
+    return environment

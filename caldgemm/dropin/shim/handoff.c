@@ -1,0 +1,194 @@
+/* Passing products to the engine's thread, one at a time; fork and exit.
+ *
+ * A caller takes its turn, posts a product and waits. The loop in bootstrap.py claims the product
+ * and answers. Until it is claimed, the caller may take it back and use its own BLAS. The two sides
+ * share only atomics and semaphores, so a signal handler that calls exit finds no lock in its way.
+ */
+#include "shim.h"
+
+#include <errno.h>
+#include <pthread.h>
+#include <semaphore.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { GIL_PATIENCE_SECONDS = 3, EXIT_PATIENCE_SECONDS = 30 };
+
+/* The engine is a GUEST in the program's Python, or EMBEDDED with a Python of its own. */
+static _Atomic enum { UNSTARTED, GUEST, EMBEDDED, LEFT_IN_PARENT } engine;
+static atomic_bool retired, exiting, native_threads_starve;
+
+static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
+static Product *_Atomic posted;
+static atomic_bool computed;
+static sem_t wake, answered, stopped;
+static _Atomic Function next_fork;
+
+static void warn_once(const char *reason)
+{
+    static atomic_flag warned = ATOMIC_FLAG_INIT;
+    if (!atomic_flag_test_and_set(&warned))
+        dprintf(STDERR_FILENO, "caldgemm: warning: using the program's own BLAS: %s\n", reason);
+}
+
+/* --- The engine's side, called from bootstrap.py --- */
+
+/* Returns when there may be a product to claim; false once a compiled program is exiting. */
+EXPORT bool caldgemm_wait(void)
+{
+    while (sem_wait(&wake))
+        continue;
+    return !exiting;
+}
+
+EXPORT Product *caldgemm_claim(void)
+{
+    return atomic_exchange(&posted, NULL);
+}
+
+EXPORT void caldgemm_answer(bool was_computed)
+{
+    computed = was_computed;
+    sem_post(&answered);
+}
+
+/* From now on every call goes to the program's BLAS. Without a reason, there is no warning. */
+EXPORT void caldgemm_retire(const char *reason)
+{
+    if (reason)
+        warn_once(reason);
+    retired = true;
+    if (caldgemm_claim())
+        caldgemm_answer(false);
+}
+
+EXPORT void caldgemm_stopped(void)
+{
+    sem_post(&stopped);
+}
+
+void fail_to_start(const char *what, const char *cause)
+{
+    char reason[1024];
+    snprintf(reason, sizeof reason, "%s (%s)", what, cause ? cause : "no cause was given");
+    caldgemm_retire(reason);
+    caldgemm_stopped();
+}
+
+/* --- The program's side --- */
+
+static bool wait_for(sem_t *semaphore, int seconds)
+{
+    struct timespec deadline;
+    clock_gettime(CLOCK_REALTIME, &deadline);
+    deadline.tv_sec += seconds;
+    while (sem_timedwait(semaphore, &deadline))
+        if (errno != EINTR)
+            return false;
+    return true;
+}
+
+/* A driver that is torn down under a running product would turn the exit status into a crash. */
+static void stop_at_exit(void)
+{
+    if (engine != EMBEDDED || is_engine_thread || atomic_exchange(&exiting, true))
+        return;
+    caldgemm_retire(NULL);
+    sem_post(&wake);
+    wait_for(&stopped, EXIT_PATIENCE_SECONDS);
+}
+
+static bool start_engine(void)
+{
+    ProgramsPython python = programs_python();
+    if (python == IDLE_PYTHON) {
+        warn_once("the program's Python is too old, or is not running");
+        return false;
+    }
+    if (is_python_thread())
+        import_threading();
+    engine = python == NO_PYTHON ? EMBEDDED : GUEST;
+    if (engine == EMBEDDED)
+        atexit(stop_at_exit);
+    if (!start_engine_thread(engine == GUEST ? start_in_programs_python : start_in_own_python))
+        fail_to_start("the engine cannot start", "no thread could be made");
+    return !retired;
+}
+
+static bool exchange(Product *product)
+{
+    /* An extension may hold the GIL while it waits for threads of its own, such as this one. */
+    bool may_starve = engine == GUEST && !is_python_thread();
+    if (may_starve && native_threads_starve)
+        return false;
+    product->thread = (unsigned long)pthread_self();
+    posted = product;
+    if (retired && caldgemm_claim())
+        return false;
+    sem_post(&wake);
+    while (!wait_for(&answered, GIL_PATIENCE_SECONDS))
+        if (may_starve && caldgemm_claim()) {
+            native_threads_starve = true;
+            warn_once("the program holds Python's GIL while threads outside Python multiply");
+            return false;
+        }
+    return computed;
+}
+
+/* Whether the engine computed the product. If not, BLAS can still compute it from the start. */
+bool offload(Product *product)
+{
+    if (retired)
+        return false;
+    if (engine == LEFT_IN_PARENT) {
+        warn_once("OpenCL does not survive fork; start processes with exec, or Python's 'spawn'");
+        return false;
+    }
+    int cancel_state;
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+    if (engine == UNSTARTED)
+        programs_python(); /* so that release_gil knows of it */
+    Gil gil = release_gil();
+    pthread_mutex_lock(&turn);
+
+    bool is_first = engine == UNSTARTED;
+    bool done = (!is_first || start_engine()) && exchange(product);
+    if (is_first && engine == EMBEDDED)
+        atexit(stop_at_exit); /* again, to come before the handlers of the drivers just loaded */
+
+    restore_gil(gil); /* first, or the next product could be claimed and then starve */
+    pthread_mutex_unlock(&turn);
+    pthread_setcancelstate(cancel_state, NULL);
+    return done;
+}
+
+/* OpenBLAS hangs in a fork while it multiplies, so ours waits for the product. In the program's
+ * Python the engine's own hooks see to that. */
+EXPORT pid_t fork(void)
+{
+    bool waits = engine == EMBEDDED && !is_engine_thread && !in_dgemm;
+    if (waits)
+        pthread_mutex_lock(&turn);
+    pid_t child = ((pid_t (*)(void))next_definition("fork", &next_fork))();
+    if (waits && child != 0)
+        pthread_mutex_unlock(&turn);
+    return child;
+}
+
+static void after_fork_in_child(void)
+{
+    pthread_mutex_init(&turn, NULL);
+    if (engine != UNSTARTED)
+        engine = LEFT_IN_PARENT;
+}
+
+AT_LOAD prepare(void)
+{
+    sem_init(&wake, 0, 0);
+    sem_init(&answered, 0, 0);
+    sem_init(&stopped, 0, 0);
+    next_definition("fork", &next_fork);
+    pthread_atfork(NULL, NULL, after_fork_in_child);
+}

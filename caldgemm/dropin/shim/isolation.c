@@ -1,0 +1,99 @@
+/* Telling the engine's threads from the program's, and keeping them off its signals.
+ *
+ * All of the engine runs on one thread of ours and on the threads that descend from it: Python's,
+ * the drivers' and those of BLAS. They inherit a mark, which sends their own DGEMM calls straight
+ * to BLAS, and a mask, which leaves every signal to the program's threads.
+ */
+#include "shim.h"
+
+#include <dlfcn.h>
+#include <errno.h>
+#include <fenv.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdlib.h>
+
+PER_THREAD bool is_engine_thread;
+
+typedef struct {
+    void *(*run)(void *);
+    void *argument;
+} Start;
+
+Function next_definition(const char *name, _Atomic Function *cache)
+{
+    if (!*cache)
+        *cache = (Function)dlsym(RTLD_NEXT, name);
+    return *cache;
+}
+
+static _Atomic Function next_pthread_create, next_sigaction, next_signal;
+#define LIBC(name) ((__typeof__(&name))next_definition(#name, &next_##name))
+
+/* These may be called from a signal handler, where dlsym may not. */
+AT_LOAD find_libc(void)
+{
+    (void)LIBC(sigaction);
+    (void)LIBC(signal);
+}
+
+static void *run_marked(void *data)
+{
+    Start start = *(Start *)data;
+    free(data);
+    is_engine_thread = true;
+    fesetenv(FE_DFL_ENV); /* the program may trap on NaN, or round another way */
+    return start.run(start.argument);
+}
+
+static int create_marked(pthread_t *thread, const pthread_attr_t *attributes, Start start)
+{
+    Start *kept = malloc(sizeof *kept);
+    if (!kept)
+        return EAGAIN;
+    *kept = start;
+    int error = LIBC(pthread_create)(thread, attributes, run_marked, kept);
+    if (error)
+        free(kept);
+    return error;
+}
+
+bool start_engine_thread(void *(*run)(void *))
+{
+    static const int faults[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGSYS, SIGTRAP};
+    sigset_t blocked, programs;
+    sigfillset(&blocked);
+    for (size_t i = 0; i < sizeof faults / sizeof *faults; i++)
+        sigdelset(&blocked, faults[i]);
+
+    pthread_t thread;
+    pthread_sigmask(SIG_SETMASK, &blocked, &programs);
+    bool started = !create_marked(&thread, NULL, (Start){run, NULL});
+    pthread_sigmask(SIG_SETMASK, &programs, NULL);
+    if (started)
+        pthread_detach(thread);
+    return started;
+}
+
+EXPORT int pthread_create(pthread_t *thread, const pthread_attr_t *attributes,
+                          void *(*run)(void *), void *argument)
+{
+    if (is_engine_thread)
+        return create_marked(thread, attributes, (Start){run, argument});
+    return LIBC(pthread_create)(thread, attributes, run, argument);
+}
+
+/* Python, PoCL and LLVM all install handlers. Putting the program's back afterwards would lose the
+ * signals that came meanwhile, so the engine's threads may look but not change. */
+EXPORT int sigaction(int number, const struct sigaction *action, struct sigaction *previous)
+{
+    return LIBC(sigaction)(number, is_engine_thread ? NULL : action, previous);
+}
+
+EXPORT sighandler_t signal(int number, sighandler_t handler)
+{
+    struct sigaction current;
+    if (!is_engine_thread)
+        return LIBC(signal)(number, handler);
+    return sigaction(number, NULL, &current) ? SIG_ERR : current.sa_handler;
+}

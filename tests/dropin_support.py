@@ -1,0 +1,74 @@
+"""Running programs under `caldgemm run`."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from support import ROOT, require_device
+
+PROGRAMS = Path(__file__).with_name("dropin_programs")
+CALDGEMM_RUN = (sys.executable, "-m", "caldgemm", "run")
+
+
+def require(found, what):
+    """Skips without an outside program, except that CI must have them all."""
+    if not found:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not installed")
+    return found
+
+
+def on_opencl(min_size):
+    return ["--min-size", min_size, "--no-blas", "--devices", require_device("cpu:0")]
+
+
+def on_blas(min_size):
+    """The engine's own tiles then call the very symbols that the shim defines."""
+    return ["--min-size", min_size, "--devices", "none"]
+
+
+def run(options, *command, status=0, env=None, launcher=(), **arguments):
+    require(sys.platform == "linux" and shutil.which("cc"), "a C compiler for Linux")
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    result = subprocess.run(
+        list(map(str, [*launcher, *CALDGEMM_RUN, "--stats", *options, "--", *command])),
+        env=os.environ | {"PYTHONPATH": path} | (env or {}),
+        capture_output=True,
+        text=True,
+        timeout=240,
+        **arguments,
+    )
+    assert result.returncode == status, result.stdout + result.stderr
+    return result
+
+
+def run_script(options, code, **arguments):
+    return run(options, sys.executable, "-c", textwrap.dedent(code), **arguments)
+
+
+def counts(result):
+    """The calls that each process offloaded, and all that it made."""
+    lines = re.findall(r"^caldgemm: offloaded (\d+) of (\d+) dgemm calls", result.stderr, re.M)
+    return [(int(offloaded), int(calls)) for offloaded, calls in lines]
+
+
+def warnings(result):
+    return re.findall(r"^caldgemm: warning: (.*)", result.stderr, re.M)
+
+
+def compiled(output, source, *flags, compiler="cc"):
+    command = [require(shutil.which(compiler), compiler), "-o", output, PROGRAMS / source, *flags]
+    subprocess.run(command, check=True)
+    return output
+
+
+def own_blas(folder, bias=0):
+    return compiled(folder / f"libblas{bias}.so", "blas.c", "-shared", "-fPIC", f"-DBIAS={bias}")
+
+
+def netlib_file(name):
+    return require(next(Path("/usr/lib").glob(f"*/blas/{name}"), None), f"netlib's {name}")

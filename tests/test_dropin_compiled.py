@@ -1,0 +1,108 @@
+"""C and Fortran programs under `caldgemm run`, which start a Python of their own."""
+
+import re
+import signal
+
+import pytest
+from dropin_support import (
+    compiled,
+    counts,
+    netlib_file,
+    on_blas,
+    on_opencl,
+    own_blas,
+    require,
+    run,
+    warnings,
+)
+
+from caldgemm.dropin.launch import libpython
+
+RETURNED = 7  # by caller.c's main
+
+
+@pytest.fixture(scope="module")
+def caller(tmp_path_factory):
+    require(libpython().exists(), "libpython")
+    folder = tmp_path_factory.mktemp("caller")
+    return compiled(folder / "caller", "caller.c", own_blas(folder), "-pthread", "-ldl", "-lm")
+
+
+def test_small_calls_and_bad_arguments_stay_out_of_python(caller):
+    result = run(on_opencl(64), caller, "small", "bad_arguments", "no_python", status=RETURNED)
+    assert counts(result) == [(0, 7)]
+    assert result.stdout == "own BLAS calls: 7\n"
+
+
+def test_by_default_a_product_under_the_floor_stays_out_of_python(caller):
+    assert counts(run([], caller, "large", "no_python", status=RETURNED)) == [(0, 1)]
+
+
+def test_large_calls_are_offloaded_and_the_program_is_otherwise_left_alone(caller):
+    scenes = "undisturbed", "ones", "unread_operands"
+    command = "env", "PYTHONHOME=/nowhere", "LC_ALL=C.UTF-8", caller
+    result = run(on_opencl(64), *command, *scenes, status=RETURNED)
+    assert result.stdout == "own BLAS calls: 0\n"
+    flops = re.escape(f"{2 * (64 * 65 * 66 + 512**3 + 64**3):.3g}")
+    assert re.fullmatch(
+        rf"caldgemm: offloaded 4 of 4 dgemm calls \({flops} flops in (?!0\.000)[\d.]+ s; "
+        r"the others 0 flops in 0\.000 s\)\n",
+        result.stderr,
+    )
+
+
+def test_threads_each_get_their_own_product(caller):
+    result = run(on_blas(64), caller, "threads", status=RETURNED)
+    assert counts(result) == [(80, 160)]
+    assert result.stdout == "own BLAS calls: 80\n"
+
+
+def test_a_child_has_the_engine_only_if_forked_before_it_started(caller):
+    result = run(on_opencl(64), caller, "forked", "large", "forked", "large", status=RETURNED)
+    assert counts(result) == [(2, 2), (0, 2), (2, 2)]
+    [warning] = warnings(result)
+    assert "fork" in warning
+
+
+def test_fork_and_exit_while_another_thread_multiplies(caller):
+    scenes = "large_at_exit", "large", "busy_thread", "forked"
+    child, parent = counts(run(on_blas(64), caller, *scenes, status=RETURNED))
+    assert child == (0, 3)
+    assert parent[0] > 1
+
+
+def test_a_signal_handler_may_exit_in_the_middle_of_a_product(caller):
+    result = run(on_opencl(64), caller, "large", "exit_from_handler", status=9)
+    assert counts(result)[0][0] > 0
+
+
+def test_a_signal_still_kills(caller):
+    assert run(on_blas(64), caller, "interrupt", status=-signal.SIGINT).stderr == ""
+
+
+@pytest.mark.parametrize(
+    ("options", "variables", "cause"),
+    [
+        (["--devices", "gpu"], ["CALDGEMM_DRIVERS=none"], "no OpenCL device"),
+        ([], ["CALDGEMM_RUN_LIBPYTHON=/nowhere/libpython3.so"], "needs Python's shared library"),
+        ([], ["CALDGEMM_RUN_BOOTSTRAP=/nowhere/uninstalled.py"], "uninstalled.py"),
+    ],
+)
+def test_without_an_engine_the_programs_blas_does_the_work(caller, options, variables, cause):
+    command = "env", *variables, caller, "large", "large"
+    result = run(["--min-size", 64, *options], *command, status=RETURNED)
+    assert result.stdout == "own BLAS calls: 2\n"
+    assert counts(result) == [(0, 2)]
+    assert cause in warnings(result)[0]
+    assert len(result.stderr.splitlines()) == 2
+
+
+def test_a_fortran_program_that_traps_floating_point_errors(tmp_path):
+    require(libpython().exists(), "libpython")
+    flags = netlib_file("libblas.so.3"), "-ffpe-trap=invalid,zero,overflow"
+    result = run(
+        on_opencl(512), compiled(tmp_path / "f", "caller.f90", *flags, compiler="gfortran")
+    )
+    assert result.stdout.split() == ["512.", "512."]
+    assert counts(result) == [(1, 1)]
+    assert len(result.stderr.splitlines()) == 1  # STOP would list any flag that we had raised

@@ -1,0 +1,209 @@
+"""Python programs under `caldgemm run`, which share their interpreter with the engine."""
+
+import signal
+import sys
+
+import pytest
+from dropin_support import (
+    compiled,
+    counts,
+    on_blas,
+    on_opencl,
+    own_blas,
+    run,
+    run_script,
+    warnings,
+)
+from support import require_device
+
+
+@pytest.fixture(scope="module")
+def extensions(tmp_path_factory):
+    """Two libraries, each with its own BLAS. The second BLAS adds 100 to its results."""
+    folder = tmp_path_factory.mktemp("extensions")
+    flags = "-shared", "-fPIC", "-pthread"
+    return [
+        compiled(folder / f"extension{bias}.so", "extension.c", *flags, own_blas(folder, bias))
+        for bias in (0, 100)
+    ]
+
+
+def printing(function):
+    """A script that calls this function of each library, holding the GIL."""
+    return (
+        "import ctypes, sys\n"
+        "holding_the_gil = ctypes.PYFUNCTYPE(ctypes.c_double)\n"
+        f"print(*(holding_the_gil(({function!r}, ctypes.CDLL(one)))() for one in sys.argv[1:]))"
+    )
+
+
+@pytest.mark.parametrize("engine", [on_opencl, on_blas])
+def test_numpy_and_scipy(engine):
+    script = """
+        import signal, threading
+        import numpy as np
+        from scipy.linalg.blas import dgemm
+
+        ones = np.ones((512, 512))
+        assert (ones @ ones.copy() == 512).all()
+        assert (dgemm(1.0, ones, ones.copy()) == 512).all()
+
+        whole = np.random.default_rng(0).integers(-9, 10, (3, 80, 80))
+        (a, b, c), (i, j, k) = whole * 1.0, whole
+        assert (a[:70, :65] @ b[:66, :65].T == i[:70, :65] @ j[:66, :65].T).all()
+        assert (np.dot(a.T, b) == i.T @ j).all()
+        assert (np.einsum("ik,kj->ij", a, b, optimize=True) == i @ j).all()
+        assert (dgemm(2.0, a, b, -3.0, c, trans_a=1) == 2 * i.T @ j - 3 * k).all()
+        assert (a[:8] @ b == i[:8] @ j).all()
+        assert (a @ a.T == i @ i.T).all()
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        raise SystemExit(3)
+    """
+    result = run_script(engine(64), script, status=3)
+    assert counts(result) == [(6, 7)]
+    assert len(result.stderr.splitlines()) == 1
+
+
+def test_threads_with_and_without_the_gil_and_a_daemon_at_exit():
+    script = """
+        import threading
+        from concurrent.futures import ThreadPoolExecutor
+        import numpy as np
+        from scipy.linalg.blas import dgemm
+
+        def products(t):
+            a, b = np.full((200, 64), float(t)), np.eye(64)
+            return all(((a @ b if t % 2 else dgemm(1.0, a, b)) == t).all() for _ in range(10))
+
+        assert all(ThreadPoolExecutor(8).map(products, range(8)))
+        threading.Thread(target=lambda: all(iter(lambda: products(1), None)), daemon=True).start()
+        assert products(2)
+    """
+    result = run_script(on_blas(64), script)
+    assert counts(result)[0][0] >= 90
+    assert len(result.stderr.splitlines()) == 1
+
+
+def test_fork_and_ctrl_c():
+    script = """
+        import multiprocessing, os, signal, threading
+        import numpy as np
+
+        def corner(_):
+            return float((np.ones((64, 64)) @ np.ones((64, 64)))[-1, -1])
+
+        corner(0)
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            print(*pool.map(corner, range(2)))
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+            while corner(0) == 64:
+                pass
+        except KeyboardInterrupt:
+            print(corner(0))
+    """
+    result = run_script(on_opencl(64), script)
+    assert result.stdout.split() == ["64.0"] * 3
+    [(offloaded, calls)], [warning] = counts(result), warnings(result)
+    assert offloaded == calls > 2
+    assert "fork" in warning
+
+
+@pytest.mark.parametrize("has_device", [True, False])
+def test_by_default_the_model_decides(has_device):
+    options = ["--no-blas", "--devices", require_device("cpu:0")] if has_device else []
+    script = """
+        import numpy as np
+        for size in (700, 800, 800):
+            assert (np.ones((size, size)) @ np.ones((size, size)) == size).all()
+    """
+    result = run_script(options, script, env={} if has_device else {"CALDGEMM_DRIVERS": "none"})
+    assert counts(result) == [(2 if has_device else 0, 3)]
+    assert ["no GPU" in warning for warning in warnings(result)] == ([] if has_device else [True])
+
+
+def test_a_programs_own_engine_keeps_its_cpu_tiles():
+    script = """
+        import numpy as np, caldgemm
+        a, b = np.ones((2, 64, 64))
+        engine = caldgemm.Engine(caldgemm.Config(devices="none", tile=32))
+        assert (engine.dgemm(1.0, a, b) == 64).all() and (a @ b == 64).all()
+    """
+    [(offloaded, calls)] = counts(run_script(on_blas(1), script))
+    assert offloaded == 1 < calls
+
+
+FAILING_ENGINE = """
+    import numpy as np, caldgemm
+    from scipy.linalg.blas import dgemm
+
+    def fail_once(engine, alpha, a, b, beta, c, overwrite_c):
+        caldgemm.Engine.dgemm = working
+        working(engine, alpha, a[:40], b, beta, c[:40], overwrite_c=True)
+        raise caldgemm.PartialResultError("the device fell over", {}=[np.s_[40:64, 0:64]])
+
+    working, caldgemm.Engine.dgemm = caldgemm.Engine.dgemm, fail_once
+    ones = np.ones((64, 64))
+    for _ in range(2):
+        print(*np.unique(dgemm(1.0, ones, ones, {}, ones)), flush=True)
+"""
+
+
+@pytest.mark.parametrize(
+    ("state", "beta", "offloaded"), [("untouched", 3.0, 1), ("damaged", 0.0, 0)]
+)
+def test_a_product_that_fails_halfway_applies_beta_once(state, beta, offloaded):
+    result = run_script(on_blas(64), FAILING_ENGINE.format(state, beta))
+    assert result.stdout == f"{64 + beta}\n" * 2
+    assert counts(result) == [(offloaded, 2)]
+    assert warnings(result) == ["using the program's own BLAS: the device fell over"]
+
+
+def test_a_product_that_cannot_be_recovered_ends_the_program(tmp_path):
+    script = FAILING_ENGINE.format("damaged", 3.0)
+    no_core_file = "sh", "-c", 'ulimit -c 0; exec "$@"', "sh"
+    result = run_script(on_blas(64), script, status=-signal.SIGABRT, launcher=no_core_file)
+    assert result.stdout == ""
+    assert "lost part of C" in result.stderr
+
+
+def test_each_privately_loaded_library_keeps_its_own_blas(extensions):
+    result = run([], sys.executable, "-c", printing("two_times_three"), *extensions)
+    assert result.stdout == "6.0 106.0\n"
+    assert counts(result) == [(0, 2)]
+
+
+def test_an_extension_that_holds_the_gil_while_its_threads_multiply(extensions):
+    script = printing("two_times_three_on_a_thread")
+    result = run(on_blas(1), sys.executable, "-c", script, *extensions)
+    assert result.stdout == "6.0 106.0\n"
+    [warning] = warnings(result)
+    assert "GIL" in warning
+
+
+@pytest.mark.parametrize("same_version", [True, False])
+def test_a_python_with_none_of_our_packages(extensions, same_version):
+    script = printing("two_times_three")
+    script += "\nimport threading; assert threading.current_thread() is threading.main_thread()"
+    if not same_version:
+        script = "import sysconfig; sysconfig.get_config_vars()['SOABI'] = 'other'\n" + script
+    result = run(on_blas(1), sys.executable, "-I", "-S", "-c", script, extensions[1])
+    if same_version:
+        assert (result.stdout, warnings(result)) == ("6.0\n", [])
+    else:
+        assert result.stdout == "106.0\n"
+        assert "needs numpy, scipy, pyopencl" in warnings(result)[0]
+
+
+def test_ranks_divide_the_nodes_devices():
+    require_device("cpu:1")
+    script = """
+        import gc, numpy as np, caldgemm
+        assert (np.ones((64, 64)) @ np.ones((64, 64)) == 64).all()
+        print(*(one.config.devices for one in gc.get_objects() if type(one) is caldgemm.Engine))
+    """
+    rank = {"OMPI_COMM_WORLD_LOCAL_RANK": "1", "OMPI_COMM_WORLD_LOCAL_SIZE": "2"}
+    result = run_script(["--min-size", 64, "--devices", "cpu:0,1"], script, env=rank)
+    assert result.stdout.endswith("cpu:1\n") and ";" not in result.stdout
+    assert counts(result) == [(1, 1)]
