@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +19,11 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 TUNABLE_SETTINGS = ("tile", "k_tile", "gpu_c", "output", "simple_queuing", "copy_threads")
+_TILING = ("tile", "k_tile")
+
+
+class ProfileWarning(CaldgemmWarning):
+    """A stored profile cannot be used."""
 
 
 @dataclass(frozen=True)
@@ -32,27 +39,58 @@ class Profile:
         if not all(old / 2 <= new <= old * 2 for old, new in zip(self.sizes, sizes, strict=True)):
             return config
         unset = {name: v for name, v in self.settings.items() if getattr(config, name) is None}
+        if config.tile or config.k_tile or config.device_memory:
+            # The pair was tuned together, and with the whole device to fit into.
+            unset = {name: value for name, value in unset.items() if name not in _TILING}
         return replace(config, **unset)
+
+
+_on_trial: ContextVar[Profile | None] = ContextVar("profile on trial", default=None)
+
+
+@contextmanager
+def trying(profile: Profile | None) -> Iterator[None]:
+    """Devices that this thread opens in the block take `profile`, if any, for the stored one."""
+    token = _on_trial.set(profile)
+    try:
+        yield
+    finally:
+        _on_trial.reset(token)
 
 
 def profile_record(device: Device) -> Record:
     return Record("profiles", FORMAT_VERSION, device.key)
 
 
+def stored_profile(device: Device) -> Profile | None:
+    """Raises UnreadableRecordError if the file is damaged or newer."""
+    return profile_record(device).read(parse_profile)
+
+
 def load_profile(device: Device) -> Profile:
     try:
-        return profile_record(device).read(parse_profile) or Profile()
+        return _on_trial.get() or stored_profile(device) or Profile()
     except UnreadableRecordError as error:
-        warnings.warn(f"{error}; running untuned", CaldgemmWarning, stacklevel=2)
+        warnings.warn(f"{error}; running untuned", ProfileWarning, stacklevel=2)
         return Profile()
 
 
-def save_profile(device: Device, profile: Profile) -> None:
-    """Raises UnreadableRecordError rather than replace a damaged or newer file."""
-    record = profile_record(device)
-    record.read(parse_profile)
-    kernel = profile.kernel and {"family": profile.kernel.family, **asdict(profile.kernel)}
-    record.write({"kernel": kernel, "settings": dict(profile.settings), "sizes": profile.sizes})
+def save_profile(
+    device: Device, profile: Profile, measured: Mapping[str, float] | None = None
+) -> None:
+    """Raises rather than replace a damaged or newer file. `measured` is only for its readers."""
+    stored_profile(device)
+    content = {
+        "kernel": describe_kernel(profile.kernel),
+        "settings": dict(profile.settings),
+        "sizes": profile.sizes,
+        "measured": dict(measured or {}),
+    }
+    profile_record(device).write(content)
+
+
+def describe_kernel(kernel: Variant | None) -> dict[str, Any] | None:
+    return None if kernel is None else {"family": kernel.family, **asdict(kernel)}
 
 
 def parse_profile(stored: dict[str, Any]) -> Profile:
@@ -73,5 +111,7 @@ def parse_profile(stored: dict[str, Any]) -> Profile:
     Config(**settings)  # checks the values
     if stored["sizes"] is None:
         return Profile(kernel, settings)
-    m, n, k = map(int, stored["sizes"])
+    m, n, k = stored["sizes"]
+    if not all(type(size) is int and size > 0 for size in (m, n, k)):
+        raise ValueError(f"the sizes cannot be {stored['sizes']}")
     return Profile(kernel, settings, (m, n, k))

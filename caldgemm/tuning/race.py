@@ -1,0 +1,89 @@
+"""Measuring points against each other: a call each in turn, so that drift hits all alike."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from caldgemm.tuning.axes import Point
+from caldgemm.tuning.child import Child, TrialError
+from caldgemm.tuning.results import PointResult
+from caldgemm.tuning.rig import Rig, Visit
+
+# Without a limit from the user, a point has hung after this much, plus a time for its arithmetic:
+_PATIENCE_SECONDS = 60.0
+_SLOWEST_FLOPS = 1e9  # at this rate until some point has finished,
+_SLOWDOWN = 200  # and then at this many times less than the slowest so far
+_PREPARE_SECONDS = 600.0
+
+
+def unmeasured(point: Point) -> PointResult:
+    work = point.workload
+    return PointResult(values=point.values, flops=2 * int(work.m) * int(work.n) * int(work.k))
+
+
+def race(
+    child: Child[Rig],
+    points: Sequence[Point],
+    results: list[PointResult],
+    repeats: int,
+    *,
+    with_energy: bool = False,
+    point_seconds: float | None = None,
+    deadline: float = math.inf,
+) -> Iterator[PointResult]:
+    """Brings `results` up to `repeats` steady calls each, and yields every one that changes.
+
+    It stops at `deadline`, by `time.monotonic`, and leaves the rest unfinished.
+    """
+    for turn in range(repeats):
+        # To and fro: steady drift cancels, and the engines that ran last are still open.
+        for index in range(len(points))[:: -1 if turn % 2 else 1]:
+            point, before = points[index], results[index]
+            if before.status != "unfinished" or len(before.steady_seconds) > turn:
+                continue
+            is_last = turn == repeats - 1
+            try:
+                if point.conflict:
+                    raise TrialError("failed", point.conflict)
+                limit = min(_PREPARE_SECONDS, deadline - time.monotonic())
+                child.call(Rig.prepare, point.workload, point.config, seconds=limit)
+                limit = min(
+                    point_seconds or _patience(before, results), deadline - time.monotonic()
+                )
+                visit = child.call(Rig.visit, point, with_energy, is_last, seconds=limit)
+                results[index] = _with_visit(before, visit, is_last)
+            except TrialError as error:
+                if time.monotonic() >= deadline:
+                    return
+                results[index] = replace(unmeasured(point), status=error.status, cause=str(error))
+            yield results[index]
+
+
+def _patience(point: PointResult, results: Sequence[PointResult]) -> float:
+    rates = [1e9 * result.gflops / _SLOWDOWN for result in results if result.gflops]
+    return _PATIENCE_SECONDS + point.flops / min(rates, default=_SLOWEST_FLOPS)
+
+
+def _with_visit(result: PointResult, visit: Visit, is_last: bool) -> PointResult:
+    if result.first_seconds is None and visit.opening is not None:
+        start_seconds, first = visit.opening
+        result = replace(
+            result,
+            start_seconds=start_seconds,
+            first_seconds=first.seconds,
+            first_allocations=first.allocations,
+        )
+    call = visit.steady_call
+    return replace(
+        result,
+        status="ok" if is_last else "unfinished",
+        steady_seconds=(*result.steady_seconds, call.seconds),
+        steady_joules=(*result.steady_joules, *filter(None, [visit.joules])),
+        bytes_to_device=call.bytes_to_device,
+        bytes_from_device=call.bytes_from_device,
+        peak_device_bytes=max(call.peak_device_bytes, result.peak_device_bytes or 0),
+        peak_host_bytes=max(call.peak_host_bytes, result.peak_host_bytes or 0),
+    )

@@ -1,0 +1,110 @@
+"""What a sweep measured, and how its points rank."""
+
+from __future__ import annotations
+
+import os
+import statistics
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+Failure = Literal["failed", "wrong", "hung", "crashed"]
+Status = Literal["ok", "unfinished", Failure]
+Ranking = Literal["speed", "energy"]
+
+# Repeats can agree by chance, so no difference below this counts.
+LEAST_NOISE = 0.01
+
+
+@dataclass(frozen=True, kw_only=True)
+class PointResult:
+    """One point of a sweep. What was not measured, or not verified, is None."""
+
+    values: Mapping[str, Any]  # of the swept fields
+    flops: int
+    status: Status = "unfinished"
+    cause: str = ""  # of a failure
+    steady_seconds: tuple[float, ...] = ()  # of each repeat
+    steady_joules: tuple[float, ...] = ()  # likewise, in a sweep that ranks by energy
+    start_seconds: float | None = None  # making the engine, which is when it preallocates
+    first_seconds: float | None = None  # that engine's first call
+    first_allocations: int | None = None
+    bytes_to_device: int | None = None
+    bytes_from_device: int | None = None
+    peak_device_bytes: int | None = None
+    peak_host_bytes: int | None = None
+
+    @property
+    def seconds(self) -> float | None:
+        """The median of the steady calls."""
+        return statistics.median(self.steady_seconds) if self.steady_seconds else None
+
+    @property
+    def spread(self) -> float | None:
+        """Their interquartile range, over that median."""
+        return _spread(self.steady_seconds)
+
+    @property
+    def gflops(self) -> float | None:
+        return self.seconds and self.flops / self.seconds / 1e9
+
+    @property
+    def joules(self) -> float | None:
+        return statistics.median(self.steady_joules) if self.steady_joules else None
+
+    @property
+    def gflops_per_watt(self) -> float | None:
+        return self.joules and self.flops / self.joules / 1e9
+
+
+def score(point: PointResult, rank_by: Ranking = "speed") -> float:
+    return (point.gflops_per_watt if rank_by == "energy" else point.gflops) or 0.0
+
+
+def noise(point: PointResult, rank_by: Ranking = "speed") -> float:
+    return _spread(point.steady_joules if rank_by == "energy" else point.steady_seconds) or 0.0
+
+
+def beats(one: PointResult, other: PointResult, rank_by: Ranking = "speed") -> bool:
+    """Whether `one` is better by more than the two spreads together."""
+    margin = max(LEAST_NOISE, noise(one, rank_by) + noise(other, rank_by))
+    return score(one, rank_by) > score(other, rank_by) * (1 + margin)
+
+
+@dataclass(frozen=True)
+class SweepResult:
+    points: tuple[PointResult, ...]  # in the order of the grid
+    rank_by: Ranking = "speed"
+
+    @cached_property
+    def ranked(self) -> tuple[PointResult, ...]:
+        """The verified points, best first."""
+        verified = (point for point in self.points if point.status == "ok")
+        return tuple(sorted(verified, key=lambda point: -score(point, self.rank_by)))
+
+    @property
+    def best(self) -> PointResult | None:
+        return self.ranked[0] if self.ranked else None
+
+    def verdict(self, point: PointResult) -> Literal["best", "tie", ""]:
+        """A tie is within noise of the best."""
+        if self.best is None or point.status != "ok":
+            return ""
+        if point is self.best:
+            return "best"
+        return "" if beats(self.best, point, self.rank_by) else "tie"
+
+    def plot(self, path: str | os.PathLike[str]) -> None:
+        """A curve for one field, and a heat map for more."""
+        from caldgemm.tuning.sweep_plots import draw_sweep
+
+        draw_sweep(self, Path(path))
+
+
+def _spread(samples: tuple[float, ...]) -> float | None:
+    if len(samples) < 2:
+        return None
+    low, median, high = statistics.quantiles(samples, n=4, method="inclusive")
+    return (high - low) / median

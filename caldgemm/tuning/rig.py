@@ -1,0 +1,215 @@
+"""The child's side of a measurement: matrices, engines, and verified calls."""
+
+from __future__ import annotations
+
+import time
+import warnings
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from caldgemm.api import empty_for
+from caldgemm.config import Config
+from caldgemm.engine import Engine
+from caldgemm.errors import CaldgemmWarning
+from caldgemm.hardware import chosen_devices
+from caldgemm.report import Report
+from caldgemm.tuning.axes import Point
+from caldgemm.tuning.child import TrialError
+from caldgemm.tuning.energy import EnergyMeter
+from caldgemm.tuning.profiles import ProfileWarning, trying
+from caldgemm.verification import QuickCheck, Verdict, fill_random
+from caldgemm.views import Matrix, ceil_div
+from caldgemm.workload import Workload
+
+if TYPE_CHECKING:
+    from caldgemm.opencl.variants import Variant
+
+# Engines wait for their next turn with their buffers, up to these limits.
+MOST_ENGINES = 16
+MEMORY_SHARE = 0.6
+SHARED_MEMORY_BYTES = 1 << 30  # where a device's memory is the host's
+# Energy counters are coarse, and a GPU takes a while to settle at its power limit.
+ENERGY_SECONDS = 1.0
+_KERNEL_SAMPLE_SECONDS = 0.03
+_KERNEL_SAMPLES = 3
+_ROW = 1024
+
+
+class Opening(NamedTuple):
+    """How a new engine began."""
+
+    start_seconds: float
+    first_call: Report
+
+
+class Visit(NamedTuple):
+    steady_call: Report
+    joules: float | None
+    opening: Opening | None  # None if the point's engine was open already
+
+
+@dataclass
+class _Resident:
+    engine: Engine
+    device_bytes: int
+
+
+class Matrices:
+    """Random memory that every size of product is cut from, since filling and pinning are slow."""
+
+    def __init__(self) -> None:
+        self._memory: dict[tuple[str, object], Matrix] = {}
+        self._scalars: dict[object, tuple[float, float]] = {}
+        self._random = np.random.default_rng()
+
+    def of(self, workload: Workload, config: Config) -> tuple[Matrix, Matrix, Matrix]:
+        """op(A), op(B) and C."""
+        m, n, k = workload.m, workload.n, workload.k
+        a = self._cut("a", (m, k), workload.trans_a, workload, config)
+        b = self._cut("b", (k, n), workload.trans_b, workload, config)
+        return a, b, self._cut("c", (m, n), False, workload, config)
+
+    def renewed(self, workload: Workload, config: Config) -> tuple[Matrix, Matrix, Matrix]:
+        """With a product that is new in every element, so that no stale result can pass for it."""
+        a, b, c = self.of(workload, config)
+        a[:, self._random.integers(workload.k)] = self._random.uniform(-1, 1, workload.m)
+        kind, scalars = _kind_of_memory(workload, config), (workload.alpha, workload.beta)
+        if abs(workload.beta) > 1 or self._scalars.setdefault(kind, scalars) != scalars:
+            fill_random(self._memory["c", kind], seed=0)  # a C that grew would hide any error
+            self._scalars[kind] = scalars
+        return a, b, c
+
+    def _cut(
+        self, name: str, shape: tuple[int, int], transposed: bool, work: Workload, config: Config
+    ) -> Matrix:
+        key, count = (name, _kind_of_memory(work, config)), shape[0] * shape[1]
+        if key not in self._memory or self._memory[key].size < count:
+            self._memory.pop(key, None)
+            rows = ceil_div(count, _ROW), _ROW
+            memory = empty_for(config, rows) if work.pinned else np.empty(rows)
+            self._memory[key] = fill_random(memory, seed=ord(name))
+        return (
+            self._memory[key].reshape(-1)[:count].reshape(shape, order="F" if transposed else "C")
+        )
+
+
+class Rig:
+    def __init__(self) -> None:
+        # A call that fell back on other workers is right, but it is not what the point asked for.
+        warnings.simplefilter("error", CaldgemmWarning)
+        warnings.simplefilter("ignore", ProfileWarning)  # the parent reports those
+        self._matrices = Matrices()
+        self._residents: dict[int, _Resident] = {}  # by serial, the longest idle first
+
+    def prepare(self, workload: Workload, config: Config) -> None:
+        """What is slow and is no point's fault, so that it does not count against their limit."""
+        chosen_devices(config)
+        self._matrices.of(workload, config)
+
+    def visit(self, point: Point, with_energy: bool, is_last: bool) -> Visit:
+        """One steady call, after a first one if the point has no engine."""
+        opening = None
+        if (resident := self._residents.pop(point.serial, None)) is None:
+            resident, opening = self._open(point)
+        self._residents[point.serial] = resident
+        report = self._verified_call(resident.engine, point)
+        joules = self._joules_per_call(resident.engine, point, report) if with_energy else None
+        if is_last:
+            self._residents.pop(point.serial).engine.close()
+        return Visit(report, joules, opening)
+
+    def time_kernel(self, devices: str, variant: Variant, size: int) -> float:
+        """FLOP/s on data that is already on the device, packing included."""
+        from caldgemm.opencl.devices import context_for
+        from caldgemm.opencl.link import Link
+        from caldgemm.opencl.resident import ResidentProduct
+        from caldgemm.plugins.contract import Target
+
+        config = Config(devices=devices)
+        (device,) = chosen_devices(config)
+        target = Target(context=context_for(device, [device], True), device=device.handle)
+        a, b, _ = self._matrices.renewed(Workload(m=size, n=size, k=size, beta=0.0), config)
+        product = ResidentProduct(Link(target, variant.build(target)), a, b)
+        product.run()
+        _require(QuickCheck(1.0, a, b).check(product.result()))
+        repeats = max(1, round(_KERNEL_SAMPLE_SECONDS / product.run()))
+        return 2 * size**3 / min(product.run(repeats) for _ in range(_KERNEL_SAMPLES))
+
+    def _open(self, point: Point) -> tuple[_Resident, Opening]:
+        work, config = point.workload, point.config
+        shape = work.m, work.n, work.k, work.beta, work.trans_a, work.trans_b, work.pinned
+        with trying(point.profile):
+            # Compiling and calibrating happen once in a process. They would be charged to
+            # whichever point came first, so an engine that is thrown away does them.
+            with Engine(replace(config, preallocate=None)) as scout:
+                needed_bytes = scout.plan(*shape).peak_device_bytes
+                self._make_room(config, needed_bytes)
+                scout.reserve(*shape)
+            start = time.perf_counter()
+            engine = Engine(config)
+            start_seconds = time.perf_counter() - start
+            try:
+                first_call = self._verified_call(engine, point)
+            except BaseException:
+                engine.close()
+                raise
+        held_bytes = _held_bytes(engine) if needed_bytes else 0
+        self._make_room(config, held_bytes)  # preallocation may have taken more than the plan
+        return _Resident(engine, held_bytes), Opening(start_seconds, first_call)
+
+    def _make_room(self, config: Config, needed_bytes: int) -> None:
+        limits = (
+            SHARED_MEMORY_BYTES if device.shares_host_memory else MEMORY_SHARE * device.memory_bytes
+            for device in chosen_devices(config)
+        )
+        room, residents = min(limits, default=float("inf")) - needed_bytes, self._residents
+        while residents and (
+            len(residents) >= MOST_ENGINES or sum(r.device_bytes for r in residents.values()) > room
+        ):
+            residents.pop(next(iter(residents))).engine.close()
+
+    def _verified_call(self, engine: Engine, point: Point) -> Report:
+        work, config = point.workload, point.config
+        a, b, c = self._matrices.renewed(work, config)
+        check = QuickCheck(work.alpha, a, b, work.beta, c)
+        engine.dgemm(work.alpha, a, b, work.beta, c, overwrite_c=True)
+        _require(check.check(c))
+        report = engine.last_report
+        assert report is not None
+        on_devices = sum(worker.tiles for worker in report.workers if worker.kind == "opencl")
+        if config.plugin is not None and config.gpu_ratio != 0 and not on_devices:
+            raise TrialError("failed", "the plugin computed no tile, so it is unverified")
+        return report
+
+    def _joules_per_call(self, engine: Engine, point: Point, report: Report) -> float:
+        work = point.workload
+        a, b, c = self._matrices.of(work, point.config)
+        meter = EnergyMeter([worker.name for worker in report.workers])
+        meter.start()
+        calls, end = 0, time.perf_counter() + ENERGY_SECONDS
+        while not calls or time.perf_counter() < end:
+            engine.dgemm(work.alpha, a, b, work.beta, c, overwrite_c=True)
+            calls += 1
+        if (joules := meter.stop()) is None:
+            raise TrialError("failed", "the energy of its workers cannot be read")
+        return joules / calls
+
+
+def _kind_of_memory(workload: Workload, config: Config) -> object:
+    interleaved = config.placement is not None and config.placement.interleave
+    return (tuple(chosen_devices(config)[:1]), interleaved) if workload.pinned else None
+
+
+def _held_bytes(engine: Engine) -> int:
+    return max(station.held_bytes for station in engine._crew.scheduler.fleet.stations())
+
+
+def _require(verdict: Verdict) -> None:
+    if not verdict.passed:
+        raise TrialError(
+            "wrong",
+            f"{verdict.wrong} of {verdict.checked} rows of C are wrong, the worst by "
+            f"{verdict.worst:.3g} times the rounding bound",
+        )

@@ -1,0 +1,102 @@
+"""A sweep: every point of a grid, verified, timed in turns, and saved as it goes."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any, get_args
+
+from caldgemm.config import Config
+from caldgemm.errors import CaldgemmError, ConfigError, DeviceError
+from caldgemm.hardware import chosen_devices
+from caldgemm.tuning.axes import Point, grid
+from caldgemm.tuning.child import Child
+from caldgemm.tuning.energy import EnergyMeter
+from caldgemm.tuning.profiles import load_profile
+from caldgemm.tuning.race import race, unmeasured
+from caldgemm.tuning.results import PointResult, Ranking, SweepResult
+from caldgemm.tuning.rig import Rig
+from caldgemm.tuning.sweep_file import SweepFile, fingerprint
+from caldgemm.workload import Workload
+
+DEFAULT_REPEATS = 5
+
+
+def sweep(
+    axes: Mapping[str, Iterable[Any]],
+    workload: Workload | None = None,
+    config: Config | None = None,
+    *,
+    repeats: int = DEFAULT_REPEATS,
+    csv: str | os.PathLike[str] | None = None,
+    rank_by: Ranking = "speed",
+    point_seconds: float | None = None,
+    progress: Callable[[SweepResult, PointResult | None], object] | None = None,
+) -> SweepResult:
+    """Measure each combination of values for fields of Config and Workload.
+
+    With `csv`, results are saved as they come, and the same call resumes from them. A point has
+    hung when one of its turns takes over `point_seconds`. `progress` gets the results so far: at
+    the start with None, and then with the point that has just had a turn.
+    """
+    if not isinstance(repeats, Integral) or repeats < 1:
+        raise ConfigError(f"repeats must be a positive integer, not {repeats!r}")
+    if rank_by not in get_args(Ranking):
+        raise ConfigError(f"rank_by must be 'speed' or 'energy', not {rank_by!r}")
+    if point_seconds is not None:
+        check_seconds("point_seconds", point_seconds)
+    points = grid(workload or Workload(), config or Config(), axes)
+    hardware = _hardware(points, is_swept="devices" in axes, with_energy=rank_by == "energy")
+
+    file, results = None, [unmeasured(point) for point in points]
+    if csv is not None:
+        keys = [
+            fingerprint(point, devices, int(repeats), rank_by)
+            for point, devices in zip(points, hardware, strict=True)
+        ]
+        file = SweepFile(Path(csv), points, keys, rank_by)
+        results = file.resume()
+
+    def record(latest: PointResult | None) -> None:
+        if file is not None:
+            file.save(results)
+        if progress is not None:
+            progress(SweepResult(tuple(results), rank_by), latest)
+
+    record(None)
+    with closing(Child(Rig)) as child:
+        with_energy = rank_by == "energy"
+        for latest in race(
+            child, points, results, repeats, with_energy=with_energy, point_seconds=point_seconds
+        ):
+            record(latest)
+    return SweepResult(tuple(results), rank_by)
+
+
+def check_seconds(name: str, seconds: object) -> None:
+    if not isinstance(seconds, Real) or not 0 < float(seconds) < math.inf:
+        raise ConfigError(f"{name} must be a positive number, not {seconds!r}")
+
+
+def _hardware(points: Sequence[Point], is_swept: bool, with_energy: bool) -> list[object]:
+    """For each point, its devices and their profiles. Raises if no point could be measured."""
+    selections = []
+    for point in points:
+        try:
+            selections.append(tuple(chosen_devices(point.config)))
+        except DeviceError:
+            if not is_swept:
+                raise
+            selections.append(())  # the point will fail, and say why
+    distinct = set(selections)
+    if with_energy and not any(EnergyMeter([d.name for d in some]).sources for some in distinct):
+        raise CaldgemmError(
+            "cannot rank by energy, since no counter can be read: NVIDIA GPUs need "
+            "pip install 'caldgemm[energy]', and CPUs need read access to /sys/class/powercap"
+        )
+    profiles = {device.key: load_profile(device) for device in set().union(*distinct)}
+    return [[(device.key, profiles[device.key]) for device in some] for some in selections]

@@ -1,0 +1,287 @@
+"""Tuning a device: kernel parameters, then engine settings, then a fresh race with the defaults."""
+
+from __future__ import annotations
+
+import math
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from caldgemm.config import Config
+from caldgemm.errors import CaldgemmError, DeviceError
+from caldgemm.execution.blas_library import BLAS_THREADS
+from caldgemm.hardware import chosen_devices
+from caldgemm.strategy import Strategy
+from caldgemm.tuning import calibration
+from caldgemm.tuning.axes import Point, check_workload, label
+from caldgemm.tuning.child import Child, TrialError
+from caldgemm.tuning.kernel_search import climb
+from caldgemm.tuning.profiles import (
+    Profile,
+    describe_kernel,
+    profile_record,
+    save_profile,
+    stored_profile,
+)
+from caldgemm.tuning.race import race, unmeasured
+from caldgemm.tuning.results import PointResult, beats, score
+from caldgemm.tuning.rig import Rig
+from caldgemm.tuning.sweeps import check_seconds
+from caldgemm.views import DOUBLE_BYTES
+from caldgemm.workload import Workload
+
+if TYPE_CHECKING:
+    from caldgemm.opencl.devices import Device
+    from caldgemm.opencl.variants import Variant
+
+DEFAULT_SECONDS = 120.0
+# When each stage ends, as a share of the time.
+_CLIMB_ENDS, _KERNELS_END, _SETTINGS_END = 0.4, 0.5, 0.75
+_TRIAL_SHARE = 0.15  # one kernel's, after which it has hung
+_FINALISTS = 3
+_REPEATS = 5  # the fewest that a comparison rests on
+_FINAL_REPEATS = 21  # if there is time
+_KERNEL_SECONDS = 0.02  # of one product on the device
+_CALLS_IN_BUDGET = 800  # which sets the size of the product for the engine's settings
+_SIZES = (256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192)
+_EDGES = (128, 256, 512, 1024, 2048, 4096, 8192)
+_RESERVED_SECONDS = 1.0  # for ending the child
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuneResult:
+    """One device's outcome. The rates are from the last race; None if time ran out before it."""
+
+    device: str
+    kernel: Mapping[str, Any] | None  # the family and its parameters; None for the default
+    settings: Mapping[str, Any]  # Config fields
+    default_gflops: float | None
+    tuned_gflops: float | None  # None if nothing beat the defaults
+    path: Path | None  # of the profile, if one was written
+
+
+def tune(
+    devices: str | None = None,
+    *,
+    seconds: float = DEFAULT_SECONDS,
+    workload: Workload | None = None,
+    progress: Callable[[str], object] | None = None,
+) -> list[TuneResult]:
+    """Tune each kind of device that the filter names, in `seconds` in all, and store profiles.
+
+    Engine settings are tuned on `workload`: by default, a square product that suits the device.
+    """
+    check_seconds("seconds", seconds)
+    deadline = time.monotonic() + seconds
+    if workload is not None:
+        check_workload(workload)
+    chosen = chosen_devices(Config(devices=devices, use_blas=False))
+    kinds = list({device.key: device for device in reversed(chosen)}.values())[::-1]
+    if not kinds:
+        raise DeviceError("there is no OpenCL device to tune")
+    for device in kinds:
+        _check_can_store(device)
+    threads = Strategy(Config()).threads
+    calibration.forget(calibration.host_record(threads, min(threads, BLAS_THREADS.current())))
+    results = []
+    for done, device in enumerate(kinds):
+        share = (deadline - time.monotonic()) / (len(kinds) - done)
+        with closing(Child(Rig)) as child:
+            tuner = _Tuner(
+                child, device, share - _RESERVED_SECONDS, progress or (lambda line: None)
+            )
+            results.append(tuner.run(workload))
+    return results
+
+
+def worth_keeping(default: Sequence[PointResult], tuned: Sequence[PointResult]) -> bool:
+    """Faster beyond noise on the first product, and no slower beyond noise on the others."""
+    if any(result.status != "ok" for result in (*default, *tuned)):
+        return False
+    return beats(tuned[0], default[0]) and not any(map(beats, default, tuned))
+
+
+def _check_can_store(device: Device) -> None:
+    """Before the search, rather than after it."""
+    stored_profile(device)
+    folder = profile_record(device).path.parent
+    folder.mkdir(parents=True, exist_ok=True)
+    if not os.access(folder, os.W_OK):
+        raise CaldgemmError(f"cannot store a profile in {folder}; set CALDGEMM_CACHE_DIR")
+
+
+class _Tuner:
+    def __init__(
+        self, child: Child[Rig], device: Device, seconds: float, say: Callable[[str], object]
+    ) -> None:
+        from caldgemm.opencl.builtin import default_variants
+        from caldgemm.opencl.selection import filter_for
+
+        self._child, self._device, self._say = child, device, say
+        self._start, self._seconds = time.monotonic(), seconds
+        self._config = Config(devices=filter_for(device), use_blas=False)
+        self._defaults = default_variants(device.handle)
+        self._stored = stored_profile(device)
+
+    def run(self, workload: Workload | None) -> TuneResult:
+        self._say(f"Tuning {self._device.name}")
+        self._forget_rates(*self._defaults)
+        kernel, flops_per_second = self._search_kernel()
+        if workload is None:
+            edge = self._size_for(flops_per_second * self._seconds / _CALLS_IN_BUDGET)
+            workload = Workload(m=edge, n=edge, k=edge, alpha=1.0, beta=0.0)
+        tuned = self._search_settings(Profile(kernel), workload)
+        return self._decide([Profile(kernel), tuned, self._stored or Profile()], workload)
+
+    def _time_at(self, share: float) -> float:
+        return self._start + share * self._seconds
+
+    def _size_for(self, flops: float) -> int:
+        """The largest square product of at most this much work, of which a dozen matrices fit."""
+        memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        memory_bytes = min(memory_bytes // 2, self._device.memory_bytes)
+        matrix_bytes = min(memory_bytes // 12, self._device.max_allocation_bytes // 2)
+        edge = min((flops / 2) ** (1 / 3), math.sqrt(matrix_bytes / DOUBLE_BYTES))
+        return max((size for size in _SIZES if size <= edge), default=_SIZES[0])
+
+    def _time_kernel(self, variant: Variant, size: int, share: float | None = None) -> float:
+        """FLOP/s; 0 if it fails."""
+        left = self._time_at(1.0) - time.monotonic()
+        limit = min(left, (share or _TRIAL_SHARE) * self._seconds)
+        name = label(describe_kernel(variant) or {})
+        try:
+            rate = self._child.call(
+                Rig.time_kernel, self._config.devices, variant, size, seconds=limit
+            )
+        except TrialError as error:
+            if error.status != "hung" or limit < left:
+                self._say(f"  {name}: {error.status}: {error}")
+            return 0.0
+        self._say(f"  {name}: {rate / 1e9:.1f} GFLOP/s at {size}")
+        return rate
+
+    def _search_kernel(self) -> tuple[Variant | None, float]:
+        """The fastest variant unless it is the default, and the default's FLOP/s."""
+        size = _SIZES[2]
+        for default in self._defaults:
+            if rate := self._time_kernel(default, size, share=1.0):
+                break
+            if time.monotonic() >= self._time_at(1.0):
+                return None, 0.0
+        else:
+            raise DeviceError(f"no built-in kernel works on {self._device.name}")
+        # A small product leaves a GPU half idle, so its rate understates the size that it needs.
+        while (larger := self._size_for(rate * _KERNEL_SECONDS)) > size:
+            size, rate = larger, self._time_kernel(default, larger) or rate
+
+        stored = [self._stored.kernel] if self._stored and self._stored.kernel else []
+        rates = climb(
+            [default, *stored, *self._defaults],
+            can_work=lambda variant: not variant.obstacle(self._device.handle),
+            measure=lambda variant: self._time_kernel(variant, size),
+            has_time=lambda: time.monotonic() < self._time_at(_CLIMB_ENDS),
+        )
+        # The fastest of many noisy trials was also the luckiest, so the leaders run again.
+        leaders = sorted(filter(rates.get, rates), key=lambda one: -rates[one])[:_FINALISTS]
+        samples: dict[Variant, list[float]] = {one: [] for one in (default, *leaders)}
+        for _ in range(_REPEATS):
+            for variant, so_far in samples.items():
+                if time.monotonic() < self._time_at(_KERNELS_END):
+                    so_far.append(self._time_kernel(variant, size))
+        working = [one for one, again in samples.items() if all(again)] or [default]
+        best = max(working, key=lambda one: statistics.median(samples[one] or [rates.get(one, 0)]))
+        return (None if best == default else best), rate
+
+    def _search_settings(self, best: Profile, workload: Workload) -> Profile:
+        """One setting at a time. A value must beat the planner's own choice beyond noise."""
+        sizes = int(workload.m), int(workload.n), int(workload.k)
+        for name, values in self._choices(workload):
+            if time.monotonic() >= self._time_at(_SETTINGS_END):
+                break
+            rivals = [
+                replace(best, settings={**best.settings, name: v}, sizes=sizes) for v in values
+            ]
+            profiles = [best, *rivals]
+            results = self._race(profiles, [workload], _REPEATS, _SETTINGS_END)
+            better = [i for i, row in enumerate(results) if worth_keeping(results[0], row)]
+            best = profiles[max(better, key=lambda i: score(results[i][0]), default=0)]
+        return best
+
+    def _choices(self, work: Workload) -> Iterator[tuple[str, Sequence[object]]]:
+        threads = Strategy(self._config).threads
+        yield "tile", [edge for edge in _EDGES if edge <= max(work.m, work.n)][-4:]
+        yield "k_tile", [edge for edge in _EDGES if edge <= work.k][-4:]
+        yield "gpu_c", (False, True)
+        yield "copy_threads", sorted({threads // 4, threads // 2} - {0})
+        yield "output", ("device", "host")
+        yield "simple_queuing", (False,)
+
+    def _race(
+        self, profiles: Sequence[Profile], workloads: Sequence[Workload], repeats: int, ends: float
+    ) -> list[list[PointResult]]:
+        """For each profile, its result on each workload."""
+        points = [
+            Point({}, work, self._config, profile) for work in workloads for profile in profiles
+        ]
+        results = [unmeasured(point) for point in points]
+        for _ in race(self._child, points, results, repeats, deadline=self._time_at(ends)):
+            pass
+        results = [
+            replace(one, status="ok") if len(one.steady_seconds) >= _REPEATS else one
+            for one in results
+        ]
+        table = [results[i :: len(profiles)] for i in range(len(profiles))]
+        for profile, (result, *_) in zip(profiles, table, strict=True):
+            if result.status != "unfinished":
+                outcome = result.cause or f"{result.gflops:.1f} GFLOP/s"
+                self._say(f"  {_name(profile)}: {outcome}")
+        return table
+
+    def _decide(self, candidates: Sequence[Profile], workload: Workload) -> TuneResult:
+        profiles = [Profile()]
+        for candidate in candidates:
+            if candidate not in profiles:
+                profiles.append(candidate)
+        # A profile also applies to calls that differ from the tuned one in beta and pinning.
+        opposite = replace(workload, beta=float(not workload.beta), pinned=not workload.pinned)
+        workloads = [workload, opposite] if len(profiles) > 1 else [workload]
+        self._say(f"Measuring again at m={workload.m} n={workload.n} k={workload.k}")
+        table = self._race(profiles, workloads, _FINAL_REPEATS, ends=1.0)
+        default = table[0][0]
+        if default.cause:
+            raise DeviceError(f"the defaults fail on {self._device.name}: {default.cause}")
+        better = [i for i, row in enumerate(table) if worth_keeping(table[0], row)]
+        winner = max(better, key=lambda i: score(table[i][0]), default=0)
+        profile, path = profiles[winner], None
+        default_gflops = default.gflops if default.status == "ok" else None
+        tuned_gflops = table[winner][0].gflops if winner else None
+        # An earlier profile gives way only to a winner, or if it has lost to the defaults.
+        stored = table[profiles.index(self._stored or Profile())][0]
+        has_lost = stored.status != "unfinished" and beats(default, stored)
+        if default_gflops and (winner or has_lost or self._stored is None):
+            measured = {"default_gflops": default_gflops, "gflops": tuned_gflops or default_gflops}
+            save_profile(self._device, profile, {name: round(v, 1) for name, v in measured.items()})
+            path = profile_record(self._device).path
+        # Variants that differ only inside a work-item share one record of rates.
+        self._forget_rates(*(one.kernel for one in profiles if one.kernel is not None))
+        return TuneResult(
+            device=self._device.name,
+            kernel=describe_kernel(profile.kernel),
+            settings=dict(profile.settings),
+            default_gflops=default_gflops,
+            tuned_gflops=tuned_gflops,
+            path=path,
+        )
+
+    def _forget_rates(self, *variants: Variant) -> None:
+        for variant in variants:
+            calibration.forget(calibration.device_record(self._device, variant.facts))
+
+
+def _name(profile: Profile) -> str:
+    return label({**(describe_kernel(profile.kernel) or {}), **profile.settings}) or "the defaults"
