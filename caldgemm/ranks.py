@@ -122,6 +122,9 @@ def _cores_of_job() -> int:
             spans = (folder / "cpuset.cpus.effective").read_text().split(",")
             ends = [list(map(int, span.split("-"))) for span in spans]
             return sum(end[-1] - end[0] + 1 for end in ends)
+    with suppress(AttributeError, OSError):  # a container's first process has all of its cores
+        if (cores := os.sched_getaffinity(1)).issuperset(host.allowed_cores()):
+            return len(cores)
     return os.cpu_count() or 1
 
 

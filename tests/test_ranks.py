@@ -20,6 +20,7 @@ def node(monkeypatch, tmp_path):
     monkeypatch.setattr(host, "CGROUP_ROOT", tmp_path)
     monkeypatch.setattr(ranks, "_CPU_ROOT", tmp_path)
     monkeypatch.setattr(os, "cpu_count", lambda: 16)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: {0}, raising=False)
 
     def bind(cores):
         monkeypatch.setattr(host, "allowed_cores", lambda: tuple(cores))
@@ -142,8 +143,12 @@ def test_ranks_bound_to_one_socket_divide_its_threads(node):
     assert share_of_node(replace(BLAS, blas_threads=7), 2, 4).blas_threads == 7
 
 
-def test_a_containers_cores_are_not_taken_for_a_binding(node, tmp_path):
-    (tmp_path / "cpuset.cpus.effective").write_text("2-4,9\n")
+@pytest.mark.parametrize("shows_its_control_group", [True, False])
+def test_a_containers_cores_are_not_a_binding(node, tmp_path, monkeypatch, shows_its_control_group):
+    if shows_its_control_group:
+        (tmp_path / "cpuset.cpus.effective").write_text("2-4,9\n")
+    else:
+        monkeypatch.setattr(os, "sched_getaffinity", lambda process: {2, 3, 4, 9})
     node([2, 3, 4, 9])
     assert [cores_of(share) for share in shares(BLAS, 2)] == [(2, 3), (4, 9)]
 
