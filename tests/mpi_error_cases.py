@@ -1,5 +1,6 @@
 """Run on every rank by test_mpi.py: whatever goes wrong on the last rank raises on all."""
 
+import signal
 import time
 from contextlib import contextmanager, nullcontext
 from unittest import mock
@@ -10,8 +11,7 @@ from mpi_product_cases import assert_holds, check_product, spread
 from support import operands
 
 from caldgemm import CaldgemmError, Config, ConfigError, DeviceError, Engine, Placement
-from caldgemm.engine import DgemmFuture
-from caldgemm.mpi import DistributedMatrix, Grid, gather, network, pdgemm, scatter
+from caldgemm.mpi import DistributedMatrix, Grid, gather, network, pdgemm, scatter, summa
 from caldgemm.mpi.grid import Member
 
 WORLD = MPI.COMM_WORLD
@@ -158,7 +158,7 @@ def case_failures_in_the_middle(grid):
 
 
 def case_no_product_outlives_an_interrupt(grid):
-    compute, running = Engine._compute, []
+    compute, gather_panels, running = Engine._compute, summa.gather_panels, []
 
     def compute_slowly(*arguments):
         running.append(None)
@@ -167,11 +167,18 @@ def case_no_product_outlives_an_interrupt(grid):
         running.pop()
         return report
 
+    def interrupt_the_second_gather(a, b, span, *buffers):
+        if IS_LAST and span.start:
+            signal.raise_signal(signal.SIGINT)
+        return gather_panels(a, b, span, *buffers)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     with (
         mock.patch.object(Engine, "_compute", compute_slowly),
-        failing(DgemmFuture, "result", KeyboardInterrupt()),
+        mock.patch.object(summa, "gather_panels", interrupt_the_second_gather),
         raises(KeyboardInterrupt, "KeyboardInterrupt"),
     ):
         check_product(grid, (6, 6, 12), depth=3)
     assert not running
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     check_product(grid, (6, 6, 12), depth=3)

@@ -13,6 +13,7 @@ from caldgemm import Config, Engine
 from caldgemm.mpi import DistributedMatrix, Grid, gather, network, pdgemm, scatter, summa
 from caldgemm.mpi.grid import member_of
 from caldgemm.mpi.verification import DistributedCheck
+from caldgemm.ranks import share_of_node
 from caldgemm.verification import fill_random
 
 WORLD = MPI.COMM_WORLD
@@ -209,7 +210,7 @@ def case_a_grid_on_some_of_the_ranks(grid):
     half = WORLD.Split(WORLD.rank % 2)
     with Grid(comm=half, config=Config(devices="none")) as part:
         check_product(part, (7 + WORLD.rank % 2, 6, 9), depth=4)
-        assert part.config == grid.config  # it leaves the other half their cores
+        assert part.config == share_of_node(Config(devices="none"), WORLD.rank, WORLD.size)
     half.Free()
 
 

@@ -1,5 +1,6 @@
 """Launching ranks, and running many cases in each launch, since a launch is slow."""
 
+import importlib.metadata
 import importlib.util
 import os
 import shutil
@@ -26,10 +27,12 @@ def missing(reason):
 def launcher(ranks):
     if importlib.util.find_spec("mpi4py") is None:
         missing("mpi4py is not installed")
-    if (own := Path(sys.executable).with_name("mpiexec.hydra")).exists():
+    own = Path(sys.executable).with_name("mpiexec.hydra")
+    if own.exists() and any(importlib.metadata.distributions(name="mpich")):
         return [str(own), "-launcher", "fork", "-hosts", "127.0.0.1", "-n", str(ranks)]
-    if system := shutil.which("mpiexec.openmpi") or shutil.which("orterun"):
-        return [system, *_OPEN_MPI_OPTIONS.split(), "-n", str(ranks)]
+    if info := shutil.which("ompi_info"):
+        system = shutil.which("mpiexec.openmpi") or Path(info).with_name("mpiexec")
+        return [str(system), *_OPEN_MPI_OPTIONS.split(), "-n", str(ranks)]
     return missing("there is no mpiexec: pip install mpich")
 
 

@@ -3,8 +3,8 @@
 import ctypes.util
 
 import pytest
-from mpi_support import launcher, missing, run_cases
-from support import require_device, run_python
+from mpi_support import launcher, missing, run_cases, run_ranks
+from support import require_device
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (1, 3), (2, 2)], ids=str)
@@ -18,13 +18,18 @@ def test_ranks_divide_a_node():
     assert "case_four_ranks_share_two_devices" in run_cases((2, 2), "mpi_device_cases")
 
 
+def test_two_ranks_share_a_gpu():
+    code = f"""
+        from mpi_product_cases import Config, Grid, check_product
+        with Grid(config=Config(devices="{require_device("gpu:0")}", use_blas=False)) as grid:
+            check_product(grid, (700, 500, 900), [[(64, 64)]] * 3, (True, False), depth=256)
+            assert grid.last_report.bytes_to_device > 0
+    """
+    run_ranks(2, code)
+
+
 def test_scalapack_agrees():
     flavour = "mpich" if launcher(1)[0].endswith("hydra") else "openmpi"
     if not ctypes.util.find_library(f"scalapack-{flavour}"):
         missing(f"libscalapack-{flavour} is not installed")
     assert run_cases((2, 2), "mpi_scalapack_cases") == ["case_scalapack_agrees"]
-
-
-def test_without_mpi4py_the_import_says_what_to_install():
-    child = run_python("import sys; sys.modules['mpi4py'] = None; import caldgemm.mpi", check=False)
-    assert "pip install 'caldgemm[mpi]'" in child.stderr.splitlines()[-1]

@@ -14,11 +14,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from caldgemm.api import empty_for
+from caldgemm.cli.bench.host_memory import require_memory
+from caldgemm.cli.bench.results import JSON_VERSION
 from caldgemm.config import Config
 from caldgemm.errors import CaldgemmError
 from caldgemm.ranks import launcher_rank
 from caldgemm.report import Report
 from caldgemm.verification import fill_random
+from caldgemm.views import DOUBLE_BYTES
 from caldgemm.workload import Workload
 
 if TYPE_CHECKING:
@@ -37,6 +40,8 @@ def run_mpi(
 ) -> int:
     """Every rank returns the same status, and rank 0 alone prints."""
     rank = _start_mpi()
+    from mpi4py.run import set_abort_status
+
     from caldgemm.mpi import Grid
 
     try:
@@ -46,6 +51,9 @@ def run_mpi(
         if rank == 0:
             print(f"dgemm_bench: {error}", file=sys.stderr)
         return 1
+    except BaseException as error:
+        set_abort_status(error)  # the other ranks may be waiting for this one
+        raise
     if rank == 0:
         print(json.dumps(result, allow_nan=False) if json_lines else _describe(result), flush=True)
     return 0 if result["verified"] else 1
@@ -82,6 +90,7 @@ def _measure(
         (work.n, work.k) if work.trans_b else (work.k, work.n),
         (work.m, work.n),
     )
+    _check_memory(grid, sum(rows * columns for rows, columns in shapes))
     a, b, c = (
         _generate(grid, shape, block or _default_block(work, grid), work.pinned, (seed, number))
         for number, shape in enumerate(shapes)
@@ -105,16 +114,25 @@ def _measure(
         verdicts.append(check.check())
     median = sorted(runs, key=lambda run: run.seconds)[len(runs) // 2]
     return {
+        "version": JSON_VERSION,
         **asdict(work),
         "grid": list(grid.shape),
         "block": c.block[0],
         "depth": depth or work.k,
         "seed": seed,
         **median.to_dict(),
-        "warm_up_seconds": warm_up.seconds,
+        "setup_seconds": warm_up.seconds,
         "run_seconds": [run.seconds for run in runs],
         "verified": all(verdict.passed for verdict in verdicts),
     }
+
+
+def _check_memory(grid: Grid, elements: int) -> None:
+    from caldgemm.mpi.grid import member_of
+
+    member = member_of(grid)
+    with member.network.agreement.together():
+        require_memory(DOUBLE_BYTES * elements * member.node_size // member.network.comm.size)
 
 
 def _default_block(work: Workload, grid: Grid) -> int:
@@ -149,7 +167,6 @@ def _combined(reports: list[Report], seconds: float) -> Report:
             for rank, report in enumerate(reports)
             for worker in report.workers
         ),
-        setup_seconds=max(report.setup_seconds for report in reports),
         allocations=sum(report.allocations for report in reports),
         notes=tuple(dict.fromkeys(note for report in reports for note in report.notes)),
     )
@@ -159,7 +176,7 @@ def _describe(result: dict[str, Any]) -> str:
     used = Counter(w["name"].partition(": ")[2] for w in result["workers"] if w["tiles"])
     lines = [
         "m={m} n={n} k={k} on a {grid[0]}x{grid[1]} grid, block {block}, depth {depth}",
-        "{seconds:.4f} s, {gflops:.1f} GFLOP/s (warm-up: {warm_up_seconds:.2f} s)",
+        "{seconds:.4f} s, {gflops:.1f} GFLOP/s (set-up: {setup_seconds:.2f} s)",
     ]
     lines = [line.format_map(result) for line in lines]
     lines += [f"  {count} × {name}" for name, count in used.items()]

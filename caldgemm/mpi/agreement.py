@@ -4,6 +4,8 @@ A rank that left a collective call early would leave the others waiting for ever
 error, goes on exchanging messages, and raises with the rest when they next settle.
 """
 
+import signal
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
@@ -52,6 +54,22 @@ class Agreement:
             yield
         self.settle()
 
+    @contextmanager
+    def deferring_interrupts(self) -> Iterator[None]:
+        """Ctrl-C could come between any two messages, so it too waits for `settle`."""
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        if not on_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+            yield
+            return
+        signal.signal(signal.SIGINT, self._note_interrupt)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            late, self._error = self._error, None
+        if late is not None:
+            raise late
+
     def require_same(self, **arguments: object) -> None:
         """Collective. Ranks that disagreed about these would not send matching messages."""
         own = {name: repr(value) for name, value in arguments.items()}
@@ -60,6 +78,9 @@ class Agreement:
             for name, text in own.items():
                 if text != first.get(name):
                     raise ValueError(f"{name} is {text} here, but {first.get(name)} on rank 0")
+
+    def _note_interrupt(self, *signal_and_frame: object) -> None:
+        self._error = KeyboardInterrupt()
 
 
 def _portable(error: BaseException) -> tuple[type[BaseException], str]:

@@ -106,7 +106,7 @@ class Member:
         node = comm.Split_type(MPI.COMM_TYPE_SHARED, key=comm.rank)
         visible = config.devices, [os.getenv(name) for name in _VISIBILITY_VARIABLES]
         same_devices, same_cores = _among_alike(node, visible), _among_alike(node, _cores(config))
-        node_size = node.size
+        self.node_size = node_size = node.size
         node.Free()
         with Agreement(comm).together():
             if (launched := ranks.launcher_rank()) and launched[1] > node_size:

@@ -135,15 +135,7 @@ def scatter(
         whole = _real_matrix("array", array) if is_root and array is not None else None
     shape = network.comm.bcast(None if whole is None else whole.shape, root)
     matrix = DistributedMatrix(grid, shape, block, source=source)
-    own = Piece.whole(matrix.local.T)
-    if whole is None:
-        network.exchange(None, root, own, root)
-    else:
-        for rank, place in enumerate(network.places):
-            network.exchange(
-                _share(matrix, whole, place), rank, own if rank == root else None, root
-            )
-    network.agreement.settle()
+    _transfer(matrix, whole, root, to_root=False)
     return matrix
 
 
@@ -155,22 +147,24 @@ def gather(matrix: DistributedMatrix, *, root: int = 0) -> Matrix | None:
     network.agreement.require_same(layout=matrix._axes)
     with network.agreement.together():
         whole = np.empty(matrix.shape, order="F") if network.comm.rank == root else None
-    own = Piece.whole(matrix.local.T)
-    if whole is None:
-        network.exchange(own, root, None, root)
-    else:
-        for rank, place in enumerate(network.places):
-            network.exchange(
-                own if rank == root else None, root, _share(matrix, whole, place), rank
-            )
-    network.agreement.settle()
+    _transfer(matrix, whole, root, to_root=True)
     return whole
 
 
-def _share(matrix: DistributedMatrix, whole: Matrix, place: Pair) -> Piece:
-    """One rank's elements of the whole array. They travel by columns, as they usually lie."""
-    rows, columns = matrix._axes
-    return Piece(whole.T, columns.held_by(place[1]), rows.held_by(place[0]))
+def _transfer(matrix: DistributedMatrix, whole: Matrix | None, root: int, to_root: bool) -> None:
+    """Between the root's whole array and every rank's part. Elements travel column by column."""
+    network, (rows, columns) = member_of(matrix.grid).network, matrix._axes
+    with network.agreement.deferring_interrupts():
+        for rank, (row, column) in enumerate(network.places):
+            own = Piece.whole(matrix.local.T) if rank == network.comm.rank else None
+            share = None
+            if whole is not None:
+                share = Piece(whole.T, columns.held_by(column), rows.held_by(row))
+            if to_root:
+                network.exchange(own, root, share, rank)
+            else:
+                network.exchange(share, rank, own, root)
+        network.agreement.settle()
 
 
 def _checked_root(grid: Grid, root: int) -> int:

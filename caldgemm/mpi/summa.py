@@ -82,7 +82,8 @@ def pdgemm(
             )
             sizes = [depth * operand.width for operand in operands]
             buffers = member.buffers(sizes * min(_PAIRS, ceil_div(k, depth)))
-        reports = _run_steps(member, alpha, operands, beta, c.local, k, depth, buffers)
+        with agreement.deferring_interrupts():
+            reports = _run_steps(member, alpha, operands, beta, c.local, k, depth, buffers)
     for report in reports:
         tally.workers += report.workers
         tally.setup_seconds += report.setup_seconds
