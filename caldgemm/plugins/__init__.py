@@ -1,5 +1,30 @@
 """Kernel plugins: the contract that a kernel meets, and the means to write one."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from caldgemm.plugins.contract import Kernel, KernelFacts, Panel, Plugin, Product, RawPanel, Target
 
-__all__ = ["Kernel", "KernelFacts", "Panel", "Plugin", "Product", "RawPanel", "Target"]
+if TYPE_CHECKING:
+    from caldgemm.plugins.source import PlainPanels, SourcePlugin, build_program
+
+__all__ = [
+    "Kernel",
+    "KernelFacts",
+    "Panel",
+    "PlainPanels",
+    "Plugin",
+    "Product",
+    "RawPanel",
+    "SourcePlugin",
+    "Target",
+    "build_program",
+]
+
+
+def __getattr__(name: str) -> object:
+    """The names that need pyopencl, which importing caldgemm must not load."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    importlib.import_module("caldgemm.opencl")
+    return getattr(importlib.import_module("caldgemm.plugins.source"), name)

@@ -26,6 +26,7 @@ from caldgemm.plugins.launching import check_fixed_work_group
 T = TypeVar("T")
 
 _SHORTAGES = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
+_OPERATIONS = ("allocate_panel", "pack", "multiply")
 _LARGEST_MULTIPLE = 1 << 16
 
 
@@ -41,12 +42,10 @@ class GuardedPlugin:
 class _GuardedKernel:
     def __init__(self, kernel: Kernel, who: str, target: Target) -> None:
         self._kernel, self._who = kernel, who
-        members = ("facts", "allocate_panel", "pack", "multiply")
-        missing = _call(who, "facts", lambda: [one for one in members if not hasattr(kernel, one)])
-        if missing:
+        if missing := [name for name in _OPERATIONS if not callable(getattr(kernel, name, None))]:
             raise PluginError(f"{who} built {kernel!r}, which lacks {', '.join(missing)}")
         self.facts = _call(who, "facts", lambda: kernel.facts, KernelFacts)
-        if fault := fault_in(self.facts):
+        if fault := _fault_in(self.facts):
             raise PluginError(f"{who} declares facts that make no sense: {fault}")
         if self.facts.work_group is not None:
             check_fixed_work_group(self.facts.name, self.facts.work_group, target)
@@ -65,24 +64,24 @@ class _GuardedKernel:
         panel: Panel,
         wait_for: Sequence[cl.Event],
     ) -> cl.Event:
-        arguments = queue, side, raw, panel, wait_for
-        return _call(self._who, "pack", lambda: self._kernel.pack(*arguments), cl.Event)
+        pack = partial(self._kernel.pack, queue, side, raw, panel, wait_for)
+        return _call(self._who, "pack", pack, cl.Event)
 
     def multiply(
         self, queue: cl.CommandQueue, product: Product, wait_for: Sequence[cl.Event]
     ) -> cl.Event:
-        arguments = queue, product, wait_for
-        return _call(self._who, "multiply", lambda: self._kernel.multiply(*arguments), cl.Event)
+        multiply = partial(self._kernel.multiply, queue, product, wait_for)
+        return _call(self._who, "multiply", multiply, cl.Event)
 
 
-def fault_in(facts: KernelFacts) -> str | None:
+def _fault_in(facts: KernelFacts) -> str | None:
     if not isinstance(facts.name, str) or not facts.name:
         return f"name is {facts.name!r}, and must be some text"
     for field in fields(facts):
         value = getattr(facts, field.name)
         if field.name in ("name", "work_group", "suggest_tile") or value is field.default:
             continue
-        if not is_count(value):
+        if not _is_count(value):
             return f"{field.name} is {value!r}, and must be a positive int"
         if field.name.endswith("_multiple") and value > _LARGEST_MULTIPLE:
             return f"{field.name} is {value}, and must be at most {_LARGEST_MULTIPLE}"
@@ -97,17 +96,17 @@ def fault_in(facts: KernelFacts) -> str | None:
     return None
 
 
-def is_count(value: object) -> bool:
+def _is_count(value: object) -> bool:
     return type(value) is int and value > 0
 
 
 def is_pair_of_counts(value: object) -> bool:
-    return isinstance(value, tuple) and len(value) == 2 and all(map(is_count, value))
+    return isinstance(value, tuple) and len(value) == 2 and all(map(_is_count, value))
 
 
 def _suggested_tile(who: str, suggest: Callable[..., int | None], *sizes: int) -> int | None:
     tile = _call(who, "suggest_tile", partial(suggest, *sizes))
-    if tile is not None and not is_count(tile):
+    if tile is not None and not _is_count(tile):
         raise PluginError(f"{who} gave {tile!r} from suggest_tile, not a positive int or None")
     return tile
 

@@ -26,6 +26,8 @@ from caldgemm.plugins.panels import (
     TransposedPanels,
     image_limits,
 )
+from caldgemm.plugins.private_copy import UndefinedSymbolError
+from caldgemm.plugins.rehearsal import survives_lazy_binding
 from caldgemm.runtime import RUNTIME
 from caldgemm.views import DOUBLE_BYTES
 
@@ -38,8 +40,7 @@ class SharedLibraryPlugin:
     """The devices of one context share one life of the library, which ends with their kernels."""
 
     def __init__(self, path: Path, lazy: bool = False) -> None:
-        self._open = partial(Library, path, path.read_bytes(), lazy=lazy)
-        self._name = path.name
+        self._path, self._content, self._lazy = path, path.read_bytes(), lazy
         self._lock = threading.Lock()
         self._leases: weakref.WeakValueDictionary[cl.Context, _Lease] = (
             weakref.WeakValueDictionary()
@@ -47,22 +48,31 @@ class SharedLibraryPlugin:
 
     def build(self, target: Target) -> Kernel:
         try:
-            return _LibraryKernel(self._name, self._lease(target.context), target)
+            return _LibraryKernel(self._path.name, self._lease(target), target)
         except RefusalError as refusal:
             message = str(refusal)
         raise PluginError(message + self._output_of_failure(target))
 
-    def _lease(self, context: cl.Context) -> "_Lease":
+    def _lease(self, target: Target) -> "_Lease":
         with self._lock:
-            lease = self._leases.get(context) or _Lease(self._open(context))
-            self._leases[context] = lease
+            lease = self._leases.get(target.context) or self._open(target)
+            self._leases[target.context] = lease
             return lease
+
+    def _open(self, target: Target) -> "_Lease":
+        try:
+            return _Lease(Library(self._path, self._content, target.context, self._lazy))
+        except UndefinedSymbolError:
+            if self._lazy or not survives_lazy_binding(self._path, target):
+                raise
+        self._lazy = True
+        return self._open(target)
 
     def _output_of_failure(self, target: Target) -> str:
         """A library can only print its build log. Have it fail again, and listen this time."""
         with tempfile.TemporaryFile() as file:
             with RUNTIME.lock, _output_to(file), suppress(PluginError):
-                _LibraryKernel(self._name, _Lease(self._open(target.context)), target)
+                _LibraryKernel(self._path.name, self._open(target), target)
             file.seek(0)
             output = file.read().decode(errors="replace").strip()
         return f"; it printed:\n{output}" if output else ", and printed nothing"

@@ -1,0 +1,43 @@
+"""Making an OpenCL source's text depend on its headers.
+
+NVIDIA's driver caches a program under its text and options alone, so it would not notice that an
+included header has changed.
+"""
+
+import hashlib
+import re
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+
+# The name is missing where a macro gives it.
+_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include\b[ \t]*(?:["<](?P<name>[^">\n]+)[">])?', re.MULTILINE)
+_INCLUDE_OPTION = re.compile(r'(?:^|\s)-I\s*(?:"([^"]+)"|(\S+))')
+
+
+def self_contained(text: str, folder: Path, options: Sequence[str]) -> str:
+    """`text`, naming its headers by their full paths and ending with a digest of them."""
+    search_path = [
+        Path(quoted or bare) for quoted, bare in _INCLUDE_OPTION.findall(" ".join(options))
+    ]
+    headers: dict[Path, bytes] = {}
+    untraceable = False
+
+    def resolve(include: re.Match[str], beside: Path) -> str:
+        nonlocal untraceable
+        if include["name"] is None:
+            untraceable = True
+            return include[0]
+        candidates = (place / include["name"] for place in (beside, *search_path))
+        header = next((file.resolve() for file in candidates if file.is_file()), None)
+        if header is None:
+            return include[0]  # one of the compiler's own, or an error that it will report
+        if header not in headers:
+            headers[header] = header.read_bytes()
+            for nested in _INCLUDE.finditer(headers[header].decode(errors="replace")):
+                resolve(nested, header.parent)
+        return f'#include "{header}"'
+
+    text = _INCLUDE.sub(lambda include: resolve(include, folder), text)
+    digest = hashlib.sha256(b"\0".join(headers.values())).hexdigest()
+    return f"{text}\n#define CALDGEMM_HEADERS_{secrets.token_hex() if untraceable else digest}\n"

@@ -1,0 +1,127 @@
+"""The means to write a plugin in Python, from the shortest kind to the parts of a fuller one."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyopencl as cl
+
+from caldgemm.errors import ConfigError, PluginError
+from caldgemm.opencl import programs
+from caldgemm.opencl.packing import DEPTH_CONTIGUOUS, EXTENT_CONTIGUOUS, PackedBuffers
+from caldgemm.plugins.contract import Kernel, KernelFacts, Product, Target
+from caldgemm.plugins.guard import is_pair_of_counts
+from caldgemm.plugins.includes import self_contained
+from caldgemm.plugins.launching import cleared_if_beta_is_zero
+
+_ARGUMENT_TYPES = (None, None, None, *[np.int32] * 3, np.float64, np.float64)
+
+
+def build_program(
+    target: Target, source: str | os.PathLike[str], options: Sequence[str] = ()
+) -> cl.Program:
+    """Build OpenCL C, given as text or as a Path. A changed source or header is always rebuilt.
+
+    Headers are sought beside the file, or for text in the current folder, and then under `-I`.
+    """
+    options = [options] if isinstance(options, str) else options
+    if isinstance(source, str):
+        if source.endswith(".cl") and "\n" not in source:
+            raise PluginError(f"a str is OpenCL C, so name the file as Path({source!r})")
+        text, folder = source, Path.cwd()
+    else:
+        file = Path(source)
+        text, folder = file.read_text(encoding="utf-8-sig", errors="replace"), file.parent
+    return programs.build_program(target, self_contained(text, folder, options), options)
+
+
+class PlainPanels(PackedBuffers):
+    """A kernel's `allocate_panel` and `pack`, for panels that are dense row-major matrices.
+
+    A is rows by depth and B is depth by columns, unless it is transposed.
+    """
+
+    def __init__(
+        self, target: Target, *, transpose_a: bool = False, transpose_b: bool = False
+    ) -> None:
+        super().__init__(
+            target,
+            EXTENT_CONTIGUOUS if transpose_a else DEPTH_CONTIGUOUS,
+            DEPTH_CONTIGUOUS if transpose_b else EXTENT_CONTIGUOUS,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourcePlugin:
+    """A plugin that is one OpenCL kernel, of this form, on PlainPanels:
+
+        __kernel void multiply(__global double* c, __global const double* a,
+                               __global const double* b, int rows, int columns, int depth,
+                               double alpha, double beta)
+
+    Dimension 0 of its range runs along c's columns. It may read c when beta is 0.
+    """
+
+    name: str
+    source: str | os.PathLike[str]  # as for build_program
+    options: Sequence[str] = ()
+    kernel: str = "multiply"
+    work_group: tuple[int, int] = (8, 8)
+    item_block: tuple[int, int] = (1, 1)  # the columns and rows of c for one work-item
+    depth_multiple: int = 1
+    transpose_a: bool = False
+    transpose_b: bool = False
+
+    def __post_init__(self) -> None:
+        for field in ("work_group", "item_block"):
+            if not is_pair_of_counts(value := getattr(self, field)):
+                raise PluginError(
+                    f"{field} of the plugin {self.name} must be a tuple of two positive ints, not "
+                    f"{value!r}"
+                )
+
+    def build(self, target: Target) -> Kernel:
+        if target.plugin_transpose:
+            raise ConfigError(f"plugin_transpose is set, but {self.name} has no such kernel")
+        return _SourceKernel(self, target)
+
+
+class _SourceKernel(PlainPanels):
+    def __init__(self, plugin: SourcePlugin, target: Target) -> None:
+        program = build_program(target, plugin.source, plugin.options)
+        names = [name for name in program.kernel_names.split(";") if name]
+        if plugin.kernel not in names:
+            raise PluginError(
+                f"the source of the plugin {plugin.name} has no kernel {plugin.kernel}; it has "
+                f"{', '.join(names) or 'none'}"
+            )
+        self._multiply = cl.Kernel(program, plugin.kernel)
+        if self._multiply.num_args != len(_ARGUMENT_TYPES):
+            raise PluginError(
+                f"the kernel of the plugin {plugin.name} has {self._multiply.num_args} arguments, "
+                "and must have c, a, b, rows, columns, depth, alpha and beta"
+            )
+        self._multiply.set_scalar_arg_dtypes(list(_ARGUMENT_TYPES))
+        super().__init__(target, transpose_a=plugin.transpose_a, transpose_b=plugin.transpose_b)
+        self._block = plugin.item_block
+        self.facts = KernelFacts(
+            name=plugin.name,
+            column_multiple=plugin.work_group[0] * plugin.item_block[0],
+            row_multiple=plugin.work_group[1] * plugin.item_block[1],
+            depth_multiple=plugin.depth_multiple,
+            work_group=plugin.work_group,
+        )
+
+    def multiply(
+        self, queue: cl.CommandQueue, product: Product, wait_for: Sequence[cl.Event]
+    ) -> cl.Event:
+        return self._multiply(
+            queue,
+            (product.columns // self._block[0], product.rows // self._block[1]),
+            self.facts.work_group,
+            *(product.c, product.a.memory, product.b.memory),
+            *(product.rows, product.columns, product.depth, product.alpha, product.beta),
+            wait_for=cleared_if_beta_is_zero(queue, product, wait_for),
+        )
