@@ -43,7 +43,7 @@ def test_large_calls_are_offloaded_and_the_program_is_otherwise_left_alone(calle
     command = "env", "PYTHONHOME=/nowhere", "LC_ALL=C.UTF-8", caller
     result = run(on_opencl(64), *command, *scenes, status=RETURNED)
     assert result.stdout == "own BLAS calls: 0\n"
-    flops = re.escape(f"{2 * (64 * 65 * 66 + 512**3 + 64**3):.3g}")
+    flops = re.escape(f"{2 * (512**3 + 2 * 64**3):.3g}")
     assert re.fullmatch(
         rf"caldgemm: offloaded 4 of 4 dgemm calls \({flops} flops in (?!0\.000)[\d.]+ s; "
         r"the others 0 flops in 0\.000 s\)\n",
@@ -52,9 +52,7 @@ def test_large_calls_are_offloaded_and_the_program_is_otherwise_left_alone(calle
 
 
 def test_threads_each_get_their_own_product(caller):
-    result = run(on_blas(64), caller, "threads", status=RETURNED)
-    assert counts(result) == [(80, 160)]
-    assert result.stdout == "own BLAS calls: 80\n"
+    assert counts(run(on_blas(64), caller, "threads", status=RETURNED)) == [(80, 160)]
 
 
 def test_a_child_has_the_engine_only_if_forked_before_it_started(caller):

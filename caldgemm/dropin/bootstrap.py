@@ -1,7 +1,7 @@
 """The loop that takes products from the shim, inside the program.
 
-The shim runs this file by its path, in a Python that may be old or lack caldgemm. So it imports
-only the standard library until it can turn a failure into a warning.
+The shim runs this file by its path, in a Python that may lack caldgemm. So it imports only the
+standard library until it can turn a failure into a warning.
 """
 
 from __future__ import annotations
@@ -91,8 +91,6 @@ class _Service:
 
 def _import_caldgemm(settings: dict[str, Any]) -> None:
     """The copy that started the program, on the program's own packages where it has them."""
-    if sys.version_info < (3, 10):  # noqa: UP036
-        raise ImportError(f"the engine needs Python 3.10 or later, unlike {sys.executable}")
     missing = [name for name in _REQUIREMENTS if importlib.util.find_spec(name) is None]
     if missing and sysconfig.get_config_var("SOABI") != settings["abi"]:
         raise ImportError(f"the engine needs {', '.join(missing)} installed for {sys.executable}")

@@ -1,4 +1,4 @@
-/* A C program that knows nothing of caldgemm. Each argument names a scene; a failed check aborts. */
+/* A C program that knows nothing of caldgemm. Its arguments name scenes; a failed check aborts. */
 #define _GNU_SOURCE
 #include <assert.h>
 #include <dlfcn.h>
@@ -132,10 +132,11 @@ static void undisturbed(void)
     signal(SIGTERM, exit_with_nine);
     for (int number = 1; number < NSIG; number++)
         sigaction(number, NULL, &before[number]);
+    double *huge = filled(64 * 64, 1e200), *c = filled(64 * 64, 0);
     feenableexcept(FE_INVALID | FE_DIVBYZERO | FE_OVERFLOW);
     errno = EDOM;
-    large();
-    assert(errno == EDOM && fedisableexcept(FE_ALL_EXCEPT) != 0);
+    cblas_dgemm(101, 111, 111, 64, 64, 64, 1, huge, 64, huge, 64, 0, c, 64);
+    assert(errno == EDOM && fedisableexcept(FE_ALL_EXCEPT) != 0 && c[0] == INFINITY);
     assert(!strcmp(setlocale(LC_ALL, NULL), "C"));
     for (int number = 1; number < NSIG; number++) {
         sigaction(number, NULL, &after[number]);

@@ -15,6 +15,7 @@
     X(int, PyGILState_Ensure, void)                                                                \
     X(void, PyGILState_Release, int)                                                               \
     X(void *, PyGILState_GetThisThreadState, void)                                                 \
+    X(void *, PyEval_GetBuiltins, void)                                                            \
     X(void *, PyEval_SaveThread, void)                                                             \
     X(void, PyEval_RestoreThread, void *)                                                          \
     X(void *, PyImport_ImportModule, const char *)                                                 \
@@ -31,9 +32,13 @@ PYTHON_API(DECLARE)
 static atomic_bool has_api;
 
 enum { Py_file_input = 257 };
-static const char RUN_BOOTSTRAP[] = "with open(path, 'rb') as file:\n"
-                                    "    exec(compile(file.read(), path, 'exec'))\n"
-                                    "start(settings, embedded)\n";
+static const char RUN_BOOTSTRAP[] =
+    "import sys\n"
+    "if sys.version_info < (3, 10):\n"
+    "    raise ImportError(sys.executable + ' is older than Python 3.10')\n"
+    "with open(path, 'rb') as file:\n"
+    "    exec(compile(file.read(), path, 'exec'))\n"
+    "start(settings, embedded)\n";
 
 static const char *bootstrap, *settings, *libpython, *executable, *home;
 
@@ -99,8 +104,9 @@ void restore_gil(Gil gil)
 
 static void run_bootstrap(bool embedded)
 {
-    void *names = Py_BuildValue("{sysysiss}", "path", bootstrap, "settings", settings, "embedded",
-                                embedded, "__name__", "caldgemm.dropin.bootstrap");
+    void *names = Py_BuildValue("{sysysisssO}", "path", bootstrap, "settings", settings,
+                                "embedded", embedded, "__name__", "caldgemm.dropin.bootstrap",
+                                "__builtins__", PyEval_GetBuiltins());
     if (names && PyRun_StringFlags(RUN_BOOTSTRAP, Py_file_input, names, names, NULL))
         return;
     void *type, *error, *traceback;

@@ -74,7 +74,7 @@ static Binding bind_symbol(const char *name, uintptr_t caller)
     for (int position = 0; !function; position++) {
         search = (Search){.position = position};
         if (!dl_iterate_phdr(visit, &search)) {
-            dprintf(STDERR_FILENO, "caldgemm: the program calls %s, but has no BLAS with it\n", name);
+            dprintf(STDERR_FILENO, "caldgemm: no BLAS of the program defines %s\n", name);
             _exit(127); /* as the dynamic linker would */
         }
         function = defined_for(search.path, name);

@@ -4,7 +4,7 @@
  *   own_blas.c     finding the function that the program would have called
  *   handoff.c      passing products to the engine's thread, one at a time; fork and exit
  *   interpreter.c  starting the engine in the program's Python, or in one of our own
- *   isolation.c    telling the engine's threads from the program's, and keeping them off its signals
+ *   isolation.c    marking the engine's threads, and keeping them off the program's signals
  *
  * It needs no header of Python's or of a BLAS, so one build serves every program.
  */
