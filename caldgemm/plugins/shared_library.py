@@ -157,8 +157,11 @@ def _facts(name: str, lease: _Lease, target: Target) -> KernelFacts:
         tile_multiple = math.lcm(tile_multiple, TRANSPOSITION_MULTIPLE)
         depth_multiple = math.lcm(depth_multiple, TRANSPOSITION_MULTIPLE)
 
+    max_height = lease.library.suggested_max_height
+    longest = min(max_height or max_tile, max_tile)
+
     def tile_of(height: int) -> int | None:
-        return max(1, min(height, max_tile) // tile_multiple) * tile_multiple if height else None
+        return max(1, min(height, longest) // tile_multiple) * tile_multiple if height else None
 
     return KernelFacts(
         name=name,
@@ -167,7 +170,7 @@ def _facts(name: str, lease: _Lease, target: Target) -> KernelFacts:
         depth_multiple=depth_multiple,
         max_tile=max_tile,
         max_depth=max_depth,
-        preferred_tile=tile_of(lease.library.suggested_max_height),
+        preferred_tile=tile_of(max_height),
         suggest_tile=partial(_auto_height, weakref.ref(lease), tile_of),
         panel_element_bytes=DOUBLE_BYTES * (2 if target.plugin_transpose else 1),
         work_group=(settings.group_size_x, settings.group_size_y),
