@@ -18,7 +18,7 @@ from caldgemm.config import Config
 from caldgemm.engine import Engine
 from caldgemm.errors import CaldgemmError
 from caldgemm.ranks import launcher_rank, share_of_node
-from caldgemm.tuning.pictures import require_matplotlib
+from caldgemm.tuning.pictures import picture_format
 from caldgemm.views import DOUBLE_BYTES
 from caldgemm.workload import Workload
 
@@ -32,7 +32,7 @@ def main(arguments: Sequence[str]) -> int:
     for path in filter(None, (options.out, options.trace, options.timeline)):
         files.check_destination(path)
     if options.timeline:
-        require_matplotlib()
+        picture_format(options.timeline)  # raises now, not after the run
     console = Console(options)
     run = _sweep if options.sweep else _over_ranks if options.mpi else _benchmark
     with console.relaying_library():

@@ -67,9 +67,6 @@ class Benchmark:
             self._reserve(stored)
             plan = self._reserve(whole)
             meter = EnergyMeter([worker.name for worker in plan.workers])
-        config = self._engine.config
-        if config.use_blas and config.devices != "none" and not plan.devices:
-            self._console.notice("the plan gives all of this product to BLAS; -j sets the shares")
         for line in results.running_on_lines(plan):
             self._console.engine(line)
 

@@ -1,10 +1,11 @@
 """Flags that make sense only with, or only without, certain others."""
 
+from pathlib import Path
+
 from caldgemm.cli.bench import flags
 from caldgemm.cli.bench.options import Options
 from caldgemm.errors import ConfigError
 
-_NPY = ("a", "b", "c")
 _GENERATED = ("hpl", "reduced_k", "torture")
 # What a sweep or an MPI run would have to drop, changing what is measured or written.
 _ONE_ENGINE = (
@@ -35,6 +36,7 @@ def reconcile(options: Options) -> None:
     for target, others in _EXCLUDES.items():
         if options.typed(target) and (clashes := options.typed(*others)):
             raise ConfigError(f"{options.given[target]} cannot be combined with {clashes[0]}")
+    _refuse_overwriting(options)
 
     if options.hpl:
         options.disregard("with -L", "trans_a", "trans_b")
@@ -56,3 +58,15 @@ def reconcile(options: Options) -> None:
         options.disregard("with --sweep or --mpi", *idle)
     if options.sweep:
         options.disregard("with --sweep", "seed")
+
+
+def _refuse_overwriting(options: Options) -> None:
+    """Only the result may take the place of an input."""
+    paths = {name: getattr(options, name) for name in flags.targets(flags.FILES, flags.OUTPUT)}
+    named = {name: path.resolve() for name, path in paths.items() if isinstance(path, Path)}
+    for output in named.keys() & {"trace", "timeline"}:
+        for other, path in named.items():
+            if other != output and path == named[output]:
+                raise ConfigError(
+                    f"cannot write {paths[output]}: {options.given[other]} names it too"
+                )

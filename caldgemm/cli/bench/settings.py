@@ -6,10 +6,11 @@ from typing import Any
 from caldgemm import host
 from caldgemm.cli.bench.options import DEFAULT_TILE, Options
 from caldgemm.cli.bench.workers import Workers, choose_workers
-from caldgemm.config import Config, Placement
+from caldgemm.config import Config, Placement, forces_planning
 from caldgemm.engine import Engine
 from caldgemm.errors import ConfigError
 from caldgemm.planning.plan import Plan
+from caldgemm.views import round_up
 from caldgemm.workload import Workload
 
 _CAL, _CUDA = 0, 2
@@ -33,7 +34,10 @@ def configure(options: Options, workload: Workload) -> Config:
         settings |= {"dynamic": False, "copy_threads": settings.get("copy_threads") or 1}
     if options.stages:
         settings["overlap"] = False
-    return _within_caps(options, workload, Config(**settings))
+    config = _within_caps(options, workload, Config(**settings))
+    if workers.count and workers.use_blas and not (options.sweep or options.mpi):
+        return _on_both(workload, config)
+    return config
 
 
 def device_share(plan: Plan) -> float:
@@ -80,6 +84,13 @@ def _within_caps(options: Options, workload: Workload, config: Config) -> Config
         if share > options.most_share:
             config = replace(config, gpu_ratio=options.most_share, dynamic=bool(config.dynamic))
     return config
+
+
+def _on_both(workload: Workload, config: Config) -> Config:
+    """The library leaves a small product to BLAS unless it has a tile, but -c -g asks for both."""
+    if forces_planning(config) or _trial_plan(workload, config).devices:
+        return config
+    return replace(config, tile=round_up(max(workload.m, workload.n) // 4 + 1, 64))
 
 
 def _trial_plan(workload: Workload, config: Config) -> Plan:
