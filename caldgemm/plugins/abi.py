@@ -14,6 +14,7 @@ import pyopencl as cl
 
 from caldgemm.errors import PluginError
 from caldgemm.plugins.private_copy import PrivateCopy
+from caldgemm.runtime import RUNTIME
 
 _SETTING_TYPES = (c_int, c_int, c_bool, c_bool, c_bool, c_int, c_int, c_int, c_int)
 _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
@@ -125,7 +126,8 @@ class Library:
             raise PluginError(
                 f"{call} returned a kernel of {count} arguments, and a {role} takes {len(types)}"
             )
-        kernel.set_scalar_arg_dtypes(list(types))
+        with RUNTIME.lock:
+            kernel.set_scalar_arg_dtypes(list(types))
         self._kernels[device, kind] = kernel
 
     def launch(

@@ -97,13 +97,12 @@ class _SourceKernel(PlainPanels):
                 f"the source of the plugin {plugin.name} has no kernel {plugin.kernel}; it has "
                 f"{', '.join(names) or 'none'}"
             )
-        self._multiply = cl.Kernel(program, plugin.kernel)
-        if self._multiply.num_args != len(_ARGUMENT_TYPES):
+        if (count := cl.Kernel(program, plugin.kernel).num_args) != len(_ARGUMENT_TYPES):
             raise PluginError(
-                f"the kernel of the plugin {plugin.name} has {self._multiply.num_args} arguments, "
+                f"the kernel of the plugin {plugin.name} has {count} arguments, "
                 "and must have c, a, b, rows, columns, depth, alpha and beta"
             )
-        self._multiply.set_scalar_arg_dtypes(list(_ARGUMENT_TYPES))
+        self._multiply = programs.typed_kernel(program, plugin.kernel, _ARGUMENT_TYPES)
         super().__init__(target, transpose_a=plugin.transpose_a, transpose_b=plugin.transpose_b)
         self._block = plugin.item_block
         self.facts = KernelFacts(
