@@ -198,6 +198,7 @@ def test_whatever_is_not_done_as_asked_is_said(line, remark):
         ("-o x", ["-o", "g, c", "'x'"]),
         ("-O 4", ["-O", "'4'"]),
         ("-R 0", ["-R", "at least 1"]),
+        ("-KN 99999999999", ["-KN", "from 1 to"]),
         ("--alpha nan", ["--alpha", "finite"]),
         ("--device-memory lots", ["--device-memory", "'lots'"]),
         ("--work-group 0x4", ["--work-group"]),

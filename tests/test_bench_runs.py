@@ -191,17 +191,17 @@ def test_the_side_queue_goes_through_submit(products):
 
 
 @pytest.mark.parametrize("error", [1e-9, np.nan])
-@pytest.mark.parametrize("flags", ["", "'-#' -2", "-L", "-r 2"])
+@pytest.mark.parametrize("flags", ["-R 2", "-R 2 '-#' -2", "-R 2 -L", "-r 2"])
 def test_one_wrong_element_fails_both_checks(monkeypatch, error, flags):
     def fault(c, calls):
         if calls == 2:
             c[17, 43] += error
 
     spoil(monkeypatch, fault)
-    out = bench(f"-c {SMALL} -8 -R 2 -e -7 {flags}", status=1).out
+    out = bench(f"-c {SMALL} -8 -e -7 {flags}", status=1).out
     assert re.search(r"^1 out of \d+ elements were incorrect \(.*\)\nFAILED \(Host ", out, re.M)
     assert "Verification failed at i = 17, j = 43 (" in out
-    assert out.count("Passed!") == 1  # the other call
+    assert "Passed!" not in out.rpartition("Starting")[2]
 
 
 def test_a_failed_check_shows_in_json(monkeypatch):

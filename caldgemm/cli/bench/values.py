@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from caldgemm.device_filter import parse_filter
+from caldgemm.views import INT32_MAX
 
 
 @dataclass(frozen=True)
@@ -34,17 +35,18 @@ def choice(placeholder: str, meanings: Mapping[str, object]) -> Kind:
     return Kind(placeholder, "one of " + ", ".join(meanings), convert)
 
 
-def _integer(least: int, unset: tuple[int, ...] = ()) -> Kind:
+def _integer(least: int, most: float = math.inf, unset: tuple[int, ...] = ()) -> Kind:
     """The values in `unset` are CALDGEMM's ways to ask for the default."""
 
     def convert(word: str) -> int | None:
         if int(word) in unset:
             return None
-        if int(word) < least:
+        if not least <= int(word) <= most:
             raise ValueError(word)
         return int(word)
 
-    return Kind("N", f"an integer of at least {least}", convert)
+    bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+    return Kind("N", f"an integer {bounds}", convert)
 
 
 def _real(expected: str, accepts: Callable[[float], bool]) -> Kind:
@@ -107,7 +109,7 @@ OPTIONAL_INTEGER = Kind("[N]", "an integer", int, SWITCH.is_value, bare="1")
 SIGNED_OR_NOTHING = Kind("[N]", "an integer", int, _is_integer, bare="1")
 COUNT = _integer(0)
 POSITIVE = _integer(1)
-AUTOMATIC = _integer(1, unset=(0, -1))
+AUTOMATIC = _integer(1, INT32_MAX, unset=(0, -1))
 INDEX = _integer(0, unset=(-1,))
 REAL = _real("a finite number", lambda value: True)
 SHARE = _real("a number from 0 to 1", lambda value: 0 <= value <= 1)
