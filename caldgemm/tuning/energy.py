@@ -5,14 +5,13 @@ import os
 import re
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from caldgemm.hardware import describe_devices
 from caldgemm.report import BLAS_NAME
 
 _log = logging.getLogger(__name__)
@@ -41,12 +40,8 @@ class EnergyMeter:
     def __init__(self, device_names: Sequence[str]) -> None:
         wanted = Counter(re.sub(r" #\d+$", "", name) for name in device_names if name != BLAS_NAME)
         gpus = _nvml_sources(wanted) if wanted else {}
-        unread = wanted.keys() - gpus.keys()
-        is_partial = unread and any(
-            d.name in unread and d.type != "cpu" for d in describe_devices()
-        )
         found = [*(source for same in gpus.values() for source in same), *_rapl_sources()]
-        self._sources = [] if is_partial else found
+        self._sources = found if _are_cpus(wanted.keys() - gpus.keys()) else []
         self.sources = tuple(source.name for source in self._sources)
         self._before: list[float] | None = None
         self._start = 0.0
@@ -86,6 +81,14 @@ class EnergyMeter:
             _log.info("cannot read an energy counter: %s", error)
             return None
         return latest
+
+
+def _are_cpus(names: Collection[str]) -> bool:
+    if not names:
+        return True
+    from caldgemm.opencl.devices import all_devices
+
+    return set(names) <= {device.name for device in all_devices() if device.type == "cpu"}
 
 
 def _nvml_sources(wanted: Counter[str]) -> dict[str, list[_Source]]:

@@ -118,7 +118,8 @@ def _changes(
     repeated = _repeated_upload_share(plan, load)
     if repeated and (config.bbuffers or config.device_memory):
         limit = "bbuffers (-bb)" if config.bbuffers else "device_memory (--device-memory)"
-        saving = repeated * (over_kernel + slack) + min(over_kernel, repeated * load.seconds)
+        # Little room also means small launches, which slow the kernel itself.
+        saving = repeated * (2 * over_kernel + slack + 2 * _TUNING_GAIN * busy[KERNEL])
         yield saving, f"raise {limit}: {repeated:.0%} of the uploads repeat earlier ones"
 
     host_cost = min(busy[HOST], over_kernel + slack)

@@ -46,8 +46,8 @@ _TRADES = (
     ("item_rows", "group_rows"),
     ("item_columns", "group_columns"),
 )
-# The search goes on from every variant that is at least this close to the fastest.
-_PROMISING = 0.95
+# Timings are noisy, so the search goes on from the runners-up too.
+_LEADERS = 3
 
 
 def neighbours(variant: Variant) -> Iterator[Variant]:
@@ -74,14 +74,17 @@ def climb(
     """The rate of each variant that was tried. `measure` gives 0 for one that failed."""
     rates: dict[Variant, float] = {}
     while has_time():
-        least = _PROMISING * max(rates.values(), default=0.0)
-        leaders = sorted((one for one in rates if 0 < rates[one] >= least), key=rates.__getitem__)
-        nearby = (other for leader in reversed(leaders) for other in neighbours(leader))
+        nearby = (other for leader in leaders(rates) for other in neighbours(leader))
         untried = (one for one in chain(seeds, nearby) if one not in rates and can_work(one))
         if (variant := next(untried, None)) is None:
             break
         rates[variant] = measure(variant)
     return rates
+
+
+def leaders(rates: Mapping[Variant, float]) -> list[Variant]:
+    """The few fastest that worked, in order."""
+    return sorted(filter(rates.get, rates), key=lambda variant: -rates[variant])[:_LEADERS]
 
 
 def _step(ladder: tuple[int, ...], value: int, way: int) -> int | None:

@@ -20,7 +20,7 @@ from caldgemm.strategy import Strategy
 from caldgemm.tuning import calibration
 from caldgemm.tuning.axes import Point, check_workload, label
 from caldgemm.tuning.child import Child, TrialError
-from caldgemm.tuning.kernel_search import climb
+from caldgemm.tuning.kernel_search import climb, leaders
 from caldgemm.tuning.profiles import (
     Profile,
     describe_kernel,
@@ -43,7 +43,6 @@ DEFAULT_SECONDS = 120.0
 # When each stage ends, as a share of the time.
 _CLIMB_ENDS, _KERNELS_END, _SETTINGS_END = 0.4, 0.5, 0.75
 _TRIAL_SHARE = 0.15  # one kernel's, after which it has hung
-_FINALISTS = 3
 _REPEATS = 5  # the fewest that a comparison rests on
 _FINAL_REPEATS = 21  # if there is time
 _KERNEL_SECONDS = 0.02  # of one product on the device
@@ -187,8 +186,7 @@ class _Tuner:
             has_time=lambda: time.monotonic() < self._time_at(_CLIMB_ENDS),
         )
         # The fastest of many noisy trials was also the luckiest, so the leaders run again.
-        leaders = sorted(filter(rates.get, rates), key=lambda one: -rates[one])[:_FINALISTS]
-        samples: dict[Variant, list[float]] = {one: [] for one in (default, *leaders)}
+        samples: dict[Variant, list[float]] = {one: [] for one in (default, *leaders(rates))}
         for _ in range(_REPEATS):
             for variant, so_far in samples.items():
                 if time.monotonic() < self._time_at(_KERNELS_END):
