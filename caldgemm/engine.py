@@ -46,7 +46,7 @@ class Engine:
         if not isinstance(config, Config | None):
             raise TypeError(f"config must be a caldgemm.Config, not {config!r}")
         self._config = config = config or Config()
-        self._numpy_below = 0 if forces_planning(config) or config.blas_threads else FLOP_FLOOR
+        self._always_plans = forces_planning(config) or config.blas_threads is not None
         self._closed = False
         self._last = threading.local()
         self._crew = crew = _Crew(config)
@@ -81,16 +81,16 @@ class Engine:
         if flops is None:
             return np.matmul(a, b) if out is None else np.matmul(a, b, out=out)
         start = perf_counter()
-        if (
-            flops >= self._numpy_below
-            and (result := stacks.result_for(left, right, out)) is not None
-        ):
-            self._last.call = self._compute(stacks.products(left, right, result), Tally(start))
-            return result
-        result = np.matmul(left, right, out=out)
+        if not self._suits_numpy(flops, left, right):
+            result = stacks.result_for(left, right, out)
+            if result is not None:
+                problems = stacks.products(left, right, result, is_new=out is None)
+                self._last.call = self._compute(problems, Tally(start))
+                return result
+        product = np.matmul(left, right, out=out)
         # A Report takes longer to make than a small product, so it is made on demand.
-        self._last.call = 2 * result.size * left.shape[-1], perf_counter() - start
-        return result
+        self._last.call = 2 * product.size * left.shape[-1], perf_counter() - start
+        return product
 
     def dgemm(
         self,
@@ -197,6 +197,12 @@ class Engine:
         elif config.plugin is not None or config.work_group is not None:
             scheduler.build(tally)
         tally.warn()
+
+    def _suits_numpy(self, flops: int, a: Matrix, b: Matrix) -> bool:
+        if self._always_plans or flops >= self._crew.scheduler.strategy.flop_floor:
+            return False
+        # Before version 2.3, NumPy multiplies oddly strided matrices without BLAS.
+        return flops < FLOP_FLOOR or (a.flags.forc and b.flags.forc)
 
     def _check_open(self) -> None:
         if self._closed:

@@ -27,16 +27,19 @@ class Problem:
     b: Matrix
     beta: float
     c: Matrix
+    c_is_new: bool = False  # its pages have never been touched
     swapped: bool = False  # the caller's C is column-major, so this is C' = B' A'
     origin: tuple[int, int] = (0, 0)  # of c within the whole result
 
     @classmethod
-    def of(cls, alpha: float, a: Matrix, b: Matrix, beta: float, c: Matrix) -> Problem:
+    def of(
+        cls, alpha: float, a: Matrix, b: Matrix, beta: float, c: Matrix, c_is_new: bool = False
+    ) -> Problem:
         if alpha != 0:
             a, b = apart_from(c, a), apart_from(c, b)
         if runs_along_rows(c):
-            return cls(alpha, a, b, beta, c)
-        return cls(alpha, b.T, a.T, beta, c.T, swapped=True)
+            return cls(alpha, a, b, beta, c, c_is_new)
+        return cls(alpha, b.T, a.T, beta, c.T, c_is_new, swapped=True)
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -85,7 +88,8 @@ class DgemmCall:
         else:
             result = np.array(self.c, dtype=np.float64)
         beta = 0.0 if self.c is None else self.beta
-        return Problem.of(self.alpha, self.a, self.b, beta, np.asarray(result)), result
+        is_new = beta == 0 and result is not self.c
+        return Problem.of(self.alpha, self.a, self.b, beta, np.asarray(result), is_new), result
 
 
 def check_dgemm(
@@ -99,13 +103,13 @@ def check_dgemm(
     overwrite_c: int,
 ) -> DgemmCall:
     alpha, beta = real_scalar("alpha", alpha), real_scalar("beta", beta)
-    a, b = _real_matrix("a", a), _real_matrix("b", b)
+    a, b = real_matrix("a", a), real_matrix("b", b)
     a = a.T if is_transposed("trans_a", trans_a) else a
     b = b.T if is_transposed("trans_b", trans_b) else b
     if a.shape[1] != b.shape[0]:
         raise ValueError(f"op(a) is {a.shape} and op(b) is {b.shape}: their inner sizes differ")
     if c is not None:
-        c = _updatable(c) if overwrite_c else _real_matrix("c", c)
+        c = _updatable(c) if overwrite_c else real_matrix("c", c)
         if c.shape != (a.shape[0], b.shape[1]):
             raise ValueError(f"c is {c.shape}, but the product is {(a.shape[0], b.shape[1])}")
     return DgemmCall(alpha, a, b, beta, c, bool(overwrite_c))
@@ -157,7 +161,7 @@ def apart_from(output: Matrix, operand: Matrix) -> Matrix:
     return operand.copy(order="K") if shared else operand
 
 
-def _real_matrix(name: str, value: ArrayLike) -> Matrix:
+def real_matrix(name: str, value: ArrayLike) -> Matrix:
     matrix = np.asarray(value)
     if matrix.dtype.kind not in "biuf":
         raise TypeError(f"{name} must hold real numbers, not {matrix.dtype}")

@@ -55,14 +55,14 @@ def share_of_devices(config: Config, rank: int, size: int) -> Config:
     """Whole devices if there are enough; otherwise one, with its memory divided."""
     if size == 1 or not (devices := chosen_devices(config)):
         return config
-    from caldgemm.execution.station import _budget
+    from caldgemm.execution.station import memory_budget
     from caldgemm.opencl.selection import filter_for
 
     positions = _part(range(len(devices)), rank, size)
     sharers = sum(_part(range(len(devices)), other, size) == positions for other in range(size))
     config = replace(config, devices=";".join(str(filter_for(devices[i])) for i in positions))
     if sharers > 1:
-        budget_bytes = _budget(devices[positions[0]], config)
+        budget_bytes = memory_budget(devices[positions[0]], config)
         config = replace(config, device_memory=max(1, budget_bytes // sharers))
     if (placement := config.placement) is None:
         return config

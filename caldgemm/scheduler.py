@@ -18,7 +18,7 @@ from caldgemm.errors import (
 )
 from caldgemm.execution.blas_library import BLAS_THREADS
 from caldgemm.execution.blas_worker import BlasWorker
-from caldgemm.execution.run import Worker, run_workers, scale
+from caldgemm.execution.run import Worker, paging_in, run_workers, scale
 from caldgemm.execution.threads import Pool
 from caldgemm.execution.tile_queue import TileQueue
 from caldgemm.execution.watch import current_watch
@@ -43,6 +43,9 @@ class Scheduler:
         self.strategy = Strategy(config)
         self.fleet = Fleet(config)
         self._blas_thread = Pool("caldgemm-blas", cores=self.strategy.cores)
+        self._pagers = Pool(
+            "caldgemm-page", max(1, self.strategy.threads // 3), self.strategy.cores
+        )
         self._devices_free = threading.RLock()  # one run at a time has the devices' buffers
         self._running: set[TileQueue] = set()
         self._aborted = False
@@ -112,6 +115,7 @@ class Scheduler:
             self._aborted = True
             self.fleet.close(timeout)
             self._blas_thread.close(timeout)
+            self._pagers.close(timeout)
         finally:
             if had_lock:
                 self._devices_free.release()
@@ -184,6 +188,8 @@ class Scheduler:
                     limits.enter_context(BLAS_THREADS.at(account.plan.threads))
                     blas = BlasWorker(problem, plan.shape, queue, account, watch)
                     crew.append((blas, self._blas_thread))
+                if outfit and problem.c_is_new:
+                    limits.enter_context(paging_in(problem.c, self._pagers))
                 if outfit:
                     run_workers(queue, crew)
                 else:
@@ -215,7 +221,9 @@ class Scheduler:
             raise SystemExit if RUNTIME.exiting else CaldgemmError("the engine was closed mid-call")
 
     def _healthy(self, tally: Tally) -> list[Station]:
-        stations = [station for station in self.fleet.stations() if station.name not in tally.lost]
+        if not (stations := self.fleet.stations()):
+            self.strategy.note_no_devices()
+        stations = [station for station in stations if station.name not in tally.lost]
         if tally.lost and not stations and self._config.use_blas is False:
             causes = "; ".join(f"{name}: {error}" for name, error in tally.lost.items())
             cause = next(iter(tally.lost.values()))

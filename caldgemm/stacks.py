@@ -33,16 +33,16 @@ def result_for(a: Matrix, b: Matrix, out: Any) -> Matrix | None:
     return out if fits and not overlaps_itself(out) else None
 
 
-def products(a: Matrix, b: Matrix, result: Matrix) -> Iterator[Problem]:
+def products(a: Matrix, b: Matrix, result: Matrix, is_new: bool) -> Iterator[Problem]:
     a, b, result = np.asarray(a), np.asarray(b), np.asarray(result)
     stack = result.shape[:-2]
     if not stack:
-        yield Problem.of(1.0, a, b, 0.0, result)
+        yield Problem.of(1.0, a, b, 0.0, result, is_new)
         return
     # One matrix of the result may lie on another's input.
     a, b = (np.broadcast_to(apart_from(result, x), stack + x.shape[-2:]) for x in (a, b))
     for index in np.ndindex(stack):
-        yield Problem.of(1.0, a[index], b[index], 0.0, result[index])
+        yield Problem.of(1.0, a[index], b[index], 0.0, result[index], is_new)
 
 
 def _is_stack(value: Any) -> bool:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from caldgemm import host
 from caldgemm.config import Config, Placement, forces_planning, is_repeatable
 from caldgemm.execution.blas_library import BLAS_THREADS
+from caldgemm.planning.blas_pieces import PIECE_FLOPS_PER_THREAD
 from caldgemm.planning.facts import DeviceFacts, HostRates, Machine, Operand, Shape
 from caldgemm.planning.plan import Plan
 from caldgemm.planning.planner import make_plan
@@ -21,6 +22,8 @@ from caldgemm.views import DOUBLE_BYTES, INT32_MAX, is_window, runs_along_rows
 
 # Below this, about 800 cubed, no device has won by enough to be worth starting OpenCL for.
 FLOP_FLOOR = 10**9
+# Planning and reporting would show in the time of a BLAS call that is shorter than this.
+_SHORT_CALL_SECONDS = 0.006
 # Speeds are rounded to steps of this ratio, so that a steady workload keeps its plan.
 _SPEED_STEP = 1.03
 _DEFAULT_EDGE = {False: 4096, True: 1024}  # for preallocation, by whether a device is a CPU
@@ -39,10 +42,15 @@ class Strategy:
         self._config = config
         self.cores = host.usable_cores(config.placement or Placement())
         self.threads = host.thread_budget(self.cores)
+        self.flop_floor = float(FLOP_FLOOR)  # rises as more becomes known of the machine
         self._speed_factors: dict[int, dict[str, float]] = {}
 
     def is_small(self, flops: int) -> bool:
-        return flops < FLOP_FLOOR and not forces_planning(self._config)
+        return flops < self.flop_floor and not forces_planning(self._config)
+
+    def note_no_devices(self) -> None:
+        """All that planning still does is to cut long calls short, for Ctrl-C."""
+        self.flop_floor = PIECE_FLOPS_PER_THREAD
 
     def wants_measured_rates(self, shape: Shape) -> bool:
         if self._config.balancing == "speed":
@@ -64,6 +72,9 @@ class Strategy:
             measure = functools.partial(calibration.measure_host, self.threads, blas_threads)
             record = calibration.host_record(self.threads, blas_threads)
             rates = calibration.remembered(record, HostRates, measure)
+            short_call = rates.blas_flops_per_thread * blas_threads * _SHORT_CALL_SECONDS
+            self.flop_floor = max(FLOP_FLOOR, short_call)
+            devices = [] if self.is_small(shape.flops) and not everywhere else devices
         machine = Machine(
             devices=tuple(devices), threads=self.threads, blas_threads=blas_threads, rates=rates
         )

@@ -1,8 +1,10 @@
 """Checking a product: element by element, or in O(n²) by random vectors. NaN fails both."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -17,7 +19,8 @@ _BLOCK_EDGE = 2048
 _CHUNK_ELEMENTS = 1 << 19
 # Rounding errors add like a random walk. This many standard deviations never come by chance.
 _DEVIATIONS = 8.0
-_FILL_CHUNK_ELEMENTS = 1 << 20
+
+M = TypeVar("M")
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ def check_elements(
     )
 
 
-class QuickCheck:
+class ProjectionCheck(Generic[M]):
     """Compares C x with alpha A (B x) + beta C0 x, for a vector x that has no small entry.
 
     One wrong element moves its row's sum by at least half its error. Make this before the product
@@ -71,53 +74,71 @@ class QuickCheck:
     """
 
     def __init__(
-        self, alpha: float, a: Matrix, b: Matrix, beta: float = 0.0, c_before: Matrix | None = None
+        self,
+        project: Callable[[M, Matrix, Matrix], Matrix],
+        sizes: tuple[int, int, int],
+        alpha: float,
+        a: M,
+        b: M,
+        beta: float,
+        c_before: M | None,
+        seed: int | None = None,
     ) -> None:
-        (m, k), n = a.shape, b.shape[1]
-        random = np.random.default_rng()
-        self._x = random.uniform(0.5, 1.0, n) * random.choice((-1.0, 1.0), n)
-        self._product, variance = np.zeros((2, m))
+        """`project` does for the operands what `project_rows` does for an array."""
+        m, n, k = sizes
+        random = np.random.default_rng(seed)
+        self._x = x = random.uniform(0.5, 1.0, n) * random.choice((-1.0, 1.0), n)
+        self._project, self._beta, self._roundings = project, beta, k + n + 2
+        self._product = np.zeros((2, m))  # alpha A B x, and the variance of its terms
         if alpha != 0:
-            b_x, b_squares = _project(b, self._x, self._x**2)
-            a_b_x, variance = _project(a, b_x, b_squares + b_x**2)
-            self._product, variance = alpha * a_b_x, alpha**2 * variance
-        self._beta = beta
-        self._variance, self._roundings = variance, k + n + 2
+            b_x, b_squares = project(b, x, x**2)
+            self._product = project(a, b_x, b_squares + b_x**2) * _powers(alpha)
         self.rebase(c_before)
 
-    def rebase(self, c_before: Matrix | None) -> None:
+    def rebase(self, c_before: M | None) -> None:
         """Expect the same product again, added to this C."""
-        self._expected, variance = self._product, self._variance
+        self._expected = self._product
         if self._beta != 0 and c_before is not None:
-            c_x, c_squares = _project(c_before, self._x, self._x**2)
-            self._expected = self._expected + self._beta * c_x
-            variance = variance + self._beta**2 * c_squares
-        self._expected_variance = variance
+            old = self._project(c_before, self._x, self._x**2)
+            self._expected = self._product + old * _powers(self._beta)
 
-    def check(self, c: Matrix) -> Verdict:
-        found, squares = _project(c, self._x, self._x**2)
+    def check(self, c: M) -> Verdict:
+        expected, variance = self._expected
+        found, squares = self._project(c, self._x, self._x**2)
         # Sums of one sign grow beyond their terms' spread, which the result's own size shows.
-        spread = np.sqrt(self._roundings * (self._expected_variance + squares))
-        excess = _excess(found, self._expected, _DEVIATIONS * EPSILON * spread)
+        spread = np.sqrt(self._roundings * (variance + squares))
+        excess = _excess(found, expected, _DEVIATIONS * EPSILON * spread)
         worst = float(excess.max(initial=0.0))
         if worst <= 1:
             return Verdict(0, len(excess), worst)
-        row = int(np.argmax(excess))
-        wrong = int(np.count_nonzero(excess > 1))
-        return Verdict(wrong, len(excess), worst, (row, -1), found[row], self._expected[row])
+        row, wrong = int(np.argmax(excess)), int(np.count_nonzero(excess > 1))
+        return Verdict(
+            wrong, len(excess), worst, (row, -1), float(found[row]), float(expected[row])
+        )
+
+
+class QuickCheck(ProjectionCheck[Matrix]):
+    """The projection check, for arrays."""
+
+    def __init__(
+        self, alpha: float, a: Matrix, b: Matrix, beta: float = 0.0, c_before: Matrix | None = None
+    ) -> None:
+        sizes = a.shape[0], b.shape[1], a.shape[1]
+        super().__init__(project_rows, sizes, alpha, a, b, beta, c_before)
 
 
 def fill_random(matrix: Matrix, seed: int | tuple[int, ...]) -> Matrix:
     """Uniform values in [-1, 1) on every core. They depend only on the seed, shape and order."""
     rows = matrix if runs_along_rows(matrix) else matrix.T
+    scratch = _Scratch()
 
     def fill(chunk: slice) -> None:
-        part = rows[chunk]
-        values = np.random.default_rng((*np.atleast_1d(seed), chunk.start)).random(part.shape)
+        values = scratch.like(part := rows[chunk])
+        np.random.default_rng((*np.atleast_1d(seed), chunk.start)).random(out=values)
         values *= 2.0
         np.subtract(values, 1.0, out=part)
 
-    for_row_chunks(rows, fill, _FILL_CHUNK_ELEMENTS)
+    for_row_chunks(rows, fill)
     return matrix
 
 
@@ -133,33 +154,42 @@ def for_row_chunks(
     run_in_parallel([partial(function, chunk) for chunk in chunks], threads)
 
 
-def _project(matrix: Matrix, vector: Matrix, weights: Matrix) -> tuple[Matrix, Matrix]:
-    """matrix @ vector and matrix² @ weights, in one pass."""
+def project_rows(matrix: Matrix, vector: Matrix, weights: Matrix) -> Matrix:
+    """matrix @ vector and matrix² @ weights, as the rows of one array, in one pass."""
     by_rows = runs_along_rows(matrix)
     stored = matrix if by_rows else matrix.T
-    parts: dict[int, Matrix] = {}
+    totals, adding, scratch = np.zeros((2, matrix.shape[0])), threading.Lock(), _Scratch()
 
     def project(chunk: slice) -> None:
         block = np.asarray(stored[chunk], np.float64)
         with np.errstate(all="ignore"), RUNTIME.fork_deferred():
+            squares = np.square(block, out=scratch.like(block))
             if by_rows:
-                parts[chunk.start] = np.stack([block @ vector, np.square(block) @ weights])
-            else:
-                parts[chunk.start] = np.stack(
-                    [vector[chunk] @ block, weights[chunk] @ np.square(block)]
-                )
+                totals[:, chunk] = block @ vector, squares @ weights
+                return
+            sums = vector[chunk] @ block, weights[chunk] @ squares
+            with adding:
+                np.add(totals, sums, out=totals)
 
-    if not matrix.size:
-        return np.zeros(matrix.shape[0]), np.zeros(matrix.shape[0])
-    with BLAS_THREADS.at(1):
-        for_row_chunks(
-            stored,
-            project,
-            _CHUNK_ELEMENTS if by_rows else max(_CHUNK_ELEMENTS, 64 * stored.shape[1]),
-        )
-    ordered = [parts[start] for start in sorted(parts)]
-    sums, squares = np.concatenate(ordered, axis=1) if by_rows else np.sum(ordered, axis=0)
-    return sums, squares
+    if matrix.size:
+        with BLAS_THREADS.at(1):
+            for_row_chunks(stored, project)
+    return totals
+
+
+class _Scratch(threading.local):
+    """Memory for each thread to reuse: a new array for every chunk is mostly page faults."""
+
+    memory: Matrix = np.empty(0)
+
+    def like(self, block: Matrix) -> Matrix:
+        if self.memory.size < block.size:
+            self.memory = np.empty(block.size)
+        return self.memory[: block.size].reshape(block.shape)
+
+
+def _powers(factor: float) -> Matrix:
+    return np.array([[factor], [factor * factor]])
 
 
 def _excess(found: Matrix, expected: Matrix, bound: Matrix) -> Matrix:

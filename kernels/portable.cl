@@ -24,6 +24,7 @@ typedef double4 vector_t;
 typedef union { vector_t whole; double part[WIDTH]; } lanes_t;
 
 #define UNROLL _Pragma("unroll")
+#define BAND 16  // work-groups walk C in bands of this many blocks, to share strips in the cache
 #define ITEMS (GROUP_ROWS * GROUP_COLUMNS)
 #define ROW_VECTORS (ITEM_ROWS / WIDTH)
 #define COLUMN_VECTORS (ITEM_COLUMNS / WIDTH)
@@ -44,9 +45,10 @@ void multiply(__global vector_t* restrict c, __global const vector_t* restrict a
               double alpha, double beta) {
   __local vector_t a_local[2][A_STEP], b_local[2][B_STEP];
   const int x = get_local_id(0), y = get_local_id(1), item = y * GROUP_COLUMNS + x;
-  const int blocks_across = columns / (GROUP_COLUMNS * ITEM_COLUMNS);
-  const int block_row = get_group_id(0) / blocks_across;
-  const int block_column = get_group_id(0) % blocks_across;
+  const int band_groups = BAND * (columns / (GROUP_COLUMNS * ITEM_COLUMNS));
+  const int band_top = get_group_id(0) / band_groups * BAND, in_band = get_group_id(0) % band_groups;
+  const int band_height = min(BAND, rows / (GROUP_ROWS * ITEM_ROWS) - band_top);
+  const int block_row = band_top + in_band % band_height, block_column = in_band / band_height;
   const int steps = depth / STEP;
   a += (size_t)block_row * steps * A_STEP;
   b += (size_t)block_column * steps * B_STEP;

@@ -113,6 +113,8 @@ void multiply(__global double2* restrict c, __global const double2* restrict a,
   double2 a_regs[2][4][2], b_regs[2][4];  // one set loads while the other multiplies
   LOAD(0, 0)
   for (int slice = 0; slice < slices; slice += 2) {
+    // Warps that share a strip stay close enough for one's loads to serve the others from L1.
+    if (INSTRUCTION != STAND_IN && slice % 8 == 0) barrier(CLK_LOCAL_MEM_FENCE);
     LOAD(1, slice + 1)
     MULTIPLY(0)
     LOAD(0, min(slice + 2, slices - 1))

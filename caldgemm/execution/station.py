@@ -55,7 +55,7 @@ class Station:
         self, device: Device, name: str, selection: Sequence[Device], config: Config, plugin: Plugin
     ) -> None:
         self.device, self.name = device, name
-        self.budget_bytes = _budget(device, config)
+        self.budget_bytes = memory_budget(device, config)
         self._selection, self._config, self._plugin = selection, config, plugin
         self._placement = placement = config.placement or Placement()
         position = selection.index(device)
@@ -169,7 +169,7 @@ class Station:
         return [self._staging[i * elements : (i + 1) * elements] for i in range(count)]
 
 
-def _budget(device: Device, config: Config) -> int:
+def memory_budget(device: Device, config: Config) -> int:
     if config.device_memory is not None:
         return min(config.device_memory, device.memory_bytes)
     if device.shares_host_memory:

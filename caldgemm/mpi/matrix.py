@@ -14,7 +14,7 @@ from caldgemm.api import empty_for
 from caldgemm.mpi.grid import Grid, member_of
 from caldgemm.mpi.layout import Axis, Indices, Pair, integer_pair
 from caldgemm.mpi.network import Piece
-from caldgemm.problem import _real_matrix, is_double
+from caldgemm.problem import is_double, real_matrix
 from caldgemm.views import Matrix
 
 # The size of a block affects only the balance between ranks, since a panel gathers many.
@@ -132,7 +132,7 @@ def scatter(
     with network.agreement.together():
         if is_root and array is None:
             raise TypeError("the root must pass the array to scatter, not None")
-        whole = _real_matrix("array", array) if is_root and array is not None else None
+        whole = real_matrix("array", array) if is_root and array is not None else None
     shape = network.comm.bcast(None if whole is None else whole.shape, root)
     matrix = DistributedMatrix(grid, shape, block, source=source)
     _transfer(matrix, whole, root, to_root=False)

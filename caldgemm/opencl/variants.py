@@ -80,7 +80,7 @@ class TensorCore(Variant):
     instruction: str = "M16N8K8"
     warp_rows: int = 2
     warp_columns: int = 4
-    band: int = 8
+    band: int = 12
 
     @property
     def facts(self) -> KernelFacts:

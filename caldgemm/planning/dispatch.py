@@ -1,13 +1,19 @@
 """Who takes which tile next, as a run unfolds. Pure: the caller supplies the clock and the lock."""
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from caldgemm.planning.plan import Plan, WorkerPlan
 from caldgemm.planning.tiling import Batch, Tile
 
 # BLAS shares its cores with whatever else runs, so its promises are taken with some doubt.
 _BLAS_DOUBT = 1.3
+
+
+class Outlook(NamedTuple):
+    pace: float  # elements of C a second
+    busy_for: float  # seconds until what the worker has claimed is done
 
 
 @dataclass(eq=False)
@@ -18,7 +24,7 @@ class Account:
     expected_pace: float
     waiting: deque[Batch]
     waiting_area: int
-    running: set[Tile]
+    running: dict[Tile, int] = field(default_factory=dict)  # oldest first, with its batch's area
     running_area: int = 0
     done_area: int = 0
     done_tiles: int = 0
@@ -30,19 +36,26 @@ class Account:
     def accepts(self, tile: Tile) -> bool:
         return self.active and tile.only in (None, self.plan.kind)
 
-    @property
-    def pace(self) -> float:
-        """The plan's, giving way to what this run shows as tiles finish."""
-        if not self.done_tiles:
-            return self.expected_pace
-        prior_area = 2 * self.done_area / self.done_tiles
-        return (self.done_area + prior_area) / (self.busy_seconds + prior_area / self.expected_pace)
+    def outlook(self, now: float) -> Outlook:
+        """The plan's pace, until the run proves it wrong."""
+        elapsed, unseen = self.busy_seconds, 0.0
+        if self.running:
+            elapsed += now - self.last_progress
+            # The oldest two batches may be nearly done without any of their tiles showing it.
+            unseen = 0.9 * min(self.running_area, 2 * next(iter(self.running.values())))
+        most = self.done_area + unseen
+        pace = max(self.expected_pace, self.done_area / elapsed if elapsed else 0.0)
+        if (working := elapsed - self._filling_seconds()) > 0 and most:
+            pace = min(pace, most / working)
+        progress = min(max(pace * elapsed, self.done_area), most)
+        return Outlook(pace, (self.done_area + self.running_area - progress) / pace)
 
-    def busy_for(self, now: float) -> float:
-        """Seconds until what it has claimed is done. A late worker is assumed to get later."""
-        if not self.running:
+    def _filling_seconds(self) -> float:
+        """A device's pipeline starts slowly, which says nothing about its pace."""
+        if self.plan.device is None:
             return 0.0
-        return abs(self.running_area / self.pace - (now - self.last_progress))
+        estimate = self.plan.device.estimate
+        return estimate.seconds - estimate.kernel_seconds
 
 
 class Dispatcher:
@@ -54,7 +67,6 @@ class Dispatcher:
                 expected_pace=worker.flops_per_second / (2 * plan.tiling.k),
                 waiting=deque(worker.batches),
                 waiting_area=sum(tile.area for batch in worker.batches for tile in batch),
-                running=set(),
             )
             for worker in plan.workers
         ]
@@ -70,12 +82,13 @@ class Dispatcher:
         if batch:
             if not account.running:
                 account.last_progress = now
-            account.running.update(batch)
-            account.running_area += sum(tile.area for tile in batch)
+            area = sum(tile.area for tile in batch)
+            account.running.update(dict.fromkeys(batch, area))
+            account.running_area += area
         return batch
 
     def complete(self, account: Account, tile: Tile, now: float) -> None:
-        account.running.remove(tile)
+        del account.running[tile]
         account.running_area -= tile.area
         account.done_area += tile.area
         account.done_tiles += 1
@@ -84,7 +97,7 @@ class Dispatcher:
 
     def retire(self, account: Account) -> None:
         """Hand all that the worker has not finished to the others."""
-        unfinished = [*sorted(account.running), *(t for batch in account.waiting for t in batch)]
+        unfinished = [*account.running, *(t for batch in account.waiting for t in batch)]
         self.orphans.extend(tile._replace(only=None) for tile in unfinished)
         account.running.clear()
         account.waiting.clear()
@@ -122,7 +135,7 @@ class Dispatcher:
         if not self._dynamic:
             return None
         victims = [other for other in self.accounts if other is not thief and other.waiting]
-        victims.sort(key=lambda one: one.busy_for(now) + one.waiting_area / one.pace, reverse=True)
+        victims.sort(key=lambda one: _finish(one.outlook(now), one.waiting_area), reverse=True)
         for victim in victims:
             for position in reversed(range(len(victim.waiting))):
                 batch = victim.waiting[position]
@@ -150,11 +163,17 @@ class Dispatcher:
             return True
         area = sum(tile.area for tile in batch)
         left = sum(one.waiting_area for one in self.accounts) + sum(t.area for t in self.orphans)
-        claimed = sum(one.busy_for(now) * one.pace for one in others)
-        all_done = (left + claimed) / sum(one.pace for one in others)
+        outlooks = {one: one.outlook(now) for one in (account, *others)}
+        claimed = sum(outlooks[one].busy_for * outlooks[one].pace for one in others)
+        all_done = (left + claimed) / sum(outlooks[one].pace for one in others)
 
         def finish(one: Account) -> float:
-            doubt = _BLAS_DOUBT if one.plan.kind == "blas" else 1.0
-            return one.busy_for(now) + doubt * area / one.pace
+            return _finish(outlooks[one], area * (_BLAS_DOUBT if one.plan.kind == "blas" else 1))
 
+        if len(batch) > 1:  # too large a bet, unless it would still hold if the paces are well off
+            return 2 * finish(account) <= all_done
         return finish(account) <= max(all_done, min(map(finish, others)))
+
+
+def _finish(outlook: Outlook, more_area: float) -> float:
+    return outlook.busy_for + more_area / outlook.pace

@@ -88,10 +88,11 @@ class Room:
         if self.bbuffers is not None and self.bbuffers < panels * region.slices:
             yield Bands(self.limited_side, panels, self.bbuffers)
             return
-        if self.fit(Shells(), region):
+        aspect = max(1, round(self.sizes.columns / self.sizes.rows))
+        if self.fit(Shells(1, aspect), region):
             for lead in _LEADS if region.slices > 1 else _LEADS[:1]:
-                yield Shells(lead)
-                if lead >= max(region.rows, region.columns):
+                yield Shells(lead, aspect)
+                if lead > 1 and lead * aspect >= region.rows and lead >= region.columns:
                     return
 
     def _tight_walks(self, region: Region) -> Iterator[Walk]:

@@ -1,9 +1,10 @@
 """The cost model: how long a device's pipeline, or BLAS, would take."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from caldgemm.planning.facts import DeviceFacts, HostRates, Shape
+from caldgemm.planning.facts import DeviceFacts, HostRates, Operand, Shape
 from caldgemm.planning.routes import Routes
 from caldgemm.planning.tiling import SlotSizes, Tiling
 from caldgemm.planning.walks import Region, Slots, Walk
@@ -13,7 +14,10 @@ from caldgemm.views import DOUBLE_BYTES, ceil_div, round_up
 CALL_SECONDS = 400e-6  # waking the threads of a run
 STEP_SECONDS = 90e-6  # Python's work for one launch, upload or download
 STAGED_SECONDS = 400e-6  # handing one transfer to the copy threads
-ROW_BYTES = 1000  # a strided copy pays this much again for each row
+ROW_BYTES = 500  # a strided copy pays this much again for each row
+# Copy engines lose from a tenth to a third of their speed on short rows that lie far apart.
+SHORT_ROW_BYTES = 24 << 10
+SHORT_ROW_COST = 1.35
 DEPTH_OVERHEAD = 64  # a launch's reading and writing of C, in steps of k
 MAX_LANES = 4
 STAGING_CHUNK_BYTES = 32 << 20
@@ -44,6 +48,11 @@ def blas_seconds(shape: Shape, rates: HostRates, threads: int) -> float:
     touched_bytes = (shape.m * shape.k + shape.k * shape.n + shape.m * shape.n) * DOUBLE_BYTES
     arithmetic = shape.flops / (rates.blas_flops_per_thread * threads)
     return max(arithmetic, touched_bytes / (2 * rates.copy(threads)))
+
+
+def blas_tile_efficiency(rows: int, columns: int, threads: int) -> float:
+    """BLAS packs a tile's panels anew, and each thread's share of a small tile is smaller yet."""
+    return 1 / (1 + 32 * math.sqrt(threads) * (1 / rows + 1 / columns))
 
 
 def least_seconds(setting: Setting) -> float:
@@ -95,9 +104,9 @@ class Pipeline:
         filled = min(1.0, self._lanes * groups / device.compute_units)
         self.step_seconds = self._lone_step if self._lanes == 1 else full_speed / filled
 
-        self._a = _copy_bytes(height, depth, shape.a.row_major, shape.m, shape.k)
-        self._b = _copy_bytes(depth, width, shape.b.row_major, shape.k, shape.n)
-        self._c = _copy_bytes(height, width, True, shape.m, shape.n)
+        self._a = _copy_bytes((height, depth), (shape.m, shape.k), shape.a, routes.direct_a)
+        self._b = _copy_bytes((depth, width), (shape.k, shape.n), shape.b, routes.direct_b)
+        self._c = _copy_bytes((height, width), (shape.m, shape.n), shape.c, routes.direct_c)
         self._c_up = self._c * routes.c_uploads(shape)
 
     def estimate(self, walk: Walk, region: Region, slots: Slots) -> Estimate:
@@ -171,8 +180,12 @@ def _padded(length: int, edge: int, multiple: int) -> int:
 
 
 def _copy_bytes(
-    rows: float, columns: float, row_major: bool, all_rows: int, all_columns: int
+    window: tuple[float, float], whole: tuple[int, int], operand: Operand, direct: bool
 ) -> float:
     """What copying a window costs, in bytes of a contiguous copy."""
-    runs, run, whole = (rows, columns, all_columns) if row_major else (columns, rows, all_rows)
-    return runs * (run * DOUBLE_BYTES + (ROW_BYTES if run < whole else 0))
+    runs, run = window if operand.row_major else window[::-1]
+    pitch, run_bytes = whole[operand.row_major], run * DOUBLE_BYTES
+    if run >= pitch:
+        return runs * run_bytes
+    is_short = direct and run_bytes < SHORT_ROW_BYTES and pitch > 2 * run
+    return runs * (run_bytes + ROW_BYTES) * (SHORT_ROW_COST if is_short else 1)

@@ -53,8 +53,12 @@ def make_plan(
     free_threads = (machine.threads - machine.threads // 4) // len(machine.devices)
     copy_threads = config.copy_threads or min(_MAX_COPY_THREADS, max(1, free_threads))
     settings = _settings(shape, config, machine, copy_threads)
-    if not insist and _blas_alone_wins(
-        shape, config, machine, min(map(least_seconds, settings)) / len(settings)
+    # Devices are ruled out without a search where they could save no more than sharing costs.
+    quickest = min(map(least_seconds, settings)) / len(settings)
+    if (
+        not insist
+        and quickest < _SHARING_SECONDS
+        and _blas_alone_wins(shape, config, machine, quickest)
     ):
         return plan_on_blas(shape, config, machine)
     tiling, seconds = best_tiling(settings, config)
@@ -65,7 +69,7 @@ def make_plan(
     with_blas = _blas_is_wanted(config, machine)
     best_seconds = seconds
     if with_blas is not False and (adds_speed or config.gpu_ratio not in (None, 1)):
-        shared_tiling, shared_seconds = best_tiling(settings, config, blas_flops)
+        shared_tiling, shared_seconds = best_tiling(settings, config, blas_flops, max(1, threads))
         saves_time = shared_seconds < (1 - _WORTHWHILE_SHARE) * seconds - _SHARING_SECONDS
         if with_blas := with_blas or saves_time:
             tiling, best_seconds = shared_tiling, shared_seconds

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from caldgemm.config import Config
 from caldgemm.errors import ConfigError
 from caldgemm.planning.memory import SMALLEST, Room, total_bytes
-from caldgemm.planning.model import STEP_SECONDS, Estimate, Pipeline, Setting
+from caldgemm.planning.model import STEP_SECONDS, Estimate, Pipeline, Setting, blas_tile_efficiency
 from caldgemm.planning.tiling import SlotSizes, Tiling
 from caldgemm.planning.walks import Region, Slots, Walk
 from caldgemm.plugins.contract import Side
@@ -18,7 +18,8 @@ MAX_TILES = 250_000
 MAX_STEPS = 2_000_000
 _LONGEST_EDGE = 4096
 _DEEPEST_PANEL_ELEMENTS = 1 << 26
-_EDGES_TRIED = 5
+_ASPECTS = (1, 2, 4)
+_EDGES_TRIED = 7
 _DEPTHS_TRIED = 5
 # Longer kernels delay the next call after Ctrl-C, and trip a display's watchdog.
 _LONGEST_STEP_SECONDS = 0.25
@@ -47,12 +48,10 @@ def best_course(setting: Setting, config: Config, tiling: Tiling, region: Region
 
 
 def best_tiling(
-    settings: Sequence[Setting], config: Config, blas_flops: float = 0.0
+    settings: Sequence[Setting], config: Config, blas_flops: float = 0.0, blas_threads: int = 1
 ) -> tuple[Tiling, float]:
     """The tiling for these devices, and for BLAS at this rate beside them; and its seconds."""
     speeds = [setting.device.rates.kernel_flops for setting in settings]
-    total_speed = sum(speeds) + blas_flops
-    slowest = min(filter(None, [*speeds, blas_flops]))
     shared = len(settings) > 1 or blas_flops > 0
     # The fastest and the most cramped device speak for the rest, which keeps planning quick.
     voices = {
@@ -61,20 +60,27 @@ def best_tiling(
     }
 
     def judge(tiling: Tiling) -> tuple[float, float]:
-        courses = []
+        efficiency = blas_tile_efficiency(tiling.tile_rows, tiling.tile_columns, blas_threads)
+        all_speeds = [*speeds, blas_flops * efficiency] if blas_flops else speeds
+        total_speed, slowest = sum(all_speeds), min(all_speeds)
+        costs = []
         for setting in voices:
-            region = _part_of(tiling, setting.device.rates.kernel_flops / total_speed)
-            courses.append(best_course(setting, config, tiling, region))
-        worst = max(courses, key=_cost)
+            share = setting.device.rates.kernel_flops / total_speed
+            region = _part_of(tiling, share)
+            course = best_course(setting, config, tiling, region)
+            # The region is whole strips, but tiles are shared out one by one.
+            scale = share * tiling.tile_count / (region.rows * region.columns)
+            costs.append((_cost(course) * scale, course.estimate.seconds * scale))
+        cost, seconds = max(costs)
         # Workers finish up to a tile apart.
         gap = shared * tiling.tile_rows * tiling.tile_columns * tiling.k / slowest
-        return _cost(worst) + gap, worst.estimate.seconds + gap
+        return cost + gap, seconds + gap
 
     first, *others = _candidates(settings, config)
     best, verdict = first, judge(first)
     for tiling in others:
         # Python's work alone rules out most fine tilings, without an estimate.
-        launches = tiling.tile_count * tiling.slices * min(speeds) / total_speed
+        launches = tiling.tile_count * tiling.slices * min(speeds) / (sum(speeds) + blas_flops)
         if 2 * launches * STEP_SECONDS < verdict[0] and (rival := judge(tiling)) < verdict:
             best, verdict = tiling, rival
     return best, verdict[1]
@@ -147,16 +153,17 @@ def _tile_shapes(settings: Sequence[Setting], config: Config) -> Iterator[tuple[
     row_multiple = math.lcm(*(kernel.row_multiple for kernel in kernels))
     column_multiple = math.lcm(*(kernel.column_multiple for kernel in kernels))
     preferred = min(filter(None, (kernel.preferred_tile for kernel in kernels)), default=None)
+    longest = preferred or _LONGEST_EDGE
+    # Wide and low tiles keep the rows of strided copies long, yet start and end a run finely.
+    limits = [(longest // aspect, longest) for aspect in _ASPECTS if longest >= aspect]
+    limits += [(edge, edge) for edge in _halvings(longest)][1:]
     seen = set()
-    for edge in _halvings(preferred or _LONGEST_EDGE):
-        # Where C is thin one way, a tile grows the other way and keeps its area.
-        most_rows = edge if preferred else edge * max(1, edge // max(shape.n, 256))
-        most_columns = edge if preferred else edge * max(1, edge // max(shape.m, 256))
-        tile = (
-            _even(shape.m, most_rows, row_multiple),
-            _even(shape.n, most_columns, column_multiple),
-        )
-        if tile not in seen:
+    for most_rows, most_columns in limits:
+        if not preferred:  # where C is thin one way, a tile grows the other way and keeps its area
+            taller, wider = most_columns // max(shape.n, 256), most_rows // max(shape.m, 256)
+            most_rows, most_columns = most_rows * max(1, taller), most_columns * max(1, wider)
+        rows = _even(shape.m, most_rows, row_multiple)
+        if (tile := (rows, _even(shape.n, most_columns, column_multiple))) not in seen:
             seen.add(tile)
             yield tile
 

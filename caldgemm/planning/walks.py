@@ -77,46 +77,57 @@ _PREFETCH = 3
 class Shells(Walk):
     """Growing squares, so that each new panel unlocks more tiles than the last.
 
-    The first `lead` by `lead` tiles go through k together. That gives the kernel work from the
-    first slice on, where a lone tile would wait for all its slices in turn.
+    A square grows by one column and `aspect` rows of tiles at a time. The first `lead` shells go
+    through k together. That gives the kernel work from the first slice on, where a lone tile
+    would wait for all its slices in turn.
     """
 
     lead: int = 1
+    aspect: int = 1
 
     def __str__(self) -> str:
-        return "growing squares" + (f", the first {self.lead}x{self.lead} together") * (
-            self.lead > 1
-        )
+        return "growing squares" + f", the first {self.lead} together" * (self.lead > 1)
 
     def place(self, row: int, column: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        turn = _shell_turn(row, column)
-        return (() if turn[0] < self.lead else turn), turn
+        turn = _shell_turn(row, column, self.aspect)
+        return (() if turn[0] < self.lead > 1 else turn), turn
 
     def least_slots(self, region: Region) -> Slots:
-        rows, columns, slices = region
-        held = min(rows, self.lead) * min(columns, self.lead)
-        if held == rows * columns:
-            return Slots(rows, columns, held, 2)
-        side = max(min(rows, columns), self.lead)
-        return Slots(min(rows, side + 1) * slices, min(columns, side + 1) * slices, held, 2)
+        high, wide = self._lead_block(region)
+        if (high, wide) == (region.rows, region.columns):
+            return Slots(high, wide, high * wide, 2)
+        return Slots(*self._kept_panels(region, spare=1), high * wide, 2)
 
     def useful_panels(self, region: Region) -> tuple[int, int]:
         rows, columns, slices = region
-        if self.lead >= max(rows, columns):
+        if self._lead_block(region) == (rows, columns):
             return rows * min(slices, 1 + _PREFETCH), columns * min(slices, 1 + _PREFETCH)
-        side = max(min(rows, columns), self.lead) + 1 + _PREFETCH
-        return min(rows, side) * slices, min(columns, side) * slices
+        return self._kept_panels(region, spare=1 + _PREFETCH)
 
     def phases(self, region: Region, slots: Slots) -> Iterator[Phase]:
         rows, columns, slices = region
-        if slices == 1:
-            yield from _growing(rows, columns, 0, 1, finish=True)
+        high, wide = self._lead_block(region)
+        if slices == 1 or self.lead == 1 < rows * columns:
+            yield from _growing(rows, columns, self.aspect, 0, slices, finish=True)
             return
-        high, wide = min(rows, self.lead), min(columns, self.lead)
-        held, rest = high * wide, slices - 1
-        yield from _growing(high, wide, 0, 1, finish=False)
-        yield Phase(high * rest, wide * rest, held * rest, min(high, wide), held, held - 1)
-        yield from _growing(rows, columns, self.lead, slices, finish=True)
+        yield from _growing(high, wide, self.aspect, 0, 1, finish=False)
+        if middle := slices - 2:
+            yield Phase(high * middle, wide * middle, high * wide * middle, wide, 0, 0)
+        yield from _growing(high, wide, self.aspect, 0, 1, finish=True)
+        yield from _growing(rows, columns, self.aspect, self.lead, slices, finish=True)
+
+    def _lead_block(self, region: Region) -> tuple[int, int]:
+        if self.lead == 1:
+            return 1, 1
+        return min(region.rows, self.lead * self.aspect), min(region.columns, self.lead)
+
+    def _kept_panels(self, region: Region, spare: int) -> tuple[int, int]:
+        """Past the last whole square, the longer side's panels are used once and let go."""
+        rows, columns, slices = region
+        shells = max(min(ceil_div(rows, self.aspect), columns), self.lead)
+        return min(rows, shells * self.aspect + spare) * slices, min(
+            columns, shells + spare
+        ) * slices
 
 
 @dataclass(frozen=True)
@@ -188,7 +199,7 @@ class Blocks(Walk):
     def phases(self, region: Region, slots: Slots) -> Iterator[Phase]:
         rows, columns, slices = region
         held = self.high * self.wide
-        yield from _growing(self.high, self.wide, 0, 1, finish=False)
+        yield from _growing(self.high, self.wide, 1, 0, 1, finish=False)
         a_panels = rows * ceil_div(columns, self.wide) * slices - self.high
         b_panels = columns * ceil_div(rows, self.high) * slices - self.wide
         tiles, steps = rows * columns, rows * columns * slices - held
@@ -196,25 +207,32 @@ class Blocks(Walk):
         yield Phase(0, 0, 0, 0, held, held - 1)
 
 
-def _shell_turn(row: int, column: int) -> tuple[int, int, int]:
-    """A new row of A against the old columns, then a new column of B against all rows."""
-    return (row, 0, column) if row > column else (column, 1, row)
+def _shell_turn(row: int, column: int, aspect: int = 1) -> tuple[int, int, int, int]:
+    """A new column of B against the old rows, then the new rows of A against all columns."""
+    return (column, 0, row, column) if column > row // aspect else (row // aspect, 1, row, column)
 
 
 def _zigzag(index: int, lap: int) -> int:
     return -index if lap % 2 else index
 
 
-def _growing(rows: int, columns: int, start: int, slices: int, finish: bool) -> Iterator[Phase]:
-    """Shells from `start` on. Outer ones are lumped together, which keeps the model quick."""
-    while start < max(rows, columns):
-        end = start + 1 + start // 4
-        high, wide = min(rows, end), min(columns, end)
-        had_high, had_wide = min(rows, start), min(columns, start)
-        tiles = high * wide - had_high * had_wide
-        # The last panel serves a whole row or column, whose first tile runs as its slices arrive.
-        served = high if wide > had_wide else wide
-        a_panels, b_panels = (high - had_high) * slices, (wide - had_wide) * slices
-        late = (served - 1) * slices + 1
-        yield Phase(a_panels, b_panels, tiles * slices, late, tiles * finish, (tiles - 1) * slices)
-        start = end
+def _growing(
+    rows: int, columns: int, aspect: int, shell: int, slices: int, finish: bool
+) -> Iterator[Phase]:
+    """The shells from this one on. Outer ones are lumped together, which keeps the model quick."""
+
+    def phase(new_rows: int, new_columns: int, served: int) -> Phase:
+        # Of the tiles that the last panel serves, the first runs as its slices arrive.
+        tiles, late = (new_rows + new_columns) * served, (served - 1) * slices + 1
+        panels = new_rows * slices, new_columns * slices
+        return Phase(*panels, tiles * slices, late, tiles * finish, (tiles - 1) * slices)
+
+    high, wide = min(rows, shell * aspect), min(columns, shell)
+    while (high, wide) != (rows, columns):
+        shell += 1 + shell // 4
+        if new_columns := min(columns, shell) - wide:
+            yield phase(0, new_columns, served=high)
+            wide += new_columns
+        if new_rows := min(rows, shell * aspect) - high:
+            yield phase(new_rows, 0, served=wide)
+            high += new_rows

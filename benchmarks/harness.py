@@ -1,0 +1,142 @@
+"""What the benchmarks share: random operands, and interleaved, verified timing."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+import caldgemm
+from caldgemm.verification import QuickCheck, fill_random
+from caldgemm.views import Matrix
+from caldgemm.workload import Workload
+
+_ARENA_ROW = 4096
+# Narrower than any tile, so that a tile which is never written keeps some NaN.
+_POISON_STRIDE = 61
+
+
+@dataclass(frozen=True)
+class Operands:
+    """c = alpha * a @ b + beta * c. Transposes are in the strides of a and b."""
+
+    alpha: float
+    a: Matrix
+    b: Matrix
+    beta: float
+    c: Matrix
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.c.size * int(self.a.shape[1])
+
+    def run_on(self, engine: caldgemm.Engine) -> Matrix:
+        return engine.dgemm(self.alpha, self.a, self.b, self.beta, self.c, overwrite_c=True)
+
+
+class Arena:
+    """One block of random numbers from which every product's operands are cut."""
+
+    def __init__(self, workloads: Iterable[Workload], pinned: bool) -> None:
+        elements = max(w.m * w.k + w.k * w.n + w.m * w.n for w in workloads)
+        shape = elements // _ARENA_ROW + 1, _ARENA_ROW
+        block = caldgemm.empty(shape) if pinned else np.empty(shape)
+        self.memory = fill_random(block, seed=0).reshape(-1)
+        self._random_up_to = self.memory.size
+
+    def operands(self, workload: Workload, fortran_c: bool = False) -> Operands:
+        m, n, k = workload.m, workload.n, workload.k
+        a_end, b_end, c_start = m * k, m * k + k * n, self.memory.size - m * n
+        if self._random_up_to < b_end:  # earlier results lie there
+            first = self._random_up_to // _ARENA_ROW
+            fill_random(self.memory.reshape(-1, _ARENA_ROW)[first : b_end // _ARENA_ROW + 1], first)
+            self._random_up_to = b_end
+        self._random_up_to = min(self._random_up_to, c_start)
+        a = self.memory[:a_end].reshape((m, k), order="F" if workload.trans_a else "C")
+        b = self.memory[a_end:b_end].reshape((k, n), order="F" if workload.trans_b else "C")
+        c = self.memory[c_start:].reshape((m, n), order="F" if fortran_c else "C")
+        return Operands(workload.alpha, a, b, workload.beta, c)
+
+
+@dataclass
+class Timing:
+    flops: int
+    samples: list[float] = field(default_factory=list)
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self.samples)
+
+    @property
+    def teraflops(self) -> float:
+        return self.flops / self.seconds / 1e12
+
+    def __str__(self) -> str:
+        """The median rate, and half the range of the samples."""
+        spread = (max(self.samples) - min(self.samples)) / 2 / self.seconds
+        return f"{self.teraflops:.3g}" + (f" ±{spread:.0%}" if len(self.samples) > 1 else "")
+
+
+class Referee:
+    """Times one run at a time, and verifies each."""
+
+    def __init__(self, operands: Operands) -> None:
+        self.operands = operands
+        self._check = QuickCheck(operands.alpha, operands.a, operands.b, operands.beta)
+
+    def time(self, name: str, run: Callable[[], Matrix]) -> float:
+        c = self.operands.c
+        if self.operands.beta:
+            self._check.rebase(c)
+        else:
+            (c if c.flags.c_contiguous else c.T)[::_POISON_STRIDE] = np.nan
+        start = time.perf_counter()
+        result = run()
+        seconds = time.perf_counter() - start
+        self.verify(name, result)
+        return seconds
+
+    def verify(self, name: str, result: Matrix) -> None:
+        if not (verdict := self._check.check(result)).passed:
+            raise SystemExit(f"{name} gave a wrong result: {verdict}")
+
+    def race(
+        self,
+        contenders: Mapping[str, Callable[[], Matrix]],
+        seconds_each: float = 2.0,
+        rounds: int = 5,
+    ) -> dict[str, Timing]:
+        """A warm-up each, then rounds in turn. After two, one that has had its time drops out."""
+        timings = {name: Timing(self.operands.flops) for name in contenders}
+        for name, run in contenders.items():
+            self.time(name, run)
+        for round_number in range(rounds):
+            for name, run in contenders.items():
+                if round_number < 2 or sum(timings[name].samples) < seconds_each:
+                    timings[name].samples.append(self.time(name, run))
+        return timings
+
+
+def seconds_of(operation: Callable[[], object], repeats: int = 3) -> float:
+    """The median, after a warm-up."""
+    samples = []
+    for _ in range(repeats + 1):
+        start = time.perf_counter()
+        operation()
+        samples.append(time.perf_counter() - start)
+    return statistics.median(samples[1:])
+
+
+def print_row(cells: Sequence[object]) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def print_header(cells: Sequence[str]) -> None:
+    print()
+    print_row(cells)
+    print("|" + "-|" * len(cells))
+
+
+def against(ratio: float, target: float) -> str:
+    return f"{ratio:.2f}× ({'meets' if ratio >= target else 'MISSES'} {target:g}×)"

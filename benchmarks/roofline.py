@@ -1,0 +1,63 @@
+"""The ceilings of this machine, and the least time that they leave for a product."""
+
+import statistics
+from dataclasses import dataclass
+from functools import partial
+
+from caldgemm import host
+from caldgemm.execution.blas_library import BLAS_THREADS
+from caldgemm.opencl.builtin import Builtin
+from caldgemm.opencl.devices import Device, context_for
+from caldgemm.opencl.link import Link
+from caldgemm.opencl.pinning import pinned_doubles
+from caldgemm.plugins import Plugin, Target
+from caldgemm.tuning import calibration
+from caldgemm.views import DOUBLE_BYTES
+from caldgemm.workload import Workload
+
+
+def link_to(device: Device, plugin: Plugin | None = None) -> Link:
+    target = Target(context=context_for(device, [device], exclude_cpu=True), device=device.handle)
+    return Link(target, (plugin or Builtin()).build(target))
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    """Flops and bytes a second."""
+
+    kernel: float
+    upload: float
+    download: float
+    duplex: float
+    host_copy: float
+
+    @classmethod
+    def measure(cls, device: Device) -> "Ceilings":
+        link, threads = link_to(device), host.thread_budget(host.allowed_cores())
+        pinned = partial(pinned_doubles, device=device)
+        rates = [calibration.measure_device(link, pinned, device.memory_bytes) for _ in range(3)]
+        names = "kernel_flops", "upload", "download", "duplex"
+        medians = [statistics.median(getattr(one, name) for one in rates) for name in names]
+        copy = calibration.measure_host(threads, BLAS_THREADS.current()).copy_total
+        return cls(*medians, host_copy=copy)  # type: ignore[misc]
+
+    def __str__(self) -> str:
+        return (
+            f"kernel {self.kernel / 1e12:.3g} TFLOP/s; link {self.upload / 1e9:.0f} GB/s up, "
+            f"{self.download / 1e9:.0f} down, {self.duplex / 1e9:.0f} both ways; "
+            f"host copy {self.host_copy / 1e9:.0f} GB/s"
+        )
+
+    def seconds(self, workload: Workload) -> float:
+        """Every byte moved once, and everything overlapped perfectly."""
+        m, n, k = workload.m, workload.n, workload.k
+        inputs, c = (m * k + k * n) * DOUBLE_BYTES, m * n * DOUBLE_BYTES
+
+        def with_c_uploaded(share: float) -> float:
+            up = inputs + share * c * bool(workload.beta)
+            copied = (1 - share) * c if workload.pinned else up + c
+            link = max(up / self.upload, c / self.download, (up + c) / self.duplex)
+            return max(2 * m * n * k / self.kernel, link, copied / self.host_copy)
+
+        # The old C either crosses the link or is merged by the host, in whichever mix is best.
+        return min(with_c_uploaded(percent / 100) for percent in range(101))
