@@ -2,14 +2,15 @@
 
 import os
 import sys
-import time
 from types import SimpleNamespace
 
 import pytest
+from support import require_device
 
 from caldgemm import CaldgemmError, Config
+from caldgemm.hardware import chosen_devices
 from caldgemm.report import BLAS_NAME
-from caldgemm.tuning import Workload, energy, rig, sweep
+from caldgemm.tuning import Workload, energy, load_sweep, rig, sweep
 from caldgemm.tuning.axes import Point
 from caldgemm.tuning.energy import EnergyMeter
 
@@ -122,7 +123,7 @@ def test_a_point_divides_its_joules_among_its_calls(monkeypatch):
             return 3.0 * len(calls)
 
     def dgemm(*arguments, real=rig.Engine.dgemm, **options):
-        calls.append(time.perf_counter())
+        calls.append(arguments)
         return real(*arguments, **options)
 
     monkeypatch.setattr(rig, "EnergyMeter", Meter)
@@ -130,3 +131,21 @@ def test_a_point_divides_its_joules_among_its_calls(monkeypatch):
     monkeypatch.setattr(rig.Engine, "dgemm", dgemm)
     point = Point({}, Workload(m=8, n=8, k=8), Config(devices="none"))
     assert rig.Rig().visit(point, with_energy=True, is_last=True).joules == 3.0
+
+
+def test_a_sweep_ranks_by_the_joules_that_its_child_reads(monkeypatch, tmp_path):
+    config = Config(devices=require_device("cpu:0"), use_blas=False)
+    (tmp_path / "pynvml.py").write_text(
+        "import time\n"
+        "NVMLError = RuntimeError\n"
+        "nvmlInit = nvmlDeviceGetCount = nvmlDeviceGetHandleByIndex = lambda *index: 1\n"
+        f"nvmlDeviceGetName = lambda gpu: {chosen_devices(config)[0].name!r}\n"
+        "nvmlDeviceGetTotalEnergyConsumption = lambda gpu: int(1e5 * time.monotonic())\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "pynvml")
+    result = sweep(
+        {"size": [32]}, None, config, repeats=1, rank_by="energy", csv=tmp_path / "a.csv"
+    )
+    assert result.best.gflops_per_watt == 2 * 32**3 / result.best.joules / 1e9 > 0
+    assert load_sweep(tmp_path / "a.csv") == result

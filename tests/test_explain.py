@@ -13,7 +13,9 @@ CUBE = shape(16384, 16384, 16384)
 
 def explained(product, seconds=None, setup_seconds=0.0, allocations=0, devices=None, **settings):
     config = Config(**{"use_blas": False} | settings)
-    plan = make_plan(product, config, machine(*([gpu()] if devices is None else devices)))
+    if devices is None:
+        devices = [gpu(budget_bytes=config.device_memory or 68 << 30)]
+    plan = make_plan(product, config, machine(*devices))
     report = Report(
         seconds=(seconds or plan.seconds) + setup_seconds,
         setup_seconds=setup_seconds,
@@ -38,7 +40,7 @@ def explained(product, seconds=None, setup_seconds=0.0, allocations=0, devices=N
         ),
         (shape(32768, 32768, 1920), {"gpu_c": False, "copy_threads": 2}, "host memory", ("gpu_c",)),
         (CUBE, {"bbuffers": 1, "tile": 1024, "k_tile": 16384}, "link", ("raise bbuffers",)),
-        (CUBE, {"device_memory": 1 << 25, "tile": 512}, "kernel", ("raise device_memory",)),
+        (CUBE, {"device_memory": 1 << 26}, "link", ("raise device_memory",)),
         (CUBE, {"overlap": False}, "kernel", ("overlap",)),
     ],
 )

@@ -42,7 +42,7 @@ if TYPE_CHECKING:
 DEFAULT_SECONDS = 120.0
 # When each stage ends, as a share of the time.
 _CLIMB_ENDS, _KERNELS_END, _SETTINGS_END = 0.4, 0.5, 0.75
-_TRIAL_SHARE = 0.15  # one kernel's, after which it has hung
+_TRIAL_SHARE = 0.15  # that one kernel may take before it counts as hung
 _REPEATS = 5  # the fewest that a comparison rests on
 _FINAL_REPEATS = 21  # if there is time
 _KERNEL_SECONDS = 0.02  # of one product on the device
@@ -179,8 +179,10 @@ class _Tuner:
             size, rate = larger, self._time_kernel(default, larger) or rate
 
         stored = [self._stored.kernel] if self._stored and self._stored.kernel else []
+        # On a CPU, the other defaults are GPU kernels of last resort.
+        others = [] if self._device.type == "cpu" else self._defaults
         rates = climb(
-            [default, *stored, *self._defaults],
+            [default, *stored, *others],
             can_work=lambda variant: not variant.obstacle(self._device.handle),
             measure=lambda variant: self._time_kernel(variant, size),
             has_time=lambda: time.monotonic() < self._time_at(_CLIMB_ENDS),
@@ -227,8 +229,11 @@ class _Tuner:
             Point({}, work, self._config, profile) for work in workloads for profile in profiles
         ]
         results = [unmeasured(point) for point in points]
-        for _ in race(self._child, points, results, repeats, deadline=self._time_at(ends)):
-            pass
+        # Stopping between turns spares the child, which a deadline would kill.
+        deadline = self._time_at(min(1.0, ends + _TRIAL_SHARE / 2))
+        for _ in race(self._child, points, results, repeats, deadline=deadline):
+            if time.monotonic() >= self._time_at(ends):
+                break
         results = [
             replace(one, status="ok") if len(one.steady_seconds) >= _REPEATS else one
             for one in results
