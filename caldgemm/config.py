@@ -22,6 +22,7 @@ RangeRounding = Literal["on", "force", "off"]
 WorkGroup = int | tuple[int, int]
 
 BALANCINGS = ("count", "area", "speed")
+MAX_THREADS = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,6 +130,12 @@ def _positive(value: Any) -> int:
     return _count(value, least=1)
 
 
+def _threads(value: Any) -> int:
+    if not _is_integer(value) or not 1 <= value <= MAX_THREADS:
+        raise _ExpectedError(f"an integer from 1 to {MAX_THREADS}")
+    return int(value)
+
+
 def _switch(value: Any) -> bool:
     if not isinstance(value, Integral | np.bool_) or value not in (0, 1):
         raise _ExpectedError("True or False")
@@ -219,7 +226,7 @@ _CHECKS: dict[str, _Check] = {
     "device_memory": _positive,
     "work_group": _work_group,
     "range_rounding": _one_of("on", "force", "off"),
-    "blas_threads": _positive,
-    "copy_threads": _positive,
+    "blas_threads": _threads,
+    "copy_threads": _threads,
     "placement": _placement,
 }

@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from functools import partial
 from time import perf_counter
 from types import TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -29,6 +29,9 @@ from caldgemm.scheduler import Scheduler
 from caldgemm.strategy import FLOP_FLOOR
 from caldgemm.tally import Tally
 from caldgemm.views import Matrix
+
+if TYPE_CHECKING:
+    from caldgemm.execution.station import Station
 
 _EXIT_WAIT_SECONDS = 10.0
 
@@ -275,6 +278,11 @@ class _Crew:
         self.scheduler = Scheduler(self._config)
         self.submitter = Pool("caldgemm-submit")
         self.pending: weakref.WeakSet[DgemmFuture] = weakref.WeakSet()
+
+
+def stations_of(engine: Engine) -> list[Station]:
+    """For the package's own tools, which look at what an engine holds on its devices."""
+    return engine._crew.scheduler.fleet.stations()
 
 
 def _shape(m: int, n: int, k: int, beta: float, trans_a: int, trans_b: int, pinned: bool) -> Shape:

@@ -86,13 +86,13 @@ class Fleet:
     def shrink(self, station: Station, failed_bytes: int) -> int:
         budget = min(failed_bytes, self.budget_bytes(station)) // 2
         self._shortages[station] = budget, time.monotonic() + _SHORTAGE_SECONDS
-        station.feeder.start([station.reset])
+        station.reset()
         return budget
 
     def record_failure(self, station: Station) -> None:
         self._failures[station] += 1
         self._shortages.pop(station, None)
-        station.feeder.start([station.reset])
+        station.reset()
 
     def record_success(self, station: Station) -> None:
         self._failures[station] = 0

@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import TYPE_CHECKING
 
 from caldgemm.config import Config
@@ -160,9 +159,7 @@ class Scheduler:
                 station = stations[worker.name]
                 made, held_bytes = station.allocations, station.held_bytes
                 with self._surviving(station, tally, worker.device.peak_device_bytes):
-                    outfit[station] = station.call(
-                        partial(station.equip, worker, worker.device, timed)
-                    )
+                    outfit[station] = station.equip(worker, worker.device, timed)
                 tally.allocations += station.allocations - made
                 if held_bytes and station.allocations > made and station in outfit:
                     tally.notes.append(

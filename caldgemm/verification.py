@@ -164,10 +164,11 @@ def project_rows(matrix: Matrix, vector: Matrix, weights: Matrix) -> Matrix:
         block = np.asarray(stored[chunk], np.float64)
         with np.errstate(all="ignore"), RUNTIME.fork_deferred():
             squares = np.square(block, out=scratch.like(block))
+            # np.dot lets go of the GIL, which matmul keeps when its result is short.
             if by_rows:
-                totals[:, chunk] = block @ vector, squares @ weights
+                totals[:, chunk] = np.dot(block, vector), np.dot(squares, weights)
                 return
-            sums = vector[chunk] @ block, weights[chunk] @ squares
+            sums = np.dot(vector[chunk], block), np.dot(weights[chunk], squares)
             with adding:
                 np.add(totals, sums, out=totals)
 

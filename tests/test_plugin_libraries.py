@@ -140,7 +140,7 @@ def facts_of(engine):
 def test_suggested_heights(tmp_path):
     plugin = c_plugin(tmp_path, max_height=35, auto_height=19)
     with opencl_engine(plugin=plugin) as engine:
-        assert engine.plan(200, 200, 8).tiling.tile_rows <= 32
+        assert engine.plan(200, 200, 8).tiling.tile_rows == 16
         facts = facts_of(engine)
         assert (facts.preferred_tile, facts.suggest_tile(100, 200, 30, 2)) == (32, 16)
     assert "height m=100 n=200 devices=2 k=30" in (tmp_path / "calls").read_text()

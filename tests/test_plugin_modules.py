@@ -189,7 +189,7 @@ def test_nonsense_facts(facts, cause):
 def test_a_nonsense_suggestion():
     plugin = altered(facts=KernelFacts(name="odd", suggest_tile=lambda *sizes: "large"))
     with opencl_engine(plugin=plugin) as engine, pytest.raises(PluginError, match="gave 'large'"):
-        engine.plan(8, 8, 8).devices[0].kernel.suggest_tile(8, 8, 8, 1)
+        engine.plan(8, 8, 8)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The `caldgemm` and `dgemm_bench` commands. Each has a module with `main(arguments) -> status`."""
 
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 
@@ -13,6 +14,7 @@ _COMMANDS = {
     "tune": "search for this machine's best settings and store them",
 }
 _INTERRUPTED = 130
+_PIPE_CLOSED = 141
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -37,6 +39,9 @@ def bench_main(arguments: Sequence[str] | None = None) -> int:
 def _run(name: str, module: str, arguments: Sequence[str]) -> int:
     try:
         return int(importlib.import_module(f"{__name__}.{module}").main(list(arguments)))
+    except BrokenPipeError:  # the reader has seen enough; keep the exit's flush quiet too
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _PIPE_CLOSED
     except (CaldgemmError, OSError) as error:
         print(f"{name}: {error}", file=sys.stderr)
         return 1

@@ -46,7 +46,7 @@ class Equipment:
 
 
 class Station:
-    """Only the `feeder` thread may call `kernel`, `link`, `equip` and `reset`.
+    """`kernel`, `link`, `pinned` and `warm_up` belong to the `feeder` thread: use `call`.
 
     A cancelled run may still be draining there, and this is what keeps the next one behind it.
     """
@@ -73,6 +73,7 @@ class Station:
         self._pools = BufferPools()
         self._staging: Matrix = np.empty(0)
         self._staging_allocations = 0
+        self._ready: tuple[DevicePlan, bool, Equipment] | None = None
 
     @property
     def target(self) -> Target:
@@ -122,6 +123,23 @@ class Station:
             ResidentProduct(self.link(), np.ones((extent, depth)), np.ones((depth, extent))).run()
 
     def equip(self, worker: WorkerPlan, plan: DevicePlan, timed: bool) -> Equipment:
+        """Make everything ready for a run. A plan that comes again costs nothing."""
+        if self._ready is None or self._ready[0] is not plan or self._ready[1] != timed:
+            self._ready = None
+            self._ready = plan, timed, self.call(partial(self._equip, worker, plan, timed))
+        return self._ready[2]
+
+    def reset(self) -> None:
+        """After a failure, trust nothing that the device held."""
+        self._ready = None
+        self.feeder.start([self._drop_device_state])
+
+    def close(self, timeout: float | None = None) -> None:
+        self._ready = None
+        self.feeder.start([self._release])
+        self.feeder.close(timeout)
+
+    def _equip(self, worker: WorkerPlan, plan: DevicePlan, timed: bool) -> Equipment:
         link = self.link(serial=not plan.overlap, timed=timed)
         buffers = self._pools.provide(link, plan, self.budget_bytes)
         if worker.threads and worker.threads != self._copiers.size:
@@ -138,19 +156,14 @@ class Station:
             link, buffers, staging, self._movers, self._copiers, self._retirer, self._finisher
         )
 
-    def reset(self) -> None:
-        """After a failure, trust nothing that the device held."""
+    def _drop_device_state(self) -> None:
         self._links.clear()
         self._pools.release()
-
-    def close(self, timeout: float | None = None) -> None:
-        self.feeder.start([self._release])
-        self.feeder.close(timeout)
 
     def _release(self) -> None:
         for pool in (self._retirer, self._finisher, self._movers, self._copiers):
             pool.close()
-        self.reset()
+        self._drop_device_state()
         self._kernel, self._staging = None, np.empty(0)
 
     def _merge_cores(self, threads: int) -> Sequence[int]:

@@ -14,6 +14,8 @@ from caldgemm import host
 
 T = TypeVar("T")
 
+_SIGNAL_CHECK_SECONDS = 0.2
+
 
 class Jobs:
     """Functions that were handed to a pool together."""
@@ -29,8 +31,10 @@ class Jobs:
     def done(self) -> bool:
         return self._done.is_set()
 
-    def settle(self, timeout: float | None = None) -> bool:
-        return self._done.wait(timeout)
+    def settle(self) -> None:
+        # A signal that lands on another thread is noticed only when this one wakes.
+        while not self._done.wait(_SIGNAL_CHECK_SECONDS):
+            pass
 
     def wait(self) -> None:
         """Returns when all have ended, and raises the first error among them."""

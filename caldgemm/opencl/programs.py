@@ -30,8 +30,9 @@ def build_builtin(target: Target, file_name: str, defines: Mapping[str, object])
 
 def typed_kernel(program: cl.Program, name: str, argument_types: Sequence[Any]) -> cl.Kernel:
     """A kernel object for one caller's use: a shared one would mix up their arguments."""
-    kernel = cl.Kernel(program, name)
-    kernel.set_scalar_arg_dtypes(list(argument_types))
+    with RUNTIME.lock:  # pyopencl generates code here, and warns if two threads do so at once
+        kernel = cl.Kernel(program, name)
+        kernel.set_scalar_arg_dtypes(list(argument_types))
     return kernel
 
 

@@ -7,6 +7,8 @@ from caldgemm.views import DOUBLE_BYTES, ceil_div
 
 # A BLAS call cannot be interrupted. This is about a third of a second on a modern core.
 PIECE_FLOPS_PER_THREAD = 10**10
+# Thin products are bound by memory instead. This also keeps every size within 32 bits.
+_PIECE_ELEMENTS = 1 << 28
 _COPIED_EDGE = 2048
 # Thinner pieces spend their time packing, so k is cut instead.
 _THINNEST_EDGE = 1024
@@ -23,13 +25,21 @@ def piece_for(shape: Shape, threads: int) -> Piece:
     for operand, axes in ((shape.a, (0, 2)), (shape.b, (2, 1)), (shape.c, (0, 1))):
         for axis in () if operand.window else axes:
             sizes[axis] = min(sizes[axis], _COPIED_EDGE)
-    while 2 * sizes[0] * sizes[1] * sizes[2] > PIECE_FLOPS_PER_THREAD * threads or max(sizes) >> 30:
+    while _is_long(Piece(*sizes), threads):
         longer = 0 if sizes[0] >= sizes[1] else 1
-        axis = longer if sizes[longer] > _THINNEST_EDGE and not sizes[2] >> 30 else 2
+        axis = longer if sizes[longer] > _THINNEST_EDGE or sizes[2] == 1 else 2
         sizes[axis] = ceil_div(sizes[axis], 2)
     if sizes[2] < shape.k:
         sizes[:2] = (min(size, _COPIED_EDGE) for size in sizes[:2])
     return Piece(*sizes)
+
+
+def _is_long(piece: Piece, threads: int) -> bool:
+    rows, columns, depth = piece
+    touched = (rows + columns) * depth + rows * columns
+    return (
+        2 * rows * columns * depth > PIECE_FLOPS_PER_THREAD * threads or touched > _PIECE_ELEMENTS
+    )
 
 
 def needs_scratch(shape: Shape, piece: Piece) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 from caldgemm.config import Config
@@ -128,8 +128,9 @@ def _candidates(settings: Sequence[Setting], config: Config) -> list[Tiling]:
         return all(_room(setting, config, tiling).holds_one_tile() for setting in settings)
 
     found: list[Tiling] = []
-    edges_left = _EDGES_TRIED
-    for rows, columns in _tile_shapes(settings, config):
+    suggested = _suggested_shapes(settings) if config.tile is None else []
+    edges_left = 1 if suggested else _EDGES_TRIED
+    for rows, columns in chain(suggested, _tile_shapes(settings, config)):
         tilings = [
             Tiling(shape.m, shape.n, shape.k, rows, columns, depth)
             for depth in _depths(settings, config, max(rows, columns))
@@ -143,6 +144,13 @@ def _candidates(settings: Sequence[Setting], config: Config) -> list[Tiling]:
         raise _no_room(cramped, tilings[-1])
     check_size(min(found, key=_is_absurd))
     return [tiling for tiling in found if not _is_absurd(tiling)]
+
+
+def _suggested_shapes(settings: Sequence[Setting]) -> list[tuple[int, int]]:
+    """The plugin's own choice, if it has one. It is taken wherever it fits."""
+    shape, suggest = settings[0].shape, settings[0].device.kernel.suggest_tile
+    edge = suggest and suggest(shape.m, shape.n, shape.k, len(settings))
+    return [(min(edge, shape.m), min(edge, shape.n))] if edge else []
 
 
 def _tile_shapes(settings: Sequence[Setting], config: Config) -> Iterator[tuple[int, int]]:

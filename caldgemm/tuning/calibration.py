@@ -35,6 +35,8 @@ LEAST_BUDGET_BYTES = 256 << 20
 _LONG_ENOUGH_SECONDS = 0.015
 _COPY_ELEMENTS = 1 << 23
 _REPEATS = 3
+# Rates that were taken while the machine was busy must not steer it for ever.
+_KEPT_SECONDS = 7 * 24 * 3600
 
 _known: dict[Record, Any] = {}
 
@@ -66,7 +68,7 @@ def remembered(record: Record, kind: type[Rates], measure: Callable[[], Rates]) 
         except UnreadableRecordError as error:
             _log.warning("%s; measuring again, and leaving that file alone", error)
             rates, may_store = None, False
-        if rates is None:
+        if rates is None or _is_stale(record):
             rates = measure()
             if may_store:
                 record.write_if_possible(asdict(rates))
@@ -126,6 +128,13 @@ def measure_device(link: Link, pinned: Callable[[int], Matrix], budget_bytes: in
         download=up.nbytes / _best_seconds(lambda: link.wait([download()])),
         duplex=2 * up.nbytes / _best_seconds(lambda: link.wait([upload(), download()])),
     )
+
+
+def _is_stale(record: Record) -> bool:
+    try:
+        return time.time() - record.path.stat().st_mtime > _KEPT_SECONDS
+    except OSError:
+        return True
 
 
 def _flops_per_second(seconds_at: Callable[[int], float], largest: int) -> float:

@@ -11,7 +11,7 @@ import numpy as np
 
 from caldgemm.api import empty_for
 from caldgemm.config import Config
-from caldgemm.engine import Engine
+from caldgemm.engine import Engine, stations_of
 from caldgemm.errors import CaldgemmWarning
 from caldgemm.hardware import chosen_devices
 from caldgemm.report import Report
@@ -203,7 +203,7 @@ def _kind_of_memory(workload: Workload, config: Config) -> object:
 
 
 def _held_bytes(engine: Engine) -> int:
-    return max(station.held_bytes for station in engine._crew.scheduler.fleet.stations())
+    return max(station.held_bytes for station in stations_of(engine))
 
 
 def _require(verdict: Verdict) -> None:

@@ -1,0 +1,214 @@
+"""A device fails at each step of a run: the result is right, or the error says what is lost."""
+
+import itertools
+import threading
+import warnings
+
+import numpy as np
+import pyopencl as cl
+import pytest
+from support import checked_run, opencl_engine, operands
+
+from caldgemm import CaldgemmWarning, DeviceError, PartialResultError
+from caldgemm.engine import stations_of
+from caldgemm.errors import BuildError, OutOfDeviceMemoryError
+from caldgemm.opencl.builtin import Builtin
+from caldgemm.opencl.link import Link, as_device_error
+
+COMMANDS = ("allocate", "commit", "upload", "pack", "multiply", "download", "mapped", "wait")
+MODES = [
+    {"gpu_c": True},
+    {"gpu_c": False},
+    {"gpu_c": True, "simple_queuing": False},
+    {"gpu_c": False, "overlap": False},
+    {"gpu_c": True, "output": "host"},
+    {"gpu_c": False, "output": "host", "simple_queuing": False, "bbuffers": 1},
+]
+
+
+class Saboteur:
+    """Fails the n-th command to any device. A failed `wait` stands for an event in error."""
+
+    def __init__(self, monkeypatch, commands=COMMANDS, error=DeviceError):
+        self.failed, self._error = None, error
+        self._left, self._lock = -1, threading.Lock()
+        for name in commands:
+            monkeypatch.setattr(Link, name, self._wrap(name, getattr(Link, name)))
+
+    def arm(self, position):
+        self.failed, self._left = None, position
+
+    def _wrap(self, name, command):
+        def sabotaged(*arguments, **options):
+            with self._lock:
+                self._left -= 1
+                is_due = self._left == -1
+            if not is_due:
+                return command(*arguments, **options)
+            self.failed = name
+            if name == "wait":
+                command(*arguments)
+            raise self._error("injected")
+
+        return sabotaged
+
+
+def run_with_each_fault(saboteur, make_engine, beta):
+    """Yields each run's error or report, having checked every element of C."""
+    a, b, c_before = operands(20, 30, 12)
+    expected = 2 * a @ b + beta * c_before
+    for position in itertools.count():
+        c, error = c_before.copy(), None
+        with make_engine() as engine, warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            saboteur.arm(position)
+            try:
+                engine.dgemm(2.0, a, b, beta, c, overwrite_c=True)
+            except DeviceError as raised:
+                error = raised
+            failed, report = saboteur.failed, engine.last_report
+            saboteur.arm(-1)
+            wanted = (c_before if type(error) is DeviceError else expected).copy()
+            for block in getattr(error, "untouched", ()):
+                wanted[block] = c_before[block]
+            for block in getattr(error, "damaged", ()):
+                wanted[block] = c[block]
+            np.testing.assert_array_equal(c, wanted)
+            if failed is None:
+                assert position > 15
+                return
+            if error is None:
+                assert [warning.category for warning in caught] == [CaldgemmWarning]
+            if position % 5 == 0:
+                checked_run(engine, 20, 30, 12)  # the engine works again
+        yield failed, error, report
+
+
+@pytest.mark.parametrize("beta", [0.0, -3.0])
+@pytest.mark.parametrize("mode", MODES, ids=str)
+def test_blas_takes_over_after_a_fault_at_any_step(monkeypatch, mode, beta):
+    def make_engine():
+        return opencl_engine(use_blas=None, tile=16, k_tile=8, **mode)
+
+    for failed, error, report in run_with_each_fault(Saboteur(monkeypatch), make_engine, beta):
+        if error is None:
+            assert "injected" in report.notes[0]
+            assert report.flops == 2 * 20 * 30 * 12
+        else:
+            assert (beta, failed) == (-3.0, "wait")
+            assert len(error.damaged) == 1 and not error.untouched
+            rows, columns = error.damaged[0]
+            assert f"C[{rows.start}:{rows.stop}, {columns.start}:{columns.stop}]" in str(error)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_another_device_takes_over_after_a_fault_at_any_step(monkeypatch, dynamic):
+    def make_engine():
+        return opencl_engine("cpu:0,1", tile=16, k_tile=8, gpu_c=False, dynamic=dynamic)
+
+    for _, error, report in run_with_each_fault(Saboteur(monkeypatch), make_engine, 0.5):
+        assert error is None
+        assert {worker.kind for worker in report.workers} == {"opencl"}
+
+
+def test_without_blas_the_last_device_failing_raises(monkeypatch):
+    def make_engine():
+        return opencl_engine(tile=16, k_tile=8, gpu_c=False)
+
+    errors = [error for _, error, _ in run_with_each_fault(Saboteur(monkeypatch), make_engine, 2.0)]
+    assert all("use_blas is False" in str(error) and "injected" in str(error) for error in errors)
+    assert {type(error) for error in errors} == {DeviceError, PartialResultError}
+
+
+def test_a_damaged_block_is_named_as_the_caller_knows_it(monkeypatch):
+    a, b, c = operands(10, 30, 5)
+    download, wait, downloading = Link.download, Link.wait, []
+
+    def fail_after_download(link, events):
+        wait(link, events)
+        if downloading and downloading[-1] in events:
+            raise DeviceError("injected")
+
+    monkeypatch.setattr(
+        Link, "download", lambda *args: (downloading.append(download(*args)), downloading[-1])[1]
+    )
+    monkeypatch.setattr(Link, "wait", fail_after_download)
+    with opencl_engine(use_blas=None, tile=30, gpu_c=True) as engine:
+        with pytest.raises(PartialResultError, match=r"C\[0:10, 0:30\] cannot be recovered"):
+            engine.dgemm(1.0, a, b, 1.0, np.asfortranarray(c), overwrite_c=True)
+
+
+def test_an_event_that_ends_in_error_is_noticed():
+    with opencl_engine() as engine:
+        station = stations_of(engine)[0]
+        link = station.call(station.link)
+        event = cl.UserEvent(station.target.context)
+        event.set_status(-5)
+        with pytest.raises(DeviceError, match="status -5"):
+            link.wait([event])
+
+
+def test_a_failed_build_leaves_the_work_to_blas(monkeypatch):
+    builds = []
+
+    def fail(plugin, target):
+        builds.append(target)
+        raise BuildError("injected log")
+
+    monkeypatch.setattr(Builtin, "build", fail)
+    with opencl_engine(use_blas=None, tile=16) as engine:
+        for _ in range(3):
+            with pytest.warns(CaldgemmWarning, match="injected log"):
+                assert [worker.kind for worker in checked_run(engine, 20, 20, 20).workers] == [
+                    "blas"
+                ]
+        checked_run(engine, 20, 20, 20)
+    assert len(builds) == 3  # after which the device is left alone
+
+
+def test_out_of_memory_replans_smaller(monkeypatch):
+    """As when another process holds most of the card."""
+    commit = Link.commit
+
+    def scarce(link, memories):
+        if sum(memory.size for memory in memories) > 400_000:
+            raise OutOfDeviceMemoryError("injected")
+        commit(link, memories)
+
+    monkeypatch.setattr(Link, "commit", scarce)
+    with opencl_engine() as engine:
+        with pytest.warns(CaldgemmWarning, match="ran out of memory"):
+            report = checked_run(engine, 300, 300, 300)
+        assert report.peak_device_bytes <= 400_000
+        assert checked_run(engine, 300, 300, 300).notes == ()
+
+
+def test_out_of_memory_in_the_middle_of_a_run(monkeypatch):
+    saboteur = Saboteur(monkeypatch, ["multiply"], OutOfDeviceMemoryError)
+    with opencl_engine(tile=64) as engine, pytest.warns(CaldgemmWarning, match="ran out of memory"):
+        saboteur.arm(9)
+        assert checked_run(engine, 256, 256, 64).flops == 2 * 256 * 256 * 64
+
+
+def test_no_memory_at_all_leaves_the_work_to_blas(monkeypatch):
+    def none(link, memories):
+        raise OutOfDeviceMemoryError("injected")
+
+    monkeypatch.setattr(Link, "commit", none)
+    with opencl_engine(use_blas=None, tile=64) as engine:
+        with pytest.warns(CaldgemmWarning, match="it is out of memory"):
+            assert checked_run(engine, 100, 100, 100).workers[0].kind == "blas"
+
+
+def test_opencl_errors_become_ours():
+    with opencl_engine() as engine, pytest.raises(cl.Error) as raised:
+        cl.Buffer(stations_of(engine)[0].target.context, 0, 0)
+    assert type(as_device_error(raised.value)) is DeviceError
+
+
+def test_an_error_that_is_no_device_failure_is_not_covered_up(monkeypatch):
+    Saboteur(monkeypatch, ["multiply"], MemoryError).arm(2)
+    with opencl_engine(use_blas=True, gpu_ratio=1.0, tile=16) as engine:
+        with pytest.raises(MemoryError):
+            checked_run(engine, 64, 64, 8)
+        checked_run(engine, 64, 64, 8)
