@@ -12,6 +12,8 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import numpy as np
+
 from caldgemm.config import Placement
 from caldgemm.errors import ConfigError
 from caldgemm.views import Matrix, byte_span
@@ -102,6 +104,10 @@ def page_in(array: Matrix) -> None:
 @functools.cache
 def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None)
+
+
+def can_interleave() -> bool:
+    return interleave(np.frombuffer(mmap.mmap(-1, mmap.PAGESIZE), np.uint8))
 
 
 def interleave(array: Matrix) -> bool:

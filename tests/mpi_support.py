@@ -18,6 +18,8 @@ _OPEN_MPI_OPTIONS = (
 )
 # Ranks talk through shared memory alone, and a deadlock ends them all before the test times out.
 _ENVIRONMENT = {"MPIEXEC_TIMEOUT": "100", "UCX_TLS": "self,sm", "OPENBLAS_NUM_THREADS": "1"}
+# A launcher that surveys OpenCL itself passes on only the first entry of OCL_ICD_FILENAMES.
+_ENVIRONMENT["HWLOC_COMPONENTS"] = "-opencl"
 
 
 def missing(reason):

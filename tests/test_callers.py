@@ -190,7 +190,7 @@ def test_exit_with_work_in_flight_is_clean(settings):
 def test_nothing_leaks(device):
     run_python(
         f"""
-        import gc, os, random, threading, time
+        import gc, linecache, os, random, threading, time
         from support import *
         from caldgemm.engine import stations_of
         from caldgemm.opencl import pinning
@@ -212,13 +212,14 @@ def test_nothing_leaks(device):
             station = stations_of(shared)[0]
             resident = int(open("/proc/self/statm").read().split()[1]) * 4096
             counts = threading.active_count(), len(os.listdir("/proc/self/fd")), len(pinning._pins)
+            counts += (len(linecache.cache),)
             return counts, station.held_bytes, len(gc.get_objects()), resident
 
         random.seed(0)
         shared = opencl_engine("{device}", tile=64, gpu_c=False)
         before, after = churn(500, 40), churn(1500, 160)
         assert after[0] == before[0] and after[1] <= 1.2 * before[1], (before, after)
-        assert after[2] < before[2] + 2000 and after[3] < before[3] + (30 << 20), (before, after)
+        assert after[2] < before[2] + 500 and after[3] < before[3] + (30 << 20), (before, after)
         """,
         timeout=250,
     )

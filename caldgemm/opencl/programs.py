@@ -1,8 +1,10 @@
 """Building OpenCL programs, once for each process."""
 
 import functools
+import linecache
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -30,10 +32,23 @@ def build_builtin(target: Target, file_name: str, defines: Mapping[str, object])
 
 def typed_kernel(program: cl.Program, name: str, argument_types: Sequence[Any]) -> cl.Kernel:
     """A kernel object for one caller's use: a shared one would mix up their arguments."""
-    with RUNTIME.lock:  # pyopencl generates code here, and warns if two threads do so at once
+    with making_kernel():
         kernel = cl.Kernel(program, name)
         kernel.set_scalar_arg_dtypes(list(argument_types))
     return kernel
+
+
+@contextmanager
+def making_kernel() -> Iterator[None]:
+    """pyopencl writes Python for each kernel: not thread-safely, and it keeps the text."""
+    with RUNTIME.lock:
+        known = set(linecache.cache)
+        try:
+            yield
+        finally:
+            for name in set(linecache.cache) - known:
+                if name.startswith("<generated"):
+                    linecache.cache.pop(name, None)
 
 
 def max_work_items(kernel: cl.Kernel, device: cl.Device) -> int:

@@ -14,10 +14,10 @@ from caldgemm.views import DOUBLE_BYTES, ceil_div, round_up
 CALL_SECONDS = 400e-6  # waking the threads of a run
 STEP_SECONDS = 90e-6  # Python's work for one launch, upload or download
 STAGED_SECONDS = 400e-6  # handing one transfer to the copy threads
-ROW_BYTES = 500  # a strided copy pays this much again for each row
+ROW_BYTES = 2500  # a strided copy pays this much again for each row
 # Copy engines lose from a tenth to a third of their speed on short rows that lie far apart.
 SHORT_ROW_BYTES = 24 << 10
-SHORT_ROW_COST = 1.35
+SHORT_ROW_COST = 1.2
 DEPTH_OVERHEAD = 64  # a launch's reading and writing of C, in steps of k
 MAX_LANES = 4
 STAGING_CHUNK_BYTES = 32 << 20

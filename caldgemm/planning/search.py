@@ -19,7 +19,8 @@ MAX_STEPS = 2_000_000
 _LONGEST_EDGE = 4096
 _DEEPEST_PANEL_ELEMENTS = 1 << 26
 _ASPECTS = (1, 2, 4)
-_EDGES_TRIED = 7
+_WIDE_ASPECTS = (4, 8)
+_EDGES_TRIED = 9
 _DEPTHS_TRIED = 5
 # Longer kernels delay the next call after Ctrl-C, and trip a display's watchdog.
 _LONGEST_STEP_SECONDS = 0.25
@@ -164,6 +165,8 @@ def _tile_shapes(settings: Sequence[Setting], config: Config) -> Iterator[tuple[
     longest = preferred or _LONGEST_EDGE
     # Wide and low tiles keep the rows of strided copies long, yet start and end a run finely.
     limits = [(longest // aspect, longest) for aspect in _ASPECTS if longest >= aspect]
+    if not preferred:
+        limits += [(longest // aspect, 2 * longest) for aspect in _WIDE_ASPECTS]
     limits += [(edge, edge) for edge in _halvings(longest)][1:]
     seen = set()
     for most_rows, most_columns in limits:

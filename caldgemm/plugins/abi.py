@@ -13,6 +13,7 @@ import numpy as np
 import pyopencl as cl
 
 from caldgemm.errors import PluginError
+from caldgemm.opencl.programs import making_kernel
 from caldgemm.plugins.private_copy import PrivateCopy
 from caldgemm.runtime import RUNTIME
 
@@ -117,7 +118,8 @@ class Library:
         call = f"kernelLibCreate of {self._path}, for kernelType {kind.value},"
         if not address:
             raise RefusalError(f"{call} returned NULL")
-        kernel = cl.Kernel.from_int_ptr(address, retain=False)
+        with making_kernel():
+            kernel = cl.Kernel.from_int_ptr(address, retain=False)
         transposes = kind is KernelType.TRANSPOSITION
         types = _TRANSPOSITION_ARGUMENTS if transposes else _DGEMM_ARGUMENTS
         if (count := kernel.num_args) != len(types):
@@ -126,7 +128,7 @@ class Library:
             raise PluginError(
                 f"{call} returned a kernel of {count} arguments, and a {role} takes {len(types)}"
             )
-        with RUNTIME.lock:
+        with making_kernel():
             kernel.set_scalar_arg_dtypes(list(types))
         self._kernels[device, kind] = kernel
 

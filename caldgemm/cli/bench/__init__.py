@@ -35,7 +35,7 @@ def main(arguments: Sequence[str]) -> int:
         picture_format(options.timeline)  # raises now, not after the run
     console = Console(options)
     run = _sweep if options.sweep else _over_ranks if options.mpi else _benchmark
-    with console.relaying_library():
+    with console.keeping_stdout_for_json(), console.relaying_library():
         try:
             return run(options, console)
         except MemoryError as error:

@@ -1,12 +1,14 @@
 """Where each kind of line goes, and the progress line of a terminal."""
 
+import ctypes
 import logging
+import os
 import sys
 import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from typing import TextIO
 
 from caldgemm.cli.bench.options import Options
@@ -50,6 +52,22 @@ class Console:
             if text not in self._noticed:
                 self._noticed.add(text)
                 self._write(f"dgemm_bench: {text}", sys.stderr)
+
+    @contextmanager
+    def keeping_stdout_for_json(self) -> Iterator[None]:
+        """A compiled plugin or a driver may print too. With --json, that goes to stderr."""
+        if not self._options.json or sys.stdout is not sys.__stdout__:
+            yield
+            return
+        sys.stdout.flush()
+        with os.fdopen(os.dup(1), "w") as results, redirect_stdout(results):
+            os.dup2(2, 1)
+            try:
+                yield
+            finally:
+                if os.name == "posix":
+                    ctypes.CDLL(None).fflush(None)
+                os.dup2(results.fileno(), 1)
 
     @contextmanager
     def relaying_library(self) -> Iterator[None]:

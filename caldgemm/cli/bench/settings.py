@@ -116,5 +116,7 @@ def _placement(options: Options, workers: Workers) -> Placement | None:
             else:
                 kept[device] = core
         placed[target] = tuple(map(kept.get, range(max(kept, default=-1) + 1)))
+    if options.interleave and not host.can_interleave():
+        options.remarks.append("-p has no effect: this system does not interleave memory")
     placement = Placement(avoid_cores=options.avoid_cores, interleave=options.interleave, **placed)
     return None if placement == Placement() else placement
