@@ -12,7 +12,7 @@ import time
 import numpy as np
 import pytest
 from bench_support import SMALL, bench, on_pocl, refusal, tiles_by_kind
-from support import ROOT, require_device
+from support import ROOT, require_device, run_python
 
 from caldgemm import Engine, host
 from caldgemm.cli import bench_main
@@ -322,3 +322,18 @@ def test_the_checkouts_script_sweeps(tmp_path):
     assert child.returncode == 0, child.stderr
     assert re.search(rb"dgemm_bench -m 150 -n 100 -w 40 -c -h (32|64)", child.stdout)
     assert len((tmp_path / "points.csv").read_text().splitlines()) == 3
+
+
+def test_what_a_plugin_prints_stays_out_of_the_json(tmp_path):
+    plugin = tmp_path / "chatty.py"
+    plugin.write_text(
+        "import ctypes\n"
+        "from caldgemm.opencl.builtin import Builtin\n"
+        "def build(target):\n"
+        "    ctypes.CDLL(None).puts(b'chatter')\n"
+        "    return Builtin().build(target)\n"
+    )
+    line = f"-m 9 -n 9 -w 9 -e --json --devices {require_device('cpu:0')} -Ol {plugin}"
+    child = run_python(f"from caldgemm.cli import bench_main; bench_main({line.split()})")
+    assert json.loads(child.stdout)["verified"]
+    assert "chatter" in child.stderr

@@ -15,7 +15,6 @@ import pyopencl as cl
 from caldgemm.errors import PluginError
 from caldgemm.opencl.programs import making_kernel
 from caldgemm.plugins.private_copy import PrivateCopy
-from caldgemm.runtime import RUNTIME
 
 _SETTING_TYPES = (c_int, c_int, c_bool, c_bool, c_bool, c_int, c_int, c_int, c_int)
 _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
