@@ -59,7 +59,7 @@ class Console:
         if not self._options.json or sys.stdout is not sys.__stdout__:
             yield
             return
-        sys.stdout.flush()
+        print(end="", flush=True)
         with os.fdopen(os.dup(1), "w") as results, redirect_stdout(results):
             os.dup2(2, 1)
             try:
