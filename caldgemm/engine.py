@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextvars
-import operator
+import math
 import threading
 import weakref
 from collections.abc import Iterable
@@ -11,22 +11,23 @@ from concurrent.futures import Future
 from functools import partial
 from time import perf_counter
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from caldgemm import stacks
 from caldgemm.config import Config, forces_planning
-from caldgemm.errors import CaldgemmError
+from caldgemm.errors import CaldgemmError, DeviceError, PartialResultError
 from caldgemm.execution.threads import Pool
-from caldgemm.planning.facts import Operand, Shape
+from caldgemm.planning.blas_pieces import PIECE_FLOPS_PER_THREAD
+from caldgemm.planning.facts import Shape
 from caldgemm.planning.plan import Plan
-from caldgemm.problem import DgemmCall, Problem, check_dgemm, is_transposed, real_scalar
+from caldgemm.problem import DgemmCall, Problem, check_dgemm, imagined_problem
 from caldgemm.report import BLAS_NAME, Report, WorkerReport
 from caldgemm.runtime import RUNTIME, abandon
 from caldgemm.scheduler import Scheduler
-from caldgemm.strategy import FLOP_FLOOR
+from caldgemm.strategy import FLOP_FLOOR, shape_of
 from caldgemm.tally import Tally
 from caldgemm.views import Matrix
 
@@ -88,9 +89,9 @@ class Engine:
             result = stacks.result_for(left, right, out)
             if result is not None:
                 problems = stacks.products(left, right, result, is_new=out is None)
-                self._last.call = self._compute(problems, Tally(start))
+                self._last.call = self._compute(problems, Tally(start), result.ndim > 2)
                 return result
-        product = np.matmul(left, right, out=out)
+        product = _with_numpy(left, right, out, flops)
         # A Report takes longer to make than a small product, so it is made on demand.
         self._last.call = 2 * product.size * left.shape[-1], perf_counter() - start
         return product
@@ -142,11 +143,13 @@ class Engine:
         trans_a: int = False,
         trans_b: int = False,
         pinned: bool = False,
+        order: Literal["C", "F"] = "C",
     ) -> Plan:
-        """What dgemm would do with C-ordered arrays of these sizes."""
+        """What dgemm would do with whole arrays of these sizes, all stored in this order."""
         self._check_open()
         tally = Tally()
-        plan = self._crew.scheduler.plan(_shape(m, n, k, beta, trans_a, trans_b, pinned), tally)
+        shape = _shape(m, n, k, beta, trans_a, trans_b, pinned, order)
+        plan = self._crew.scheduler.muster(tally).plan(shape)
         tally.warn()
         return plan
 
@@ -159,18 +162,22 @@ class Engine:
         trans_a: int = False,
         trans_b: int = False,
         pinned: bool = False,
+        order: Literal["C", "F"] = "C",
     ) -> None:
         """Make that product's kernels and buffers now, so that its first call is as fast as any."""
         self._check_open()
         tally = Tally()
-        self._crew.scheduler.reserve(_shape(m, n, k, beta, trans_a, trans_b, pinned), tally)
+        self._crew.scheduler.reserve(_shape(m, n, k, beta, trans_a, trans_b, pinned, order), tally)
         tally.warn()
 
     def close(self) -> None:
         """Finish what was submitted, then free the threads and the devices' memory."""
         self._closed = True
-        self._crew.close()
-        self._release.detach()
+        if self._crew.submitter.is_current:  # a future's callback cannot wait for those behind it
+            self._release()
+        else:
+            self._crew.close()
+            self._release.detach()
 
     def __enter__(self) -> Engine:
         self._check_open()
@@ -198,7 +205,7 @@ class Engine:
         if config.preallocate:
             scheduler.preallocate(tally)
         elif config.plugin is not None or config.work_group is not None:
-            scheduler.build(tally)
+            scheduler.muster(tally).build()
         tally.warn()
 
     def _suits_numpy(self, flops: int, a: Matrix, b: Matrix) -> bool:
@@ -215,9 +222,14 @@ class Engine:
         self._check_open()
         self._last.call = None
 
-    def _compute(self, problems: Iterable[Problem], tally: Tally) -> Report:
-        for problem in problems:
-            self._crew.scheduler.compute(problem, tally)
+    def _compute(self, problems: Iterable[Problem], tally: Tally, is_stack: bool = False) -> Report:
+        for index, problem in enumerate(problems):
+            try:
+                self._crew.scheduler.compute(problem, tally)
+            except DeviceError as error:
+                if not is_stack:
+                    raise
+                raise _in_stack(error, index, problem) from error
         report = tally.report()
         tally.warn()
         return report
@@ -280,15 +292,33 @@ class _Crew:
         self.pending: weakref.WeakSet[DgemmFuture] = weakref.WeakSet()
 
 
+def _in_stack(error: DeviceError, index: int, problem: Problem) -> PartialResultError:
+    message = f"in matrix {index} of the stack, after which none is computed: {error}"
+    if isinstance(error, PartialResultError):
+        return PartialResultError(message, error.damaged, error.untouched)
+    return PartialResultError(message, untouched=[problem.callers_block])
+
+
+def _with_numpy(a: Matrix, b: Matrix, out: Any, flops_each: int) -> Matrix:
+    count = math.prod(a.shape[:-2]) * math.prod(b.shape[:-2])  # or fewer, where axes pair up
+    if (
+        count > 1
+        and count * flops_each > PIECE_FLOPS_PER_THREAD
+        and (result := stacks.result_for(a, b, out)) is not None
+    ):
+        for portion in stacks.portions(a, b, result, max(1, PIECE_FLOPS_PER_THREAD // flops_each)):
+            RUNTIME.without_fork(np.matmul, *portion)
+        return result
+    product: Matrix = RUNTIME.without_fork(partial(np.matmul, out=out), a, b)
+    return product
+
+
 def stations_of(engine: Engine) -> list[Station]:
     """For the package's own tools, which look at what an engine holds on its devices."""
     return engine._crew.scheduler.fleet.stations()
 
 
-def _shape(m: int, n: int, k: int, beta: float, trans_a: int, trans_b: int, pinned: bool) -> Shape:
-    m, n, k = map(operator.index, (m, n, k))
-    if min(m, n, k) < 0:
-        raise ValueError(f"sizes cannot be negative: m={m}, n={n}, k={k}")
-    a = Operand(row_major=not is_transposed("trans_a", trans_a), pinned=bool(pinned))
-    b = Operand(row_major=not is_transposed("trans_b", trans_b), pinned=bool(pinned))
-    return Shape(m, n, k, real_scalar("beta", beta) != 0, a, b, Operand(pinned=bool(pinned)))
+def _shape(
+    m: int, n: int, k: int, beta: float, trans_a: int, trans_b: int, pinned: bool, order: str
+) -> Shape:
+    return shape_of(imagined_problem(m, n, k, beta, trans_a, trans_b, order), [bool(pinned)] * 3)

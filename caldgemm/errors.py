@@ -21,6 +21,10 @@ class OutOfDeviceMemoryError(DeviceError):
     """The driver could not give memory that the budget allowed."""
 
 
+class ThreadStartError(DeviceError):
+    """No thread can be started to feed a device, as in an exit handler on Python 3.12."""
+
+
 class BuildError(DeviceError):
     """An OpenCL program did not build. The message holds the build log."""
 
@@ -33,7 +37,8 @@ class PartialResultError(DeviceError):
     """A failure left C incomplete.
 
     `damaged` and `untouched` are (rows, columns) slices of C. Damaged blocks hold neither their
-    old values nor the result, untouched ones hold their old values, and the rest is finished.
+    old values nor the result. Untouched ones still need computing, and hold their old values unless
+    beta is 0. The rest is finished.
     """
 
     def __init__(

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import operator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 from numpy.typing import ArrayLike
 
 from caldgemm.errors import Block
-from caldgemm.views import Matrix, runs_along_rows
+from caldgemm.views import DOUBLE_BYTES, Matrix, runs_along_rows
 
 # Enough for NumPy to prove that two blocks of one array are disjoint.
 _OVERLAP_SEARCH_LIMIT = 100_000
@@ -113,6 +115,25 @@ def check_dgemm(
         if c.shape != (a.shape[0], b.shape[1]):
             raise ValueError(f"c is {c.shape}, but the product is {(a.shape[0], b.shape[1])}")
     return DgemmCall(alpha, a, b, beta, c, bool(overwrite_c))
+
+
+def imagined_problem(
+    m: int, n: int, k: int, beta: float, trans_a: int, trans_b: int, order: str
+) -> Problem:
+    """For planning: its arrays have the strides of real ones, but no memory behind them."""
+    m, n, k = map(operator.index, (m, n, k))
+    if min(m, n, k) < 0:
+        raise ValueError(f"sizes cannot be negative: m={m}, n={n}, k={k}")
+    if order not in ("C", "F"):
+        raise ValueError(f"order must be 'C' or 'F', not {order!r}")
+
+    def imagined(rows: int, columns: int, transposed: bool) -> Matrix:
+        steps = (columns, 1) if (order == "C") != transposed else (1, rows)
+        return as_strided(np.empty(1), (rows, columns), [DOUBLE_BYTES * step for step in steps])
+
+    a = imagined(m, k, is_transposed("trans_a", trans_a))
+    b = imagined(k, n, is_transposed("trans_b", trans_b))
+    return Problem.of(0.0, a, b, real_scalar("beta", beta), imagined(m, n, False))
 
 
 def real_scalar(name: str, value: Any) -> float:

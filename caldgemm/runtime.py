@@ -4,13 +4,17 @@ import atexit
 import ctypes
 import os
 import threading
+import time
 import warnings
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Protocol
+from collections.abc import Callable
+from typing import Protocol, TypeVar
 
 from caldgemm.errors import CaldgemmWarning
+
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.001
 
 
 class Resident(Protocol):
@@ -30,8 +34,8 @@ class Runtime:
         self.opencl_lost = False  # this process was forked from one that had started OpenCL
         self.exiting = False
         self._warned = False
-        self._fork_gate = threading.Condition()
-        self._deferring = self._forking = 0
+        self._multiplying: set[int] = set()  # threads, as are those forking
+        self._forking: set[int] = set()
         self._residents: weakref.WeakSet[Resident] = weakref.WeakSet()
 
     def register(self, resident: Resident) -> None:
@@ -47,32 +51,34 @@ class Runtime:
                 stacklevel=2,
             )
 
-    @contextmanager
-    def fork_deferred(self) -> Iterator[None]:
-        """OpenBLAS stops its threads before a fork, and hangs if they are multiplying."""
-        with self._fork_gate:
-            self._fork_gate.wait_for(lambda: not self._forking)
-            self._deferring += 1
+    def without_fork(self, function: Callable[..., T], *arguments: object) -> T:
+        """Call BLAS. OpenBLAS stops its threads before a fork, and hangs if they are multiplying.
+
+        There is no lock, counter or context manager here, since Ctrl-C could leave one held.
+        """
+        thread = threading.get_ident()
         try:
-            yield
+            self._multiplying.add(thread)
+            while self._forking and self._forking != {thread}:
+                self._multiplying.discard(thread)
+                time.sleep(_POLL_SECONDS)
+                self._multiplying.add(thread)
+            return function(*arguments)
         finally:
-            with self._fork_gate:
-                self._deferring -= 1
-                self._fork_gate.notify_all()
+            self._multiplying.discard(thread)
 
     def _before_fork(self) -> None:
-        with self._fork_gate:
-            self._forking += 1
-            self._fork_gate.wait_for(lambda: not self._deferring)
+        self._forking.add(thread := threading.get_ident())
+        while self._multiplying - {thread}:
+            time.sleep(_POLL_SECONDS)
 
     def _after_fork_in_parent(self) -> None:
-        with self._fork_gate:
-            self._forking -= 1
-            self._fork_gate.notify_all()
+        self._forking.discard(threading.get_ident())
 
     def _after_fork(self) -> None:
-        self.lock, self._fork_gate = threading.RLock(), threading.Condition()
-        self._deferring = self._forking = 0
+        self.lock = threading.RLock()
+        self._multiplying.clear()
+        self._forking.clear()
         self.opencl_lost, self._warned = self.opencl_started, False
         for resident in list(self._residents):
             resident.after_fork()

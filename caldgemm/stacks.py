@@ -1,12 +1,13 @@
 """Which of numpy.matmul's many inputs are float64 matrix products, and those products."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from caldgemm.problem import Problem, apart_from, is_double, overlaps_itself
-from caldgemm.views import Matrix
+from caldgemm.views import Matrix, cuts
 
 # Any other subclass may have its own idea of a product.
 _PLAIN_TYPES = (np.ndarray, np.memmap)
@@ -39,10 +40,25 @@ def products(a: Matrix, b: Matrix, result: Matrix, is_new: bool) -> Iterator[Pro
     if not stack:
         yield Problem.of(1.0, a, b, 0.0, result, is_new)
         return
-    # One matrix of the result may lie on another's input.
-    a, b = (np.broadcast_to(apart_from(result, x), stack + x.shape[-2:]) for x in (a, b))
+    a, b = _stacked(a, result), _stacked(b, result)
     for index in np.ndindex(stack):
         yield Problem.of(1.0, a[index], b[index], 0.0, result[index], is_new)
+
+
+def portions(a: Matrix, b: Matrix, result: Matrix, most: int) -> Iterator[tuple[Matrix, ...]]:
+    """A stack of small products in parts of at most this many, so that Ctrl-C gets a chance."""
+    result = np.asarray(result)
+    a, b, stack = _stacked(a, result), _stacked(b, result), result.shape[:-2]
+    # Cut the outermost axis whose inner axes fit whole.
+    axis = next(axis for axis in range(len(stack)) if math.prod(stack[axis + 1 :]) <= most)
+    for outer in np.ndindex(stack[:axis]):
+        for cut in cuts(stack[axis], most // max(1, math.prod(stack[axis + 1 :]))):
+            yield tuple(array[outer][cut] for array in (a, b, result))
+
+
+def _stacked(operand: Matrix, result: Matrix) -> Matrix:
+    # One matrix of the result may lie on another's input.
+    return np.broadcast_to(apart_from(result, operand), result.shape[:-2] + operand.shape[-2:])
 
 
 def _is_stack(value: Any) -> bool:

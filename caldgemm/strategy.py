@@ -5,15 +5,18 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from caldgemm import host
 from caldgemm.config import Config, Placement, forces_planning, is_repeatable
+from caldgemm.errors import ConfigError
 from caldgemm.execution.blas_library import BLAS_THREADS
 from caldgemm.planning.blas_pieces import PIECE_FLOPS_PER_THREAD
 from caldgemm.planning.facts import DeviceFacts, HostRates, Machine, Operand, Shape
 from caldgemm.planning.plan import Plan
 from caldgemm.planning.planner import make_plan
+from caldgemm.planning.search import preallocated_tiling
 from caldgemm.problem import Problem
 from caldgemm.report import WorkerReport
 from caldgemm.tuning import calibration
@@ -26,7 +29,6 @@ FLOP_FLOOR = 10**9
 _SHORT_CALL_SECONDS = 0.006
 # Speeds are rounded to steps of this ratio, so that a steady workload keeps its plan.
 _SPEED_STEP = 1.03
-_DEFAULT_EDGE = {False: 4096, True: 1024}  # for preallocation, by whether a device is a CPU
 
 
 def shape_of(problem: Problem, pinned: Sequence[bool] = (False, False, False)) -> Shape:
@@ -83,12 +85,20 @@ class Strategy:
         config = config if config.plugin is None else replace(config, plugin="plugin")
         if everywhere:
             config = replace(config, use_blas=False, gpu_ratio=None)
-        chosen = self._completed(config, shape, devices, profile) if devices else config
+        insist = forces_planning(config)
+        if devices and config.preallocate:  # the buffers that were reserved fix the tiling
+            tile, k_tile = preallocated_tiling(devices, config)
+            config = replace(config, tile=tile, k_tile=k_tile)
         factors = tuple(sorted(self._speed_factors.get(_size_class(shape), {}).items()))
-        return _cached_plan(shape, config, chosen, machine, factors)
+        if devices:
+            # What was tuned on one device may not fit another, or a budget that has shrunk.
+            tuned = profile.applied_to(config, (shape.m, shape.n, shape.k))
+            with suppress(ConfigError):
+                return _cached_plan(shape, tuned, machine, factors, insist)
+        return _cached_plan(shape, config, machine, factors, insist)
 
     def preallocated_shape(self, devices: Sequence[DeviceFacts]) -> Shape:
-        tile, k_tile = self._default_tile(devices)
+        tile, k_tile = preallocated_tiling(devices, self._config)
         edge = tile * (self._config.preallocate or 1)
         return Shape(edge, edge, k_tile, reads_c=True)
 
@@ -104,24 +114,6 @@ class Strategy:
                 steps = math.log(factors.get(shown.name, 1.0) * surprise**weight, _SPEED_STEP)
                 factors[shown.name] = _SPEED_STEP ** round(steps)
 
-    def _completed(
-        self, config: Config, shape: Shape, devices: Sequence[DeviceFacts], profile: Profile
-    ) -> Config:
-        if config.preallocate:  # the buffers that were reserved fix the tiling
-            tile, k_tile = self._default_tile(devices)
-            config = replace(config, tile=tile, k_tile=k_tile)
-        return profile.applied_to(config, (shape.m, shape.n, shape.k))
-
-    def _default_tile(self, devices: Sequence[DeviceFacts]) -> tuple[int, int]:
-        edge = _DEFAULT_EDGE[any(device.is_cpu for device in devices)]
-        kernels = [device.kernel for device in devices]
-        # A tile, two packed panels and two raw ones must fit, with room for the padding.
-        room = min(math.isqrt(device.budget_bytes // (8 * DOUBLE_BYTES)) for device in devices)
-        edge = min(edge, 1 << max(0, room.bit_length() - 1))
-        tile = min(min(k.preferred_tile or edge, k.max_tile or room, room) for k in kernels)
-        depth = min(min(k.preferred_depth or edge, k.max_depth or room, room) for k in kernels)
-        return self._config.tile or max(1, tile), self._config.k_tile or max(1, depth)
-
 
 def _size_class(shape: Shape) -> int:
     """Small products run well below their rates, which says nothing of large ones."""
@@ -131,9 +123,9 @@ def _size_class(shape: Shape) -> int:
 @functools.lru_cache(maxsize=64)
 def _cached_plan(
     shape: Shape,
-    given: Config,
-    chosen: Config,
+    config: Config,
     machine: Machine,
     factors: tuple[tuple[str, float], ...],
+    insist: bool,
 ) -> Plan:
-    return make_plan(shape, chosen, machine, dict(factors), insist=forces_planning(given))
+    return make_plan(shape, config, machine, dict(factors), insist)

@@ -21,7 +21,7 @@ class Tally:
     allocations: int = 0
     notes: list[str] = field(default_factory=list)
     troubles: list[str] = field(default_factory=list)  # notes that also warrant a warning
-    lost: dict[str, BaseException] = field(default_factory=dict)  # devices, by name
+    lost: dict[str, str] = field(default_factory=dict)  # why, by the name of the device
 
     @contextmanager
     def setting_up(self) -> Iterator[None]:

@@ -162,7 +162,7 @@ def project_rows(matrix: Matrix, vector: Matrix, weights: Matrix) -> Matrix:
 
     def project(chunk: slice) -> None:
         block = np.asarray(stored[chunk], np.float64)
-        with np.errstate(all="ignore"), RUNTIME.fork_deferred():
+        with np.errstate(all="ignore"):
             squares = np.square(block, out=scratch.like(block))
             # np.dot lets go of the GIL, which matmul keeps when its result is short.
             if by_rows:
@@ -173,8 +173,8 @@ def project_rows(matrix: Matrix, vector: Matrix, weights: Matrix) -> Matrix:
                 np.add(totals, sums, out=totals)
 
     if matrix.size:
-        with BLAS_THREADS.at(1):
-            for_row_chunks(stored, project)
+        each_chunk = partial(RUNTIME.without_fork, project)
+        BLAS_THREADS.call_with(1, partial(for_row_chunks, stored, each_chunk))
     return totals
 
 

@@ -13,6 +13,7 @@ from support import checked_run, integers, opencl_engine, operands, require_devi
 
 import caldgemm
 from caldgemm import CaldgemmError, Config, ConfigError, Engine
+from caldgemm.execution.watch import Watch, watching
 from caldgemm.planning import blas_pieces
 from caldgemm.verification import check_elements
 
@@ -198,6 +199,25 @@ def test_stacks_go_through_the_engine_even_onto_their_inputs():
         engine.matmul(stack[::-1], stack, out=stack)
         assert [worker.flops for worker in engine.last_report.workers] == [3 * 2 * 20**3]
     np.testing.assert_array_equal(stack, expected)
+
+
+@pytest.mark.parametrize("most", [1, 2, 7])
+def test_a_long_stack_of_small_matrices_goes_to_numpy_in_portions(monkeypatch, most):
+    monkeypatch.setattr("caldgemm.engine.PIECE_FLOPS_PER_THREAD", most * 2 * 4**3)
+    a, b = integers(20, 4).reshape(5, 1, 4, 4), integers(12, 4).reshape(3, 4, 4)
+    expected, sizes, matmul = a @ b, [], np.matmul
+    monkeypatch.setattr(np, "matmul", lambda *arrays: sizes.append(matmul(*arrays).size // 16))
+    np.testing.assert_array_equal(caldgemm.matmul(a, b), expected)
+    assert sum(sizes) == 15 and max(sizes) <= most
+
+
+def test_closing_from_a_callback_finishes_what_was_submitted():
+    engine, gate = Engine(), threading.Event()
+    with watching(Watch(progress=lambda flops: gate.wait())):
+        futures = [engine.submit(1.0, ONES, ONES) for _ in range(4)]
+    futures[0].add_done_callback(lambda _: engine.close())
+    gate.set()
+    assert all((future.result() == 2).all() for future in futures)
 
 
 def test_a_large_new_result_is_right():

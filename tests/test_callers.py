@@ -4,6 +4,7 @@ import gc
 import mmap
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,6 +15,7 @@ from support import checked_run, integers, opencl_engine, require_device, run_py
 import caldgemm
 from caldgemm import Config, Engine
 from caldgemm.execution.blas_library import gemm
+from caldgemm.execution.threads import Pool
 from caldgemm.execution.watch import Watch, watching
 from caldgemm.planning.blas_pieces import piece_for
 from caldgemm.planning.facts import Shape
@@ -99,6 +101,67 @@ def test_ctrl_c_does_not_wait_for_a_running_kernel():
     """)
 
 
+@pytest.mark.parametrize("worker", ["blas", "mixed"])
+def test_ctrl_c_at_any_moment_leaves_nothing_held(worker):
+    require_device(WORKERS[worker]["devices"])
+    run_python(
+        f"""
+        import os, random, signal, threading
+        from support import *
+        from caldgemm.execution.blas_library import BLAS_THREADS
+
+        engine = Engine(Config(tile=16, blas_threads=1, **{WORKERS[worker]}))
+        checked_run(engine, 20, 20, 20)
+        threads, ones = BLAS_THREADS._counts(), np.ones((20, 20))
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for _ in range(1500):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 1e-3))
+                for _ in range(100):
+                    engine.dgemm(2.0, ones, ones)
+            except KeyboardInterrupt:
+                pass
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        assert (engine.submit(1.0, ones, ones).result() == 20).all()
+        assert BLAS_THREADS._counts() == threads
+        other = threading.Thread(target=lambda: os.wait() if os.fork() else os._exit(0))
+        other.start()
+        other.join()
+        """,
+        timeout=60,
+    )
+
+
+def test_ctrl_c_while_a_thread_starts_keeps_jobs_in_order(monkeypatch):
+    def interrupted(thread):
+        monkeypatch.undo()
+        thread.start()
+        raise KeyboardInterrupt
+
+    pool, ran = Pool("in-order"), []
+    monkeypatch.setattr(threading.Thread, "start", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        pool.start([list])
+    for _ in range(20):
+        pool.start([lambda: (time.sleep(0.001), ran.append(threading.current_thread()))])
+    pool.close()
+    assert len(ran) == 20 and len(set(ran)) == 1
+
+
+def test_without_threads_blas_still_multiplies(monkeypatch):
+    """As in an exit handler on Python 3.12."""
+
+    def refuse(thread):
+        raise RuntimeError("can't create new thread")
+
+    c = np.ones((3000, 1000))
+    with opencl_engine(use_blas=None, tile=16) as engine:
+        monkeypatch.setattr(threading.Thread, "start", refuse)
+        with pytest.warns(caldgemm.CaldgemmWarning, match="can't create new thread"):
+            checked_run(engine, 20, 20, 20)
+        assert (engine.dgemm(0.0, c[:, :1], c[:1], 2.0, c, overwrite_c=True) == 2).all()
+
+
 def test_a_future_cancelled_before_it_starts_writes_nothing():
     ones, c, gate = np.ones((9, 9)), np.zeros((9, 9)), threading.Event()
     with Engine(Config(devices="none")) as engine:
@@ -140,15 +203,18 @@ if __name__ == "__main__":
     run_python(f"import runpy; runpy.run_path({str(script)!r}, run_name='__main__')", timeout=60)
 
 
-def test_fork_while_another_thread_multiplies():
+@pytest.mark.parametrize(
+    "engine", ["Engine()", "opencl_engine(use_blas=True, gpu_ratio=0.5, tile=200)"]
+)
+def test_fork_while_another_thread_multiplies(engine):
     require_device("cpu:0")
     run_python(
-        """
+        f"""
         import os, threading, warnings
         from support import *
         warnings.simplefilter("ignore")
 
-        engine, stop = opencl_engine(use_blas=True, gpu_ratio=0.5, tile=200), threading.Event()
+        engine, stop = {engine}, threading.Event()
         a = np.ones((600, 600))
 
         def multiply():

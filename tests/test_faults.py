@@ -1,5 +1,6 @@
 """A device fails at each step of a run: the result is right, or the error says what is lost."""
 
+import gc
 import itertools
 import threading
 import warnings
@@ -9,9 +10,11 @@ import pyopencl as cl
 import pytest
 from support import checked_run, opencl_engine, operands
 
-from caldgemm import CaldgemmWarning, DeviceError, PartialResultError
+from caldgemm import CaldgemmWarning, Config, DeviceError, Engine, PartialResultError
 from caldgemm.engine import stations_of
 from caldgemm.errors import BuildError, OutOfDeviceMemoryError
+from caldgemm.execution import blas_worker
+from caldgemm.execution.device_worker import DeviceWorker
 from caldgemm.opencl.builtin import Builtin
 from caldgemm.opencl.link import Link, as_device_error
 
@@ -190,6 +193,29 @@ def test_out_of_memory_in_the_middle_of_a_run(monkeypatch):
         assert checked_run(engine, 256, 256, 64).flops == 2 * 256 * 256 * 64
 
 
+def test_a_retry_does_not_wait_for_the_collector_to_free_the_old_buffers(monkeypatch):
+    saboteur, alive, commit = (
+        Saboteur(monkeypatch, ["multiply"], OutOfDeviceMemoryError),
+        [],
+        Link.commit,
+    )
+
+    def count_workers(link, memories):
+        alive.append(sum(type(thing) is DeviceWorker for thing in gc.get_objects()))
+        commit(link, memories)
+
+    monkeypatch.setattr(Link, "commit", count_workers)
+    gc.collect()
+    gc.disable()
+    try:
+        with opencl_engine(tile=64) as engine, pytest.warns(CaldgemmWarning):
+            saboteur.arm(9)
+            checked_run(engine, 256, 256, 64)
+    finally:
+        gc.enable()
+    assert len(alive) > 1 and not any(alive)
+
+
 def test_no_memory_at_all_leaves_the_work_to_blas(monkeypatch):
     def none(link, memories):
         raise OutOfDeviceMemoryError("injected")
@@ -209,6 +235,45 @@ def test_opencl_errors_become_ours():
 def test_an_error_that_is_no_device_failure_is_not_covered_up(monkeypatch):
     Saboteur(monkeypatch, ["multiply"], MemoryError).arm(2)
     with opencl_engine(use_blas=True, gpu_ratio=1.0, tile=16) as engine:
-        with pytest.raises(MemoryError):
+        with pytest.raises((MemoryError, PartialResultError), match="injected"):
             checked_run(engine, 64, 64, 8)
+        checked_run(engine, 64, 64, 8)
+
+
+def test_an_error_in_blas_says_what_is_finished(monkeypatch):
+    gemm, calls = blas_worker.gemm, itertools.count()
+
+    def fail_second(*arguments):
+        if next(calls) == 1:
+            raise MemoryError
+        gemm(*arguments)
+
+    monkeypatch.setattr(blas_worker, "gemm", fail_second)
+    c = np.zeros((4, 12))
+    with (
+        Engine(Config(devices="none", tile=4)) as engine,
+        pytest.raises(PartialResultError) as raised,
+    ):
+        engine.dgemm(1.0, np.ones((4, 2)), np.ones((2, 12)), 1.0, c, overwrite_c=True)
+    assert c[0].tolist() == [2] * 4 + [0] * 8
+    assert [columns.start for _, columns in raised.value.untouched] == [4, 8]
+    assert isinstance(raised.value.__cause__, MemoryError)
+
+
+def test_a_failure_in_a_stack_names_the_matrix(monkeypatch):
+    Saboteur(monkeypatch, ["multiply"]).arm(1)
+    with opencl_engine() as engine, pytest.raises(PartialResultError, match="in matrix 1 of the"):
+        engine.matmul(np.ones((3, 9, 9)), np.ones((9, 9)))
+
+
+def test_a_failed_flush_after_a_download_never_applies_beta_twice():
+    class Unflushable(cl.CommandQueue):
+        def flush(self):
+            cl.Buffer(self.context, 0, 0)  # raises an OpenCL error
+
+    with opencl_engine(use_blas=None, tile=32, gpu_c=True) as engine:
+        station = stations_of(engine)[0]
+        station.call(station.link)._download = Unflushable(
+            station.target.context, station.device.handle
+        )
         checked_run(engine, 64, 64, 8)

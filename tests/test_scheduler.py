@@ -6,6 +6,7 @@ from itertools import pairwise, product
 
 import numpy as np
 import pytest
+from machines import gpu, shape
 from support import checked_run, integers, opencl_engine, operands, require_device, run_python
 from threadpoolctl import threadpool_info
 
@@ -13,10 +14,13 @@ import caldgemm
 from caldgemm import Config, ConfigError, Engine, Placement, host
 from caldgemm.engine import stations_of
 from caldgemm.execution import blas_worker
+from caldgemm.execution.blas_library import BLAS_THREADS
 from caldgemm.execution.watch import Watch, watching
 from caldgemm.opencl import devices, pinning, selection
 from caldgemm.opencl.link import Link
+from caldgemm.strategy import Strategy
 from caldgemm.tuning import calibration
+from caldgemm.tuning.profiles import Profile
 
 
 def mixed_engine(devices="cpu:0,1", **settings):
@@ -220,6 +224,54 @@ def test_reserve_means_no_allocation(device):
         reserved.reserve(300, 200, 100, beta=-3.0)
         assert checked_run(reserved, 300, 200, 100).allocations == 0
         assert checked_run(cold, 300, 200, 100).allocations > 0
+
+
+@pytest.mark.parametrize("preallocate", [None, 10])
+def test_reserving_covers_shares_that_move(preallocate):
+    with opencl_engine("cpu", use_blas=True, tile=64, k_tile=64, preallocate=preallocate) as engine:
+        if not preallocate:
+            engine.reserve(640, 576, 64, beta=-3.0)
+        assert [checked_run(engine, 640, 576, 64).allocations for _ in range(6)] == [0] * 6
+
+
+def test_a_second_reservation_keeps_the_first():
+    with opencl_engine() as engine:
+        engine.reserve(100, 100, 100, beta=-3.0)
+        engine.reserve(300, 300, 300, beta=-3.0)
+        assert checked_run(engine, 100, 100, 100).allocations == 0
+
+
+@pytest.mark.parametrize(("m", "n", "order"), [(300, 1, "C"), (1, 300, "F"), (500, 70, "F")])
+def test_plans_and_reservations_hold_for_any_storage_order(m, n, order):
+    a, b, c = (np.asarray(x, order=order) for x in operands(m, n, 90))
+    with opencl_engine(tile=64, bbuffers=1) as engine:
+        plan = engine.plan(m, n, 90, order=order)
+        engine.reserve(m, n, 90, order=order)
+        np.testing.assert_array_equal(engine.matmul(a, b, c), a @ b)
+        report = engine.last_report
+    assert (report.allocations, report.bytes_to_device) == (0, plan.bytes_to_device)
+    assert report.peak_device_bytes <= plan.peak_device_bytes
+
+
+@pytest.mark.parametrize("fixed", [{"tile": 256}, {"k_tile": 200}, {}], ids=str)
+def test_preallocation_fits_what_is_unset_to_the_budget(fixed):
+    with opencl_engine(preallocate=2, device_memory=1 << 20, **fixed) as engine:
+        assert checked_run(engine, 300, 300, 300).peak_device_bytes <= 1 << 20
+
+
+def test_a_tuned_tiling_that_does_not_fit_is_passed_over():
+    profile = Profile(settings={"tile": 4096, "k_tile": 8192}, sizes=(8192, 8192, 8192))
+    cramped = gpu(budget_bytes=300 << 20)
+    plan = Strategy(Config(use_blas=False, dynamic=False)).plan(
+        shape(8192, 8192, 8192), [cramped], profile
+    )
+    assert plan.peak_device_bytes <= 300 << 20
+
+
+def test_one_calls_thread_limit_does_not_steer_anothers_plan():
+    seen = []
+    BLAS_THREADS.call_with(1, lambda: seen.append(BLAS_THREADS.current()))
+    assert seen == [BLAS_THREADS.current()]
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(700, 700, 700), (4, 4, 300_000), (1500, 900, 40)])

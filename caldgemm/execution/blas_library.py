@@ -3,8 +3,7 @@
 import ctypes
 import functools
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -69,42 +68,57 @@ class _ThreadLimit:
     """The limit is process-wide: of overlapping calls, the first sets and the last restores it."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._users = 0
-        self._limiter: Any = None
+        self._lock = threading.RLock()
+        self._users: set[object] = set()
+        self._originals: list[int] | None = None  # while a limit of ours is in force
+        self._known_libraries: list[Any] | None = None
         RUNTIME.register(self)
 
-    @functools.cached_property
-    def _controller(self) -> Any:
-        from threadpoolctl import ThreadpoolController
-
-        _scipy_dgemm()  # the controller sees only the libraries that are loaded
-        return ThreadpoolController().select(user_api="blas")
-
     def current(self) -> int:
-        return int(max((pool.num_threads for pool in self._controller.lib_controllers), default=1))
-
-    @contextmanager
-    def at(self, threads: int) -> Iterator[None]:
+        """The program's own limit, whatever a running call has set for the moment."""
         with self._lock:
-            if not self._users and threads != self.current():
-                self._limiter = self._controller.limit(limits=threads)
-            self._users += 1
+            return max(self._originals or self._counts(), default=1)
+
+    def call_with(self, threads: int, function: Callable[[], object]) -> None:
+        # No context manager and no counter, since Ctrl-C could leave either half done.
+        user = object()
         try:
-            yield
-        finally:
             with self._lock:
-                self._users -= 1
-                if not self._users:
-                    self._restore()
+                self._users.add(user)
+                if len(self._users) == 1 and threads != max(
+                    counts := self._counts(), default=threads
+                ):
+                    self._originals = self._originals or counts
+                    self._set([threads] * len(counts))
+            function()
+        finally:
+            self._users.discard(user)
+            with self._lock:
+                self._restore()
+
+    def _libraries(self) -> list[Any]:
+        if self._known_libraries is None:
+            from threadpoolctl import ThreadpoolController
+
+            _scipy_dgemm()  # the controller sees only the libraries that are loaded
+            self._known_libraries = ThreadpoolController().select(user_api="blas").lib_controllers
+        return self._known_libraries
+
+    def _counts(self) -> list[int]:
+        return [int(library.num_threads) for library in self._libraries()]
+
+    def _set(self, counts: list[int]) -> None:
+        for library, count in zip(self._libraries(), counts, strict=True):
+            library.set_num_threads(count)
 
     def _restore(self) -> None:
-        if self._limiter is not None:
-            self._limiter.restore_original_limits()
-            self._limiter = None
+        if not self._users and self._originals is not None:
+            self._set(self._originals)
+            self._originals = None
 
     def after_fork(self) -> None:
-        self._lock, self._users = threading.Lock(), 0
+        self._lock = threading.RLock()
+        self._users.clear()
         self._restore()
 
     def before_exit(self) -> None:

@@ -90,8 +90,7 @@ class BlasWorker:
                 return
             a, b = piece.a[:, depths], piece.b[depths]
             a, b = a if shape.a.window else _dense(a), b if shape.b.window else _dense(b)
-            with RUNTIME.fork_deferred():
-                gemm(piece.alpha, a, b, beta, sums)
+            RUNTIME.without_fork(gemm, piece.alpha, a, b, beta, sums)
             beta = 1.0
         if in_scratch:
             merge(piece.c, sums, piece.beta)

@@ -17,6 +17,7 @@ from typing import NamedTuple, cast
 
 import pyopencl as cl
 
+from caldgemm.errors import OutOfDeviceMemoryError
 from caldgemm.execution.station import Equipment
 from caldgemm.execution.tile_queue import TileQueue
 from caldgemm.execution.timeline import Recorder
@@ -125,6 +126,7 @@ class DeviceWorker:
             if not self._stopped():
                 self._recorder.finish(self._link)
         finally:
+            self._loaded.clear()  # their errors refer back to this worker
             self._queue.leave(self._account, self._failure)
 
     def report(self) -> WorkerReport:
@@ -355,8 +357,11 @@ class DeviceWorker:
     def _fail(self, error: BaseException) -> None:
         if isinstance(error, InterruptedError) and self._stopped():
             return  # only the unwinding of a run that has been stopped
+        if isinstance(error := as_device_error(error), OutOfDeviceMemoryError):
+            # Its traceback would keep this worker's buffers alive while the retry needs the room.
+            error = OutOfDeviceMemoryError(str(error))
         with self._changed:
-            self._failure = self._failure or as_device_error(error)
+            self._failure = self._failure or error
             self._changed.notify_all()
 
     def _stopped(self) -> bool:

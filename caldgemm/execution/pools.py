@@ -9,6 +9,9 @@ from caldgemm.planning.plan import DevicePlan
 
 Kind = Literal["a", "b", "c", "raw"]
 
+# Buffers of other products are kept until all come to this many times the largest need so far.
+_HOARD = 3
+
 
 @dataclass(frozen=True)
 class _Need:
@@ -31,6 +34,7 @@ class _Held:
 class BufferPools:
     def __init__(self) -> None:
         self._held: dict[str, list[_Held]] = {}
+        self._most_needed_bytes = 0
         self.allocations = 0
 
     @property
@@ -56,11 +60,13 @@ class BufferPools:
     def _grow(
         self, link: Link, needs: Mapping[str, _Need], chosen: dict[str, list[_Held]], budget: int
     ) -> None:
-        missing_bytes = 0
-        for name, need in needs.items():
-            if missing := need.count - len(chosen[name]):
-                self._held[name] = list(chosen[name])  # the rest were too small, so let them go
-                missing_bytes += missing * need.size_bytes
+        missing_bytes = sum(
+            (n.count - len(chosen[name])) * n.size_bytes for name, n in needs.items()
+        )
+        needed_bytes = sum(need.count * need.size_bytes for need in needs.values())
+        self._most_needed_bytes = max(self._most_needed_bytes, needed_bytes)
+        if self.held_bytes + missing_bytes > min(budget, _HOARD * self._most_needed_bytes):
+            self._held = {name: list(in_use) for name, in_use in chosen.items()}
         if self.held_bytes + missing_bytes > budget:
             self.release()
             chosen.update({name: [] for name in needs})

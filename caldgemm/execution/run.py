@@ -9,6 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from caldgemm import host
+from caldgemm.errors import ThreadStartError
 from caldgemm.execution.threads import Pool, run_in_parallel
 from caldgemm.execution.tile_queue import TileQueue
 from caldgemm.report import WorkerReport
@@ -26,6 +27,8 @@ class Worker(Protocol):
 
 def run_workers(queue: TileQueue, crew: Sequence[tuple[Worker, Pool]]) -> None:
     """However this ends, C is written no more. Devices may go on draining their queues."""
+    for _, pool in crew:
+        pool.start_threads()  # if that fails, it must be before any worker writes
     try:
         for jobs in [pool.start([worker.run]) for worker, pool in crew]:
             jobs.wait()
@@ -47,7 +50,8 @@ def paging_in(c: Matrix, pool: Pool) -> Iterator[None]:
             host.page_in(c[rows])
 
     if c.size > 4 * _PASS_CHUNK_ELEMENTS:
-        pool.start([partial(page_in, rows) for rows in _chunks_of(c)])
+        with suppress(ThreadStartError):
+            pool.start([partial(page_in, rows) for rows in _chunks_of(c)])
     try:
         yield
     finally:

@@ -132,11 +132,11 @@ class Station:
     def reset(self) -> None:
         """After a failure, trust nothing that the device held."""
         self._ready = None
-        self.feeder.start([self._drop_device_state])
+        self.feeder.afterwards(self._drop_device_state)
 
     def close(self, timeout: float | None = None) -> None:
         self._ready = None
-        self.feeder.start([self._release])
+        self.feeder.afterwards(self._release)
         self.feeder.close(timeout)
 
     def _equip(self, worker: WorkerPlan, plan: DevicePlan, timed: bool) -> Equipment:

@@ -11,6 +11,7 @@ from queue import SimpleQueue
 from typing import TypeVar
 
 from caldgemm import host
+from caldgemm.errors import ThreadStartError
 
 T = TypeVar("T")
 
@@ -25,16 +26,15 @@ class Jobs:
         self._left = count
         self._then = then
         self._counting = threading.Lock()
-        self._done = threading.Event()
-
-    @property
-    def done(self) -> bool:
-        return self._done.is_set()
+        self.done = False
+        # A bare lock, since Ctrl-C inside an Event's wait can leave the Event locked.
+        self._latch = threading.Lock()
+        self._latch.acquire()
 
     def settle(self) -> None:
         # A signal that lands on another thread is noticed only when this one wakes.
-        while not self._done.wait(_SIGNAL_CHECK_SECONDS):
-            pass
+        while not self.done:
+            self._latch.acquire(timeout=_SIGNAL_CHECK_SECONDS)
 
     def wait(self) -> None:
         """Returns when all have ended, and raises the first error among them."""
@@ -55,8 +55,8 @@ class Jobs:
             if self._then is not None:
                 self._then(self.error)
         finally:
-            self._then = None
-            self._done.set()
+            self._then, self.done = None, True
+            self._latch.release()
 
 
 class Pool:
@@ -84,11 +84,13 @@ class Pool:
         then: Callable[[BaseException | None], None] | None = None,
     ) -> Jobs:
         """`then` runs after the last function, on its thread, with the first error."""
-        self._start_threads()
+        self.start_threads()
         jobs = Jobs(len(functions), then)
-        (self._urgent if urgent else self._ordinary).extend((jobs, f) for f in functions)
-        # Ctrl-C here may cost a ticket, so a thread always works until nothing is left.
-        for _ in range(min(len(functions), self.size)):
+        try:
+            (self._urgent if urgent else self._ordinary).extend([(jobs, f) for f in functions])
+        finally:
+            self._tickets.put(True)  # one is enough, as a thread works until nothing is left
+        for _ in range(min(len(functions), self.size) - 1):
             self._tickets.put(True)
         return jobs
 
@@ -98,6 +100,17 @@ class Pool:
         self.start([lambda: results.append(function())]).wait()
         return results[0]
 
+    def afterwards(self, function: Callable[[], object]) -> None:
+        """Run behind the jobs so far, but start no thread for it."""
+        if self._threads:
+            self.start([function])
+        else:
+            function()
+
+    @property
+    def is_current(self) -> bool:
+        return threading.current_thread() in self._threads
+
     def close(self, timeout: float | None = None) -> None:
         """The threads end once the jobs are done."""
         with self._starting:
@@ -105,17 +118,30 @@ class Pool:
         for _ in threads:
             self._tickets.put(False)
         for thread in threads:
-            if thread is not threading.current_thread():
+            if thread.is_alive() and thread is not threading.current_thread():
                 thread.join(timeout)
 
-    def _start_threads(self) -> None:
+    def start_threads(self) -> None:
         with self._starting:
             while len(self._threads) < self.size:
-                thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
-                thread.start()
-                self._threads.append(thread)
+                thread = threading.Thread(
+                    target=self._serve, args=(self._threads,), name=self._name, daemon=True
+                )
+                try:
+                    self._threads.append(thread)
+                    thread.start()
+                except BaseException as error:
+                    # After Ctrl-C the thread may be running or not. It ends when it finds itself
+                    # unlisted, since a second thread would break the order of the jobs.
+                    self._threads.remove(thread)
+                    if isinstance(error, RuntimeError):
+                        raise ThreadStartError(str(error)) from None
+                    raise
 
-    def _serve(self) -> None:
+    def _serve(self, listed: list[threading.Thread]) -> None:
+        with self._starting:
+            if threading.current_thread() not in listed:
+                return
         if self._cores:
             host.bind_thread(self._cores)
         if self._on_start is not None:
@@ -146,6 +172,9 @@ def run_in_parallel(functions: Sequence[Callable[[], object]], threads: int) -> 
     try:
         if functions:
             pool.start([unless_abandoned(function) for function in functions]).wait()
+    except ThreadStartError:
+        for function in functions:
+            function()
     finally:
         abandoned.set()
         pool.close()

@@ -22,7 +22,9 @@ class TileQueue:
         self._dispatcher = Dispatcher(plan)
         self._flops_per_element = 2 * plan.tiling.k
         self._progress = progress
-        self._changed = threading.Condition()
+        # Blocks enter the bare lock, since Ctrl-C while entering a Condition leaves it held.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._writers = 0
         self.accounts = self._dispatcher.accounts
         self.cancelled = False
@@ -36,12 +38,12 @@ class TileQueue:
 
     def claim(self, account: Account) -> Batch | None:
         """The worker's next tiles, if there are any for it right now."""
-        with self._changed:
+        with self._lock:
             return self._claim(account)
 
     def await_claim(self, account: Account, gave_up: Callable[[], bool]) -> Batch | None:
         """The worker's next tiles; None only when the run is over for it."""
-        with self._changed:
+        with self._lock:
             while not (self.cancelled or gave_up() or self._dispatcher.finished):
                 if batch := self._claim(account):
                     return batch
@@ -50,12 +52,12 @@ class TileQueue:
 
     def begin_write(self) -> bool:
         """Whether a finished tile may be written. If so, `end_write` must follow."""
-        with self._changed:
+        with self._lock:
             self._writers += not self.cancelled
             return not self.cancelled
 
     def end_write(self, account: Account, tile: Tile, done: bool, damaged: bool = False) -> None:
-        with self._changed:
+        with self._lock:
             self._writers -= 1
             if done or damaged:
                 self._dispatcher.complete(account, tile, time.perf_counter())
@@ -67,7 +69,7 @@ class TileQueue:
 
     def leave(self, account: Account, failure: BaseException | None) -> None:
         """The worker writes no more. What it has not finished goes to the others."""
-        with self._changed:
+        with self._lock:
             self._dispatcher.retire(account)
             if failure is not None:
                 self.failures.append((account, failure))
@@ -77,7 +79,7 @@ class TileQueue:
 
     def cancel(self) -> None:
         """When this returns, C is written no more."""
-        with self._changed:
+        with self._lock:
             self.cancelled = True
             self._changed.notify_all()
             self._changed.wait_for(lambda: not self._writers)

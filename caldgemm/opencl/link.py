@@ -88,7 +88,11 @@ class Link:
 
     def download(self, target: Matrix, buffer: cl.Buffer, offset: int, pitch: int) -> cl.Event:
         span, where = _copy_arguments(target, offset, pitch, "src_offset")
-        return _flushed(self._download, cl.enqueue_copy(self._download, span, buffer, **where))
+        event = cl.enqueue_copy(self._download, span, buffer, **where)
+        # From here on the target may change, so any failure is left for `wait` to report.
+        with suppress(cl.Error):
+            self._download.flush()
+        return event
 
     def pack(self, side: Side, raw: RawPanel, panel: Panel, wait_for: Events = ()) -> cl.Event:
         return _flushed(self._pack, self.kernel.pack(self._pack, side, raw, panel, wait_for))

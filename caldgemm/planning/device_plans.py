@@ -7,7 +7,7 @@ from caldgemm.planning.memory import total_bytes
 from caldgemm.planning.model import STAGING_CHUNK_BYTES, Setting, lanes_for, staging_chunks
 from caldgemm.planning.panel_cache import PanelCache, steps
 from caldgemm.planning.plan import DevicePlan, WorkerPlan
-from caldgemm.planning.search import best_course
+from caldgemm.planning.search import ample_slots, best_course
 from caldgemm.planning.tiling import Batch, Tile, Tiling
 from caldgemm.planning.walks import Region, Slots
 from caldgemm.views import DOUBLE_BYTES
@@ -36,6 +36,7 @@ def plan_device(
     c_uploaded = setting.shape.reads_c * sum(
         tile.area for ordinal, tile in enumerate(in_order) if not routes.merges_on_host(ordinal)
     )
+    may_vary = len(tiles) < tiling.tile_count or bool(config.preallocate or config.use_blas)
     simple_queuing = config.simple_queuing is not False
     device = DevicePlan(
         kernel=setting.device.kernel,
@@ -43,6 +44,9 @@ def plan_device(
         routes=routes,
         sizes=sizes,
         slots=course.slots,
+        ample_slots=ample_slots(setting, config, tiling, course.slots)
+        if may_vary
+        else course.slots,
         lanes=lanes_for(setting.device, sizes),
         look_ahead=_look_ahead(setting.overlap, simple_queuing, course.step_seconds),
         overlap=setting.overlap,

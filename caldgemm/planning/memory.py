@@ -57,12 +57,7 @@ class Room:
             return None
         if not self.overlap:
             return least
-        tiles = region.rows * region.columns
-        spare_c = min(max(_SPARE_C_BYTES // sizes.c_bytes, _SPARE_C_SLOTS[0]), _SPARE_C_SLOTS[-1])
-        raw = min(_RAW_SLOTS, (region.rows + region.columns) * region.slices)
-        wanted = self._limited(
-            Slots(*walk.useful_panels(region), min(tiles, least.c + spare_c), raw)
-        )
+        wanted = self._wanted(region, *walk.useful_panels(region), held=least.c)
         if total_bytes(wanted, sizes) <= self.device.budget_bytes:
             return wanted
         counts = list(least)
@@ -74,6 +69,25 @@ class Room:
                     counts[kind] += 1
                     spare_bytes -= cost
         return Slots(*counts)
+
+    def ample(self, region: Region) -> Slots | None:
+        """Every panel of the region and the largest batch, if they fit."""
+        rows, columns, slices = region
+        batch = _LEADS[-1] ** 2 * self._aspect if slices > 1 else 1
+        slots = self._wanted(region, rows * slices, columns * slices, held=batch)
+        return slots if total_bytes(slots, self.sizes) <= self.device.budget_bytes else None
+
+    @property
+    def _aspect(self) -> int:
+        return max(1, round(self.sizes.columns / self.sizes.rows))
+
+    def _wanted(self, region: Region, a: int, b: int, held: int) -> Slots:
+        rows, columns, slices = region
+        spare = min(
+            max(_SPARE_C_BYTES // self.sizes.c_bytes, _SPARE_C_SLOTS[0]), _SPARE_C_SLOTS[-1]
+        )
+        raw = min(_RAW_SLOTS, (rows + columns) * slices)
+        return self._limited(Slots(a, b, min(rows * columns, held + spare), raw))
 
     def _limited(self, slots: Slots) -> Slots:
         if self.bbuffers is None:
@@ -88,7 +102,7 @@ class Room:
         if self.bbuffers is not None and self.bbuffers < panels * region.slices:
             yield Bands(self.limited_side, panels, self.bbuffers)
             return
-        aspect = max(1, round(self.sizes.columns / self.sizes.rows))
+        aspect = self._aspect
         if self.fit(Shells(1, aspect), region):
             for lead in _LEADS if region.slices > 1 else _LEADS[:1]:
                 yield Shells(lead, aspect)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from caldgemm.config import Config
 from caldgemm.errors import ConfigError
+from caldgemm.planning.facts import DeviceFacts
 from caldgemm.planning.memory import SMALLEST, Room, total_bytes
 from caldgemm.planning.model import STEP_SECONDS, Estimate, Pipeline, Setting, blas_tile_efficiency
 from caldgemm.planning.tiling import SlotSizes, Tiling
@@ -46,6 +47,32 @@ def best_course(setting: Setting, config: Config, tiling: Tiling, region: Region
         for walk, slots in room.options(region)
     )
     return min(courses, key=_cost)
+
+
+def ample_slots(setting: Setting, config: Config, tiling: Tiling, slots: Slots) -> Slots:
+    """What any part of this grid could need; or just `slots`, if there is no room for that."""
+    return _room(setting, config, tiling).ample(Region(*tiling.grid, tiling.slices)) or slots
+
+
+def preallocated_tiling(devices: Sequence[DeviceFacts], config: Config) -> tuple[int, int]:
+    """The tile and depth that `preallocate` fixes: the user's, or the largest default that fits."""
+    edge = _LONGEST_EDGE // 4 if any(device.is_cpu for device in devices) else _LONGEST_EDGE
+    tile = config.tile or min(device.kernel.preferred_tile or edge for device in devices)
+    depth = config.k_tile or min(device.kernel.preferred_depth or edge for device in devices)
+
+    def fits(device: DeviceFacts) -> bool:
+        sizes = SlotSizes.of(Tiling(tile, tile, depth, tile, tile, depth), device.kernel)
+        return Room(device, sizes, "b", None, overlap=True).holds_one_tile()
+
+    while not all(map(fits, devices)):
+        may_narrow, may_thin = not config.tile and tile > 1, not config.k_tile and depth > 1
+        if may_narrow and (tile >= depth or not may_thin):
+            tile = ceil_div(tile, 2)
+        elif may_thin:
+            depth = ceil_div(depth, 2)
+        else:
+            break  # planning will say what is needed
+    return tile, depth
 
 
 def best_tiling(

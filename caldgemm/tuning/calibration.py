@@ -86,8 +86,7 @@ def forget(record: Record) -> None:
 def measure_host(threads: int, blas_threads: int) -> HostRates:
     def multiply(size: int) -> float:
         a, b, c = _noise(size), _noise(size), np.empty((size, size))
-        with RUNTIME.fork_deferred():
-            return _best_seconds(lambda: np.matmul(a, b, out=c))
+        return _best_seconds(lambda: RUNTIME.without_fork(np.matmul, a, b, c))
 
     blas_flops = _flops_per_second(multiply, largest=2048)
     # Each thread copies more than a cache holds, as it does when staging.
