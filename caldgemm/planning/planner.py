@@ -132,14 +132,16 @@ def _steals(config: Config) -> bool:
     return not (config.gpu_ratio == 1 and config.use_blas)
 
 
-def _settings(shape: Shape, config: Config, machine: Machine, copy_threads: int) -> list[Setting]:
+def _settings(
+    shape: Shape, config: Config, machine: Machine, copy_threads: int
+) -> tuple[Setting, ...]:
     count = len(machine.devices)
     copy_rate = _COPY_EFFICIENCY * machine.rates.copy(copy_threads * count) / count
     overlap = config.overlap is not False
-    return [
+    return tuple(
         Setting(shape, device, choose_routes(shape, config, device, copy_rate), copy_rate, overlap)
         for device in machine.devices
-    ]
+    )
 
 
 def _spare_threads(machine: Machine, settings: Sequence[Setting], seconds: float) -> int:

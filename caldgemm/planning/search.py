@@ -1,5 +1,6 @@
 """Choosing the tiling: list the candidates, estimate each, take the cheapest."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
@@ -75,8 +76,10 @@ def preallocated_tiling(devices: Sequence[DeviceFacts], config: Config) -> tuple
     return tile, depth
 
 
+# Plans that differ only in the workers' shares have the same tiling.
+@functools.lru_cache(maxsize=64)
 def best_tiling(
-    settings: Sequence[Setting], config: Config, blas_flops: float = 0.0, blas_threads: int = 1
+    settings: tuple[Setting, ...], config: Config, blas_flops: float = 0.0, blas_threads: int = 1
 ) -> tuple[Tiling, float]:
     """The tiling for these devices, and for BLAS at this rate beside them; and its seconds."""
     speeds = [setting.device.rates.kernel_flops for setting in settings]
@@ -132,7 +135,7 @@ def _cost(course: Course) -> float:
     """Time first. Between near equals, the one that moves fewer bytes."""
     estimate = course.estimate
     overrun: float = max(1.0, course.step_seconds / _LONGEST_STEP_SECONDS) ** 0.1
-    return (estimate.seconds + 0.02 * estimate.link_seconds) * overrun
+    return (estimate.seconds + 0.1 * estimate.link_seconds) * overrun
 
 
 def _part_of(tiling: Tiling, share: float) -> Region:
