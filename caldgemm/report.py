@@ -27,6 +27,7 @@ class WorkerReport:
     bytes_from_device: int = 0
     bytes_mapped: int = 0
     bytes_staged: int = 0
+    copy_seconds: float = 0.0
     peak_device_bytes: int = 0
     peak_host_bytes: int = 0
     peak_steps_in_flight: int = 0

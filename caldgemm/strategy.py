@@ -25,10 +25,13 @@ from caldgemm.views import DOUBLE_BYTES, INT32_MAX, is_window, runs_along_rows
 
 # Below this, about 800 cubed, no device has won by enough to be worth starting OpenCL for.
 FLOP_FLOOR = 10**9
-# Planning and reporting would show in the time of a BLAS call that is shorter than this.
-_SHORT_CALL_SECONDS = 0.006
+# Waking a device's threads can take longer than a BLAS call of this length, on a busy host.
+_SHORT_CALL_SECONDS = 0.012
 # Speeds are rounded to steps of this ratio, so that a steady workload keeps its plan.
 _SPEED_STEP = 1.03
+_COPY_RATE_STEP = 1.25
+# Less than this says more about waking threads than about memory.
+_TELLING_COPY_BYTES = 1 << 29
 
 
 def shape_of(problem: Problem, pinned: Sequence[bool] = (False, False, False)) -> Shape:
@@ -45,6 +48,7 @@ class Strategy:
         self.cores = host.usable_cores(config.placement or Placement())
         self.threads = host.thread_budget(self.cores)
         self.flop_floor = float(FLOP_FLOOR)  # rises as more becomes known of the machine
+        self._copy_rate: float | None = None
         self._speed_factors: dict[int, dict[str, float]] = {}
 
     def is_small(self, flops: int) -> bool:
@@ -78,7 +82,11 @@ class Strategy:
             self.flop_floor = max(FLOP_FLOOR, short_call)
             devices = [] if self.is_small(shape.flops) and not everywhere else devices
         machine = Machine(
-            devices=tuple(devices), threads=self.threads, blas_threads=blas_threads, rates=rates
+            devices=tuple(devices),
+            threads=self.threads,
+            blas_threads=blas_threads,
+            rates=rates,
+            seen_copy_rate=self._copy_rate if shape.reads_c and shape.c.pinned else None,
         )
         config = self._config
         # The plan depends only on whether there is a plugin, and the object may not be hashable.
@@ -103,16 +111,32 @@ class Strategy:
         return Shape(edge, edge, k_tile, reads_c=True)
 
     def learn(self, plan: Plan, reports: Sequence[WorkerReport]) -> None:
+        if not is_repeatable(self._config):
+            self._learn_copy_rate(reports[0])
+            if len(plan.workers) > 1:
+                self._learn_speeds(plan, reports)
+
+    def _learn_copy_rate(self, report: WorkerReport) -> None:
+        """A host that others keep busy should be given less of C to merge."""
+        if report.bytes_staged >= _TELLING_COPY_BYTES:
+            shown = report.bytes_staged * report.threads / report.copy_seconds
+            self._copy_rate = _in_steps(
+                math.sqrt(shown * (self._copy_rate or shown)), _COPY_RATE_STEP
+            )
+
+    def _learn_speeds(self, plan: Plan, reports: Sequence[WorkerReport]) -> None:
         """Move each worker's expected speed halfway to what it showed."""
-        if len(plan.workers) < 2 or is_repeatable(self._config):
-            return
         factors = self._speed_factors.setdefault(_size_class(plan.shape), {})
         for expected, shown in zip(plan.workers, reports, strict=True):
             if shown.tiles and shown.seconds > 0:
                 surprise = shown.flops / shown.seconds / expected.flops_per_second
                 weight = 0.5 if shown.name in factors else 1.0
-                steps = math.log(factors.get(shown.name, 1.0) * surprise**weight, _SPEED_STEP)
-                factors[shown.name] = _SPEED_STEP ** round(steps)
+                moved = factors.get(shown.name, 1.0) * surprise**weight
+                factors[shown.name] = _in_steps(moved, _SPEED_STEP)
+
+
+def _in_steps(value: float, step: float) -> float:
+    return step ** round(math.log(value, step))
 
 
 def _size_class(shape: Shape) -> int:

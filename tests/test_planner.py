@@ -1,6 +1,7 @@
 """The planner and the dispatcher, on imaginary machines."""
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -133,6 +134,16 @@ def test_the_model_chooses_where_beta_is_applied():
 
     assert host_share(32768, 1920, pinned=False) == 1
     assert 0 < host_share(32768, 1920, pinned=True) < 1
+
+
+def test_a_host_that_copies_slowly_is_given_less_to_merge():
+    def host_share(seen):
+        busy = replace(machine(gpu()), seen_copy_rate=seen)
+        return (
+            make_plan(shape(32768, 32768, 1920, True), Config(), busy).devices[0].routes.host_share
+        )
+
+    assert host_share(2e9) < host_share(12e9) < host_share(None)
 
 
 def test_blas_leaves_cores_for_feeding():

@@ -148,6 +148,7 @@ class DeviceWorker:
             bytes_from_device=transfers.bytes_down,
             bytes_mapped=transfers.bytes_mapped,
             bytes_staged=transfers.bytes_staged_up + transfers.bytes_staged_down,
+            copy_seconds=transfers.copy_seconds,
             peak_device_bytes=total_bytes(used, plan.sizes),
             peak_host_bytes=account.plan.peak_host_bytes,
             peak_steps_in_flight=self._peak_in_flight,

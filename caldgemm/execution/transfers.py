@@ -7,6 +7,7 @@ fill or merge that chunk together.
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ import pyopencl as cl
 from caldgemm.execution.station import Equipment
 from caldgemm.execution.threads import Jobs
 from caldgemm.execution.timeline import Recorder
+from caldgemm.execution.watch import Stage
 from caldgemm.opencl.link import Events
 from caldgemm.planning.tiling import Tile
 from caldgemm.views import DOUBLE_BYTES, Matrix, ceil_div, cuts, merge
@@ -60,6 +62,10 @@ class Transfers:
         self._chunks: SimpleQueue[Matrix] = SimpleQueue()
         for chunk in equipment.staging:
             self._chunks.put(chunk)
+        # Drivers spin while they wait, so one mover in each direction does and the others sleep.
+        self._awaiting_upload, self._awaiting_download = threading.Lock(), threading.Lock()
+        self._counting = threading.Lock()
+        self.copy_seconds = 0.0
         self.bytes_up = self.bytes_down = self.bytes_mapped = 0
         self.bytes_staged_up = self.bytes_staged_down = 0
 
@@ -113,19 +119,21 @@ class Transfers:
         def fill(source: Matrix, staged: Matrix) -> None:
             start = time.perf_counter()
             np.copyto(staged, source, casting="unsafe")
-            self._recorder.on_host("stage", tile, start, staged.nbytes)
+            self._copied("stage", tile, start, staged.nbytes)
 
         with self._chunk_for(part) as staged:
             self._on_copiers(fill, part, staged, urgent=True)
             event = self._link.upload(staged, buffer, offset, pitch)
             self._recorder.on_device("upload", tile, event, staged.nbytes)
-            self._link.wait([event])
+            with self._awaiting_upload:
+                self._link.wait([event])
 
     def _stage_down(self, writeback: Writeback, part: Matrix, offset: int) -> None:
         with self._chunk_for(part) as staged:
             event = self._link.download(staged, writeback.buffer, offset, writeback.pitch)
             self._recorder.on_device("download", writeback.tile, event, staged.nbytes)
-            self._link.wait([event])
+            with self._awaiting_download:
+                self._link.wait([event])
             self._on_copiers(partial(self._merge, writeback), part, staged)
 
     def _merge_mapped(self, writeback: Writeback) -> None:
@@ -137,7 +145,12 @@ class Transfers:
         writeback.touched = True
         start = time.perf_counter()
         merge(part, result, writeback.beta)
-        self._recorder.on_host("merge", writeback.tile, start, part.nbytes)
+        self._copied("merge", writeback.tile, start, part.nbytes)
+
+    def _copied(self, stage: Stage, tile: Tile, start: float, size_bytes: int) -> None:
+        with self._counting:
+            self.copy_seconds += time.perf_counter() - start
+        self._recorder.on_host(stage, tile, start, size_bytes)
 
     def _on_copiers(
         self,

@@ -68,3 +68,4 @@ class Machine:
     threads: int  # that can run at once
     blas_threads: int  # the most that the program lets BLAS use
     rates: HostRates
+    seen_copy_rate: float | None = None  # of one device's threads, beside a busy link

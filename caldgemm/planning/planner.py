@@ -137,9 +137,10 @@ def _settings(
 ) -> tuple[Setting, ...]:
     count = len(machine.devices)
     copy_rate = _COPY_EFFICIENCY * machine.rates.copy(copy_threads * count) / count
+    merge_rate = min(copy_rate, machine.seen_copy_rate or copy_rate)
     overlap = config.overlap is not False
     return tuple(
-        Setting(shape, device, choose_routes(shape, config, device, copy_rate), copy_rate, overlap)
+        Setting(shape, device, choose_routes(shape, config, device, merge_rate), copy_rate, overlap)
         for device in machine.devices
     )
 
