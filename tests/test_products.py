@@ -1,12 +1,16 @@
 """Any shape, layout and combination of settings gives the exact product."""
 
+from unittest import mock
+
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import integers, opencl_engine, require_device
 
 import caldgemm
-from caldgemm import Config, Engine
+from caldgemm import Config, Engine, strategy
+from caldgemm.planning.memory import Room
+from caldgemm.planning.walks import Shells
 
 FRAME = -7.0
 
@@ -122,6 +126,23 @@ def test_on_one_device(device, case, chosen):
 @given(cases, device_settings, sharing_settings, st.sampled_from(["cpu:0", "cpu:0,1", "cpu"]))
 def test_shared_between_devices_and_blas(case, chosen, shared, devices):
     with Engine(Config(devices=require_device(devices), **chosen | shared)) as engine:
+        assert_exact(engine, case)
+
+
+@settings(max_examples=40)
+@given(case=cases, lead=st.integers(2, 3), aspect=st.integers(1, 3), bare=st.booleans())
+def test_tiles_that_go_through_k_together(device, case, lead, aspect, bare):
+    """The walk that a GPU gets for large products, which the model never picks for small ones."""
+
+    def only_shells(room, region):
+        walk = Shells(lead, aspect)
+        return [(walk, walk.least_slots(region) if bare else room.fit(walk, region))]
+
+    strategy._cached_plan.cache_clear()
+    with (
+        mock.patch.object(Room, "options", only_shells),
+        opencl_engine(device, tile=14, k_tile=19) as engine,
+    ):
         assert_exact(engine, case)
 
 

@@ -48,7 +48,7 @@ def plan_device(
         if may_vary
         else course.slots,
         lanes=lanes_for(setting.device, sizes),
-        look_ahead=_look_ahead(setting.overlap, simple_queuing, course.step_seconds),
+        look_ahead=_look_ahead(setting, simple_queuing, course.step_seconds),
         overlap=setting.overlap,
         simple_queuing=simple_queuing,
         staging_chunks=staging_chunks(copy_threads) * routes.stages,
@@ -71,12 +71,13 @@ def plan_device(
     )
 
 
-def _look_ahead(overlap: bool, simple_queuing: bool, step_seconds: float) -> int:
-    if not overlap:
+def _look_ahead(setting: Setting, simple_queuing: bool, step_seconds: float) -> int:
+    if not setting.overlap:
         return 1
     if not simple_queuing:
         return 2  # one step uploads while the other multiplies
-    wanted = int(_LOOK_AHEAD_SECONDS / step_seconds)
+    # A CPU has no link to hide, and what it claims early can no longer be stolen.
+    wanted = int(_LOOK_AHEAD_SECONDS / (10 if setting.device.is_cpu else 1) / step_seconds)
     return min(max(wanted, _LOOK_AHEAD_STEPS[0]), _LOOK_AHEAD_STEPS[-1])
 
 

@@ -104,7 +104,7 @@ class Room:
             return
         aspect = self._aspect
         if self.fit(Shells(1, aspect), region):
-            for lead in _LEADS if region.slices > 1 else _LEADS[:1]:
+            for lead in _LEADS if region.slices > 1 and not self.device.is_cpu else _LEADS[:1]:
                 yield Shells(lead, aspect)
                 if lead > 1 and lead * aspect >= region.rows and lead >= region.columns:
                     return
