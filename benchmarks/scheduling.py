@@ -39,8 +39,10 @@ def simulated() -> None:
 
 
 def balanced_pair(size: int) -> None:
-    """BLAS on one half of the cores and PoCL on the other, alone and together."""
+    """BLAS on some cores and PoCL on as many others, alone and together."""
     cores = host.allowed_cores()
+    if len(cores) >= 8:  # the upper half may be hardware threads of the lower, even unannounced
+        cores = cores[: len(cores) // 2]
     half = len(cores) // 2
     if "POCL_AFFINITY" not in os.environ:
         # PoCL and OpenBLAS read these when they load, so the pair gets a process of its own.
@@ -55,7 +57,7 @@ def balanced_pair(size: int) -> None:
     for thread in os.listdir("/proc/self/task"):  # noqa: PTH208
         if int(thread) != os.getpid():
             os.sched_setaffinity(int(thread), cores[half:])
-    apart = Placement(avoid_cores=cores[:half])
+    apart = Placement(avoid_cores=tuple(set(host.allowed_cores()) - set(cores[half:])))
     configs = {
         "BLAS": Config(devices="none", blas_threads=half),
         "PoCL": Config(devices="cpu", use_blas=False),

@@ -6,6 +6,8 @@ from caldgemm.config import Config, Output
 from caldgemm.planning.facts import DeviceFacts, Operand, Shape
 from caldgemm.views import DOUBLE_BYTES
 
+_MERGE_TAIL_SECONDS = 0.005
+
 
 @dataclass(frozen=True)
 class Routes:
@@ -58,7 +60,10 @@ def choose_routes(shape: Shape, config: Config, device: DeviceFacts, copy_rate: 
         up = a_bytes + b_bytes + (1 - host_share) * c_bytes
         link = max(up / rates.upload, c_bytes / rates.download, (up + c_bytes) / rates.duplex)
         host = (staged_bytes + host_share * c_bytes) / copy_rate
-        busiest = max(shape.flops / rates.kernel_flops, link, host)
+        # Uploads come first, so merging starts late, and its last tiles trail the link.
+        merged_by = (a_bytes + b_bytes) / rates.upload + host_share * c_bytes / copy_rate
+        trailing = _MERGE_TAIL_SECONDS if host_share else 0.0
+        busiest = max(shape.flops / rates.kernel_flops, link, host, merged_by) + trailing
         # Stages never overlap perfectly, and a core left idle is worth a little.
         return busiest + 0.1 * (link + 0.5 * host)
 
