@@ -18,6 +18,7 @@ from caldgemm.execution.blas_library import BLAS_THREADS
 from caldgemm.execution.watch import Watch, watching
 from caldgemm.opencl import devices, pinning, selection
 from caldgemm.opencl.link import Link
+from caldgemm.opencl.packing import Packer
 from caldgemm.report import WorkerReport
 from caldgemm.strategy import Strategy
 from caldgemm.tuning import calibration
@@ -233,6 +234,21 @@ def test_reserving_covers_shares_that_move(preallocate):
         if not preallocate:
             engine.reserve(640, 576, 64, beta=-3.0)
         assert [checked_run(engine, 640, 576, 64).allocations for _ in range(6)] == [0] * 6
+
+
+def test_reserve_launches_every_packing_kernel(monkeypatch):
+    """PoCL compiles at a kernel's first launch, which must not count as a call's time."""
+    launched, geometry = set(), Packer.launch_geometry
+
+    def spy(packer, raw, panel):
+        launch = geometry(packer, raw, panel)
+        launched.add((packer, launch[0]))
+        return launch
+
+    monkeypatch.setattr(Packer, "launch_geometry", spy)
+    with opencl_engine() as engine:
+        engine.reserve(50, 50, 50)
+    assert sorted(name for _, name in launched) == ["pack_exact_fit"] * 2 + ["pack_guarded"] * 2
 
 
 def test_a_second_reservation_keeps_the_first():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +18,7 @@ from caldgemm.execution.threads import Pool
 from caldgemm.opencl import pinning
 from caldgemm.opencl.devices import Device, context_for
 from caldgemm.opencl.link import Link, Memory, as_device_error
+from caldgemm.opencl.packing import PATCH
 from caldgemm.opencl.resident import ResidentProduct
 from caldgemm.planning.model import MAX_LANES, staging_chunks
 from caldgemm.planning.plan import DevicePlan, WorkerPlan
@@ -25,6 +27,7 @@ from caldgemm.views import DOUBLE_BYTES, Matrix
 
 T = TypeVar("T")
 
+_WARM_UP_EDGE = 256
 _GPU_MEMORY_SHARE = 0.85
 # Memory that is really the host's also has to hold the caller's matrices.
 _SHARED_MEMORY_BYTES = 1 << 30
@@ -119,7 +122,10 @@ class Station:
     def warm_up(self) -> None:
         """Some drivers finish compiling a kernel only at its first launch."""
         facts = self.kernel().facts
-        for extent, depth in ((1, 1), (facts.row_multiple, 32)):
+        # A padded product and one that fits exactly, since packing has a kernel for each.
+        edge = math.lcm(facts.row_multiple, facts.column_multiple, PATCH)
+        edge = min(edge, facts.max_tile or edge, _WARM_UP_EDGE)
+        for extent, depth in ((1, 1), (edge, min(PATCH, facts.max_depth or PATCH))):
             ResidentProduct(self.link(), np.ones((extent, depth)), np.ones((depth, extent))).run()
 
     def equip(self, worker: WorkerPlan, plan: DevicePlan, timed: bool) -> Equipment:

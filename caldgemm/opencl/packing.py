@@ -10,7 +10,7 @@ from caldgemm.opencl.programs import build_builtin, max_work_items, typed_kernel
 from caldgemm.plugins.contract import Panel, RawPanel, Side, Target
 from caldgemm.views import DOUBLE_BYTES, ceil_div
 
-_PATCH = 32
+PATCH = 32
 _ARGUMENT_TYPES = (None, None, *[np.uint32] * 5)
 
 
@@ -32,7 +32,7 @@ class Packer:
     def __init__(self, target: Target, layout: Layout) -> None:
         self._rounding = target.range_rounding
         self._group_rows = next(
-            (rows for rows in (8, 4, 2) if _PATCH * rows <= target.device.max_work_group_size), 1
+            (rows for rows in (8, 4, 2) if PATCH * rows <= target.device.max_work_group_size), 1
         )
         defines = {"LAYOUT": layout.name, "STRIP": layout.strip, "GROUP_ROWS": self._group_rows}
         switches, names = {
@@ -62,16 +62,16 @@ class Packer:
         """The kernel variant, global size and local size for this panel."""
         if self._rounding == "off":
             size = (raw.depth, raw.extent) if raw.depth_contiguous else (raw.extent, raw.depth)
-            along = _largest_divisor(size[0], min(_PATCH, self._max_items))
+            along = _largest_divisor(size[0], min(PATCH, self._max_items))
             return (
                 "pack_unrounded",
                 size,
                 (along, _largest_divisor(size[1], self._max_items // along)),
             )
-        fits = not (_is_padded(raw, panel) or raw.extent % _PATCH or raw.depth % _PATCH)
+        fits = not (_is_padded(raw, panel) or raw.extent % PATCH or raw.depth % PATCH)
         name = "pack_exact_fit" if fits and self._rounding == "on" else "pack_guarded"
-        patches = ceil_div(panel.extent, _PATCH) * ceil_div(panel.depth, _PATCH)
-        return name, (patches * _PATCH, self._group_rows), (_PATCH, self._group_rows)
+        patches = ceil_div(panel.extent, PATCH) * ceil_div(panel.depth, PATCH)
+        return name, (patches * PATCH, self._group_rows), (PATCH, self._group_rows)
 
 
 class PackedBuffers:
