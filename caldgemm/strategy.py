@@ -34,7 +34,7 @@ _COPY_RATE_STEP = 1.25
 _TELLING_COPY_BYTES = 1 << 29
 
 
-def shape_of(problem: Problem, pinned: Sequence[bool] = (False, False, False)) -> Shape:
+def shape_of(problem: Problem, pinned: Sequence[bool]) -> Shape:
     a, b, c = (
         Operand(runs_along_rows(matrix), is_window(matrix, INT32_MAX // DOUBLE_BYTES), is_pinned)
         for matrix, is_pinned in zip((problem.a, problem.b, problem.c), pinned, strict=True)
@@ -98,9 +98,9 @@ class Strategy:
             tile, k_tile = preallocated_tiling(devices, config)
             config = replace(config, tile=tile, k_tile=k_tile)
         factors = tuple(sorted(self._speed_factors.get(_size_class(shape), {}).items()))
-        if devices:
+        tuned = profile.applied_to(config, (shape.m, shape.n, shape.k)) if devices else config
+        if tuned is not config:
             # What was tuned on one device may not fit another, or a budget that has shrunk.
-            tuned = profile.applied_to(config, (shape.m, shape.n, shape.k))
             with suppress(ConfigError):
                 return _cached_plan(shape, tuned, machine, factors, insist)
         return _cached_plan(shape, config, machine, factors, insist)

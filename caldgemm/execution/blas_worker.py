@@ -1,7 +1,6 @@
 """The worker that multiplies tiles on CPU BLAS, in place."""
 
 import time
-from collections.abc import Callable
 from itertools import product
 
 import numpy as np
@@ -62,12 +61,10 @@ class BlasWorker:
         start, pieces_done, done = time.perf_counter(), 0, False
         part = self._problem.part(*tile.block)
         try:
-            rows, columns = (
-                cuts(tile.rows, self._piece.rows),
-                cuts(tile.columns, self._piece.columns),
-            )
+            rows = cuts(tile.rows, self._piece.rows)
+            columns = cuts(tile.columns, self._piece.columns)
             for block in product(rows, columns):
-                self._multiply(part.part(*block), stopped=lambda: self._queue.cancelled)
+                self._multiply(part.part(*block))
                 if self._queue.cancelled:
                     return
                 pieces_done += 1
@@ -80,13 +77,13 @@ class BlasWorker:
                 Span(BLAS_NAME, "blas", start, time.perf_counter(), tile, part.flops)
             )
 
-    def _multiply(self, piece: Problem, stopped: Callable[[], bool]) -> None:
+    def _multiply(self, piece: Problem) -> None:
         shape = self._shape
         in_scratch = needs_scratch(shape, self._piece)
         sums = np.empty(piece.c.shape) if in_scratch else piece.c
         beta = 0.0 if in_scratch else piece.beta
         for depths in cuts(shape.k, self._piece.depth):
-            if stopped():
+            if self._queue.cancelled:
                 return
             a, b = piece.a[:, depths], piece.b[depths]
             a, b = a if shape.a.window else _dense(a), b if shape.b.window else _dense(b)

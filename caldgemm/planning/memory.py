@@ -7,7 +7,7 @@ from caldgemm.planning.facts import DeviceFacts
 from caldgemm.planning.tiling import SlotSizes
 from caldgemm.planning.walks import Bands, Blocks, Region, Shells, Slots, Walk
 from caldgemm.plugins.contract import Side
-from caldgemm.views import ceil_div
+from caldgemm.views import INT32_MAX, ceil_div
 
 SMALLEST = Slots(a=1, b=1, c=1, raw=2)
 _RAW_SLOTS = 8
@@ -38,8 +38,8 @@ class Room:
         return (
             total_bytes(SMALLEST, sizes) <= self.device.budget_bytes
             and sizes.largest_bytes <= self.device.max_allocation_bytes
-            and max(sizes.rows, sizes.columns) <= (kernel.max_tile or 2**31 - 1)
-            and sizes.depth <= (kernel.max_depth or 2**31 - 1)
+            and max(sizes.rows, sizes.columns) <= (kernel.max_tile or INT32_MAX)
+            and sizes.depth <= (kernel.max_depth or INT32_MAX)
         )
 
     def options(self, region: Region) -> list[tuple[Walk, Slots]]:

@@ -13,6 +13,7 @@ from caldgemm.planning.routes import choose_routes
 from caldgemm.planning.search import best_tiling, check_size
 from caldgemm.planning.tiling import Tile, Tiling
 from caldgemm.report import BLAS_NAME
+from caldgemm.views import DOUBLE_BYTES
 
 # The model is rough for short calls, where BLAS is the safe choice: devices must win by this much.
 _OFFLOAD_MARGIN = 0.5
@@ -153,10 +154,10 @@ def _spare_threads(machine: Machine, settings: Sequence[Setting], seconds: float
         if device.is_cpu:
             busy += min(device.compute_units, machine.threads / 2 / len(settings))
             continue
-        panels = shape.m * shape.k * (not routes.direct_a) + shape.k * shape.n * (
-            not routes.direct_b
-        )
-        staged_bytes = 8 * (panels + shape.m * shape.n * routes.c_host_passes() / len(settings))
+        a_staged = shape.m * shape.k * (not routes.direct_a)
+        b_staged = shape.k * shape.n * (not routes.direct_b)
+        c_merged = shape.m * shape.n * routes.c_host_passes() / len(settings)
+        staged_bytes = DOUBLE_BYTES * (a_staged + b_staged + c_merged)
         # Copies come in bursts, so they get twice their average need; one core enqueues.
         busy += 1 + 2 * staged_bytes / machine.rates.copy_per_thread / seconds
     return min(machine.blas_threads, max(0, machine.threads - round(busy)))
