@@ -120,7 +120,7 @@ def test_ctrl_c_at_any_moment_leaves_nothing_held(worker):
                 for _ in range(100):
                     engine.dgemm(2.0, ones, ones)
             except KeyboardInterrupt:
-                pass
+                assert BLAS_THREADS._counts() == threads
         signal.setitimer(signal.ITIMER_REAL, 0)
         assert (engine.submit(1.0, ones, ones).result() == 20).all()
         assert BLAS_THREADS._counts() == threads

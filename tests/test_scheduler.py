@@ -294,6 +294,25 @@ def test_the_copy_rate_that_a_call_shows_steers_the_next():
     assert strategy._copy_rate == pytest.approx(1e8, rel=0.15)
 
 
+def test_a_call_leaves_other_threads_free_to_limit_blas():
+    run_python(
+        """
+        from concurrent.futures import ThreadPoolExecutor
+        from threadpoolctl import threadpool_limits
+        from support import *
+        from caldgemm.execution.blas_library import BLAS_THREADS
+
+        def limited():
+            with threadpool_limits(3):
+                return set(BLAS_THREADS._counts())
+
+        checked_run(Engine(Config(devices="none", blas_threads=1)), 20, 20, 20)
+        assert ThreadPoolExecutor().submit(limited).result() == {3}
+        """,
+        env={"OPENBLAS_NUM_THREADS": "2"},
+    )
+
+
 def test_one_calls_thread_limit_does_not_steer_anothers_plan():
     seen = []
     BLAS_THREADS.call_with(1, lambda: seen.append(BLAS_THREADS.current()))

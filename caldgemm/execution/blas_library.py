@@ -92,9 +92,15 @@ class _ThreadLimit:
                     self._set([threads] * len(counts))
             function()
         finally:
+            try:
+                self._leave(user)
+            finally:
+                self._leave(user)  # does nothing, unless Ctrl-C cut the first one short
+
+    def _leave(self, user: object) -> None:
+        with self._lock:
             self._users.discard(user)
-            with self._lock:
-                self._restore()
+            self._restore()
 
     def _libraries(self) -> list[Any]:
         if self._known_libraries is None:
@@ -110,6 +116,10 @@ class _ThreadLimit:
     def _set(self, counts: list[int]) -> None:
         for library, count in zip(self._libraries(), counts, strict=True):
             library.set_num_threads(count)
+            # Since threadpoolctl 3.8, a thread that sets OpenBLAS's limit owns it until it lets
+            # go, and any other thread's setting is ignored: the program's, and our own restoring.
+            if hasattr(library, "clear_controlling_thread"):
+                library.clear_controlling_thread()
 
     def _restore(self) -> None:
         if not self._users and self._originals is not None:
