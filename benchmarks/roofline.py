@@ -1,7 +1,7 @@
 """The ceilings of this machine, and the least time that they leave for a product."""
 
 import statistics
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import partial
 
 from caldgemm import host
@@ -30,22 +30,25 @@ class Ceilings:
     download: float
     duplex: float
     host_copy: float
+    host_add: float
 
     @classmethod
     def measure(cls, device: Device) -> "Ceilings":
         link, threads = link_to(device), host.thread_budget(host.allowed_cores())
         pinned = partial(pinned_doubles, device=device)
         rates = [calibration.measure_device(link, pinned, device.memory_bytes) for _ in range(3)]
-        names = "kernel_flops", "upload", "download", "duplex"
-        medians = [statistics.median(getattr(one, name) for one in rates) for name in names]
-        copy = calibration.measure_host(threads, BLAS_THREADS.current()).copy_total
-        return cls(*medians, host_copy=copy)  # type: ignore[misc]
+        typical = [statistics.median(column) for column in zip(*map(astuple, rates), strict=True)]
+        kernel, upload, download, duplex = typical
+        hosts = [calibration.measure_host(threads, BLAS_THREADS.current()) for _ in range(3)]
+        copy = statistics.median(one.copy_total for one in hosts)
+        add = statistics.median(one.copy_total / one.add_cost for one in hosts)
+        return cls(kernel, upload, download, duplex, copy, add)
 
     def __str__(self) -> str:
         return (
             f"kernel {self.kernel / 1e12:.3g} TFLOP/s; link {self.upload / 1e9:.0f} GB/s up, "
             f"{self.download / 1e9:.0f} down, {self.duplex / 1e9:.0f} both ways; "
-            f"host copy {self.host_copy / 1e9:.0f} GB/s"
+            f"host copy {self.host_copy / 1e9:.0f} GB/s, add {self.host_add / 1e9:.0f}"
         )
 
     def seconds(self, workload: Workload) -> float:
@@ -55,9 +58,10 @@ class Ceilings:
 
         def with_c_uploaded(share: float) -> float:
             up = inputs + share * c * bool(workload.beta)
-            copied = (1 - share) * c if workload.pinned else up + c
+            copied = 0 if workload.pinned else up + share * c
+            merged = (1 - share) * c / (self.host_add if workload.beta else self.host_copy)
             link = max(up / self.upload, c / self.download, (up + c) / self.duplex)
-            return max(2 * m * n * k / self.kernel, link, copied / self.host_copy)
+            return max(2 * m * n * k / self.kernel, link, copied / self.host_copy + merged)
 
         # The old C either crosses the link or is merged by the host, in whichever mix is best.
         return min(with_c_uploaded(percent / 100) for percent in range(101))

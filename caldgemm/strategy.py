@@ -29,7 +29,7 @@ FLOP_FLOOR = 10**9
 _SHORT_CALL_SECONDS = 0.012
 # Speeds are rounded to steps of this ratio, so that a steady workload keeps its plan.
 _SPEED_STEP = 1.03
-_COPY_RATE_STEP = 1.25
+_ADD_RATE_STEP = 1.25
 # Less than this says more about waking threads than about memory.
 _TELLING_COPY_BYTES = 1 << 29
 
@@ -48,7 +48,7 @@ class Strategy:
         self.cores = host.usable_cores(config.placement or Placement())
         self.threads = host.thread_budget(self.cores)
         self.flop_floor = float(FLOP_FLOOR)  # rises as more becomes known of the machine
-        self._copy_rate: float | None = None
+        self._add_rate: float | None = None
         self._speed_factors: dict[int, dict[str, float]] = {}
 
     def is_small(self, flops: int) -> bool:
@@ -86,7 +86,7 @@ class Strategy:
             threads=self.threads,
             blas_threads=blas_threads,
             rates=rates,
-            seen_copy_rate=self._copy_rate if shape.reads_c and shape.c.pinned else None,
+            seen_add_rate=self._add_rate if shape.reads_c and shape.c.pinned else None,
         )
         config = self._config
         # The plan depends only on whether there is a plugin, and the object may not be hashable.
@@ -112,17 +112,16 @@ class Strategy:
 
     def learn(self, plan: Plan, reports: Sequence[WorkerReport]) -> None:
         if not is_repeatable(self._config):
-            self._learn_copy_rate(reports[0])
+            if plan.shape.reads_c:
+                self._learn_add_rate(reports[0])
             if len(plan.workers) > 1:
                 self._learn_speeds(plan, reports)
 
-    def _learn_copy_rate(self, report: WorkerReport) -> None:
+    def _learn_add_rate(self, report: WorkerReport) -> None:
         """A host that others keep busy should be given less of C to merge."""
         if report.bytes_staged >= _TELLING_COPY_BYTES:
             shown = report.bytes_staged * report.threads / report.copy_seconds
-            self._copy_rate = _in_steps(
-                math.sqrt(shown * (self._copy_rate or shown)), _COPY_RATE_STEP
-            )
+            self._add_rate = _in_steps(math.sqrt(shown * (self._add_rate or shown)), _ADD_RATE_STEP)
 
     def _learn_speeds(self, plan: Plan, reports: Sequence[WorkerReport]) -> None:
         """Move each worker's expected speed halfway to what it showed."""

@@ -64,7 +64,7 @@ def byte_span(array: Matrix) -> tuple[int, int]:
 def merge(c: Matrix, product: Matrix, beta: float) -> None:
     """c = beta * c + product. With beta 0, c is never read."""
     if beta == 0:
-        np.copyto(c, product)
+        np.copyto(c, product, casting="unsafe")
         return
     with np.errstate(all="ignore"):
         if beta != 1:

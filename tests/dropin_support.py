@@ -8,18 +8,10 @@ import sys
 import textwrap
 from pathlib import Path
 
-import pytest
-from support import ROOT, require_device
+from support import ROOT, require, require_device
 
 PROGRAMS = Path(__file__).with_name("dropin_programs")
 CALDGEMM_RUN = (sys.executable, "-m", "caldgemm", "run")
-
-
-def require(found, what):
-    """Skips without an outside program, except that CI must have them all."""
-    if not found:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not installed")
-    return found
 
 
 def on_opencl(min_size):

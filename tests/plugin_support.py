@@ -3,14 +3,12 @@
 import functools
 import itertools
 import json
-import os
 import shutil
 import subprocess
 from pathlib import Path
 
 import numpy as np
-import pytest
-from support import ROOT, operands
+from support import ROOT, operands, require
 
 EXAMPLES = ROOT / "thirdparty_plugins"
 FIXTURE = Path(__file__).with_name("plugin_fixture.c")
@@ -37,11 +35,6 @@ _CHOICES = {
 }
 
 
-def require(available, reason):
-    if not available:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
-
-
 @functools.cache
 def _can_compile():
     if not (shutil.which("cc") and shutil.which("make")):
@@ -51,7 +44,7 @@ def _can_compile():
 
 
 def run_build(*command):
-    require(_can_compile(), "needs cc, make and the OpenCL headers")
+    require(_can_compile(), "cc, make and the OpenCL headers")
     build = subprocess.run(list(map(str, command)), capture_output=True, text=True)
     assert build.returncode == 0, build.stdout + build.stderr
 

@@ -25,6 +25,13 @@ def operands(m, n, k):
     return integers(m, k, 1), integers(k, n, 2), integers(m, n, 3)
 
 
+def require(found, what):
+    """Skips without an outside program, except that CI must have them all."""
+    if not found:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+    return found
+
+
 @functools.cache
 def _missing(device_filter):
     try:

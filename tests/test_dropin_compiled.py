@@ -11,10 +11,10 @@ from dropin_support import (
     on_blas,
     on_opencl,
     own_blas,
-    require,
     run,
     warnings,
 )
+from support import require
 
 from caldgemm.dropin.launch import libpython
 

@@ -139,7 +139,7 @@ def test_the_model_chooses_where_beta_is_applied():
 
 def test_a_host_that_copies_slowly_is_given_less_to_merge():
     def host_share(seen):
-        busy = replace(machine(gpu()), seen_copy_rate=seen)
+        busy = replace(machine(gpu()), seen_add_rate=seen)
         return (
             make_plan(shape(32768, 32768, 1920, True), Config(), busy).devices[0].routes.host_share
         )

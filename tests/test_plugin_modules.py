@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import numpy as np
 import pyopencl as cl
 import pytest
-from plugin_support import EXAMPLES, check_storage_orders, require
-from support import checked_run, opencl_engine, run_python
+from plugin_support import EXAMPLES, check_storage_orders
+from support import checked_run, opencl_engine, require, run_python
 
 from caldgemm import CaldgemmWarning, ConfigError, PluginError
 from caldgemm.plugins import KernelFacts

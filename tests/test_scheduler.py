@@ -285,13 +285,13 @@ def test_a_tuned_tiling_that_does_not_fit_is_passed_over():
     assert plan.peak_device_bytes <= 300 << 20
 
 
-def test_the_copy_rate_that_a_call_shows_steers_the_next():
+def test_the_merging_rate_that_a_call_shows_steers_the_next():
     strategy, update = Strategy(Config()), shape(32768, 32768, 1920, reads_c=True)
     first = strategy.plan(update, [gpu()], Profile())
     slow = WorkerReport(name="gpu", kind="opencl", threads=1, bytes_staged=10**9, copy_seconds=10.0)
     strategy.learn(first, [slow])
     assert strategy.plan(update, [gpu()], Profile()).devices[0].routes.host_share == 0
-    assert strategy._copy_rate == pytest.approx(1e8, rel=0.15)
+    assert strategy._add_rate == pytest.approx(1e8, rel=0.15)
 
 
 def test_a_call_leaves_other_threads_free_to_limit_blas():

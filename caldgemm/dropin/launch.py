@@ -8,10 +8,17 @@ from contextlib import suppress
 from pathlib import Path
 
 import caldgemm
+from caldgemm.compiler import CLibrary
 from caldgemm.config import Config
-from caldgemm.dropin.build import SHIM_PREFIX, shim_library
 from caldgemm.errors import CaldgemmError
 from caldgemm.strategy import FLOP_FLOOR
+
+SHIM = CLibrary(
+    name="shim",
+    sources=tuple(Path(__file__).with_name("shim").glob("*.[ch]")),
+    options=("-pthread", "-ldl", "-lm"),
+    preloaded=True,
+)
 
 
 def preloading_environment(config: Config, min_size: int | None, stats: bool) -> dict[str, str]:
@@ -22,7 +29,7 @@ def preloading_environment(config: Config, min_size: int | None, stats: bool) ->
         )
     environment = _environment_as_given()
     preloads = environment.get("LD_PRELOAD", "").replace(":", " ").split()
-    others = [path for path in preloads if not Path(path).name.startswith(SHIM_PREFIX)]
+    others = [path for path in preloads if not Path(path).name.startswith(SHIM.file_prefix)]
     settings = {
         "config": {"devices": config.devices, "use_blas": config.use_blas},
         "by_model": min_size is None,
@@ -31,7 +38,7 @@ def preloading_environment(config: Config, min_size: int | None, stats: bool) ->
         "abi": sysconfig.get_config_var("SOABI"),
     }
     return environment | {
-        "LD_PRELOAD": ":".join([str(shim_library()), *others]),
+        "LD_PRELOAD": ":".join([str(SHIM.built()), *others]),
         "CALDGEMM_RUN_MIN_SIZE": str(min_size or 0),
         "CALDGEMM_RUN_MIN_FLOPS": str(FLOP_FLOOR if min_size is None else 0),
         "CALDGEMM_RUN_STATS": str(os.getpid() if stats else 0),

@@ -13,6 +13,7 @@ import pyopencl as cl
 
 from caldgemm import host
 from caldgemm.config import Config, Placement
+from caldgemm.execution import copying
 from caldgemm.execution.pools import BufferPools, Kind
 from caldgemm.execution.threads import Pool
 from caldgemm.opencl import pinning
@@ -149,6 +150,7 @@ class Station:
         link = self.link(serial=not plan.overlap, timed=timed)
         buffers = self._pools.provide(link, plan, self.budget_bytes)
         if worker.threads and worker.threads != self._copiers.size:
+            copying.streaming()  # any compiling belongs here, before the copiers all want it
             self._movers.close()
             self._copiers.close()
             on_start = partial(np.setbufsize, _UFUNC_BUFFER_ELEMENTS)

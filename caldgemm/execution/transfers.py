@@ -1,8 +1,8 @@
 """Moving windows of host matrices to and from one device: directly, or staged by host threads.
 
 An OpenCL command costs far more than handing a job to a thread. So a staged window crosses the
-link in a few large chunks, each seen through by one mover thread, while all the copier threads
-fill or merge that chunk together.
+link in a few large chunks, each seen through by one mover thread, while several copier threads
+fill or merge each chunk together.
 """
 
 from __future__ import annotations
@@ -15,19 +15,19 @@ from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
 
-import numpy as np
 import pyopencl as cl
 
+from caldgemm.execution import copying
 from caldgemm.execution.station import Equipment
 from caldgemm.execution.threads import Jobs
 from caldgemm.execution.timeline import Recorder
 from caldgemm.execution.watch import Stage
 from caldgemm.opencl.link import Events
 from caldgemm.planning.tiling import Tile
-from caldgemm.views import DOUBLE_BYTES, Matrix, ceil_div, cuts, merge
+from caldgemm.views import DOUBLE_BYTES, Matrix, ceil_div, cuts
 
-# What one copier takes at a time, in elements: 1 to 4 MiB.
-_SMALLEST_JOB, _LARGEST_JOB = 1 << 17, 1 << 19
+# What one copier takes at a time, in elements: 1 to 8 MiB. Each job costs a turn at the GIL.
+_SMALLEST_JOB, _LARGEST_JOB = 1 << 17, 1 << 20
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Transfers:
         self._link.wait(after)
         self.bytes_staged_up += size_bytes
         jobs = [
-            partial(self._stage_up, tile, part, buffer, offset, pitch)
+            partial(self._stage_up, tile, part, buffer, offset, pitch, self._job_size(window))
             for part, offset in self._chunks_of(window, pitch)
         ]
         return Upload(staging=self._movers.start(jobs, urgent=True))
@@ -114,15 +114,14 @@ class Transfers:
         self._finisher.start([work], then=partial(writeback.then, writeback))
 
     def _stage_up(
-        self, tile: Tile, part: Matrix, buffer: cl.Buffer, offset: int, pitch: int
+        self, tile: Tile, part: Matrix, buffer: cl.Buffer, offset: int, pitch: int, job_size: int
     ) -> None:
-        def fill(source: Matrix, staged: Matrix) -> None:
-            start = time.perf_counter()
-            np.copyto(staged, source, casting="unsafe")
-            self._copied("stage", tile, start, staged.nbytes)
-
         with self._chunk_for(part) as staged:
-            self._on_copiers(fill, part, staged, urgent=True)
+
+            def fill(rows: slice) -> None:
+                copying.merge(staged[rows], part[rows])
+
+            self._on_copiers("stage", tile, fill, part, job_size)
             event = self._link.upload(staged, buffer, offset, pitch)
             self._recorder.on_device("upload", tile, event, staged.nbytes)
             with self._awaiting_upload:
@@ -134,44 +133,46 @@ class Transfers:
             self._recorder.on_device("download", writeback.tile, event, staged.nbytes)
             with self._awaiting_download:
                 self._link.wait([event])
-            self._on_copiers(partial(self._merge, writeback), part, staged)
+            self._merge(writeback, part, staged)
 
     def _merge_mapped(self, writeback: Writeback) -> None:
         rows, columns = writeback.window.shape
         with self._link.mapped(writeback.buffer, rows, writeback.pitch) as result:
-            self._on_copiers(partial(self._merge, writeback), writeback.window, result[:, :columns])
+            self._merge(writeback, writeback.window, result[:, :columns])
 
     def _merge(self, writeback: Writeback, part: Matrix, result: Matrix) -> None:
-        writeback.touched = True
-        start = time.perf_counter()
-        merge(part, result, writeback.beta)
-        self._copied("merge", writeback.tile, start, part.nbytes)
+        def merge(rows: slice) -> None:
+            writeback.touched = True
+            copying.merge(part[rows], result[rows], writeback.beta)
 
-    def _copied(self, stage: Stage, tile: Tile, start: float, size_bytes: int) -> None:
-        with self._counting:
-            self.copy_seconds += time.perf_counter() - start
-        self._recorder.on_host(stage, tile, start, size_bytes)
+        self._on_copiers("merge", writeback.tile, merge, part, self._job_size(writeback.window))
 
     def _on_copiers(
-        self,
-        function: Callable[[Matrix, Matrix], None],
-        part: Matrix,
-        twin: Matrix,
-        urgent: bool = False,
+        self, stage: Stage, tile: Tile, copy: Callable[[slice], None], part: Matrix, job_size: int
     ) -> None:
-        """Apply `function` to matching rows of two matrices, and wait."""
+        """Share the rows of `part` among the copiers, and wait."""
+        height, width = part.shape
 
-        def apply(rows: slice) -> None:
+        def timed(rows: slice) -> None:
             if self._cancelled():
                 raise InterruptedError
-            function(part[rows], twin[rows])
+            start = time.perf_counter()
+            copy(rows)
+            with self._counting:
+                self.copy_seconds += time.perf_counter() - start
+            size_bytes = (rows.stop - rows.start) * width * DOUBLE_BYTES
+            self._recorder.on_host(stage, tile, start, size_bytes)
 
-        elements = min(max(ceil_div(part.size, self._copiers.size), _SMALLEST_JOB), _LARGEST_JOB)
-        shares = list(cuts(part.shape[0], ceil_div(elements, part.shape[1])))
+        shares = list(cuts(height, ceil_div(height, ceil_div(part.size, job_size))))
         if len(shares) == 1:
-            apply(shares[0])
+            timed(shares[0])
         else:
-            self._copiers.start([partial(apply, rows) for rows in shares], urgent).wait()
+            jobs = [partial(timed, rows) for rows in shares]
+            self._copiers.start(jobs, urgent=stage == "stage").wait()
+
+    def _job_size(self, window: Matrix) -> int:
+        """As large as still gives every copier a part of the window."""
+        return min(max(ceil_div(window.size, self._copiers.size), _SMALLEST_JOB), _LARGEST_JOB)
 
     @contextmanager
     def _chunk_for(self, part: Matrix) -> Iterator[Matrix]:

@@ -45,6 +45,7 @@ class HostRates:
     blas_flops_per_thread: float
     copy_per_thread: float
     copy_total: float  # memory's limit, whatever the threads
+    add_cost: float = 1.0  # adding to C takes this many times as long as overwriting it
 
     def copy(self, threads: int) -> float:
         return min(self.copy_per_thread * threads, self.copy_total)
@@ -68,4 +69,4 @@ class Machine:
     threads: int  # that can run at once
     blas_threads: int  # the most that the program lets BLAS use
     rates: HostRates
-    seen_copy_rate: float | None = None  # of one device's threads, beside a busy link
+    seen_add_rate: float | None = None  # of one device's threads, beside a busy link

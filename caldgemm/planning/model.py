@@ -40,6 +40,7 @@ class Setting:
     device: DeviceFacts
     routes: Routes
     copy_rate: float
+    merge_rate: float  # into C, which is slower where beta is not 0
     overlap: bool
 
 
@@ -113,7 +114,8 @@ class Pipeline:
         setting, step = self._setting, self.step_seconds
         routes, rates, copy_rate = setting.routes, setting.device.rates, setting.copy_rate
         a_staged, b_staged = self._a * (not routes.direct_a), self._b * (not routes.direct_b)
-        c_staged, c_merged = self._c_up * (not routes.direct_c), self._c * routes.c_host_passes()
+        c_staged = self._c_up * (not routes.direct_c)
+        c_merged = self._c * routes.c_host_passes() * copy_rate / setting.merge_rate
         tile_down = max(self._c / rates.download, c_merged / copy_rate)
         tail = self._c / rates.download + c_merged / copy_rate + (self._lanes - 1) * tile_down / 2
 

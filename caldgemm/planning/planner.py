@@ -138,10 +138,18 @@ def _settings(
 ) -> tuple[Setting, ...]:
     count = len(machine.devices)
     copy_rate = _COPY_EFFICIENCY * machine.rates.copy(copy_threads * count) / count
-    merge_rate = min(copy_rate, machine.seen_copy_rate or copy_rate)
+    merge_rate = copy_rate / (machine.rates.add_cost if shape.reads_c else 1)
+    seen_rate = min(merge_rate, machine.seen_add_rate or merge_rate)
     overlap = config.overlap is not False
     return tuple(
-        Setting(shape, device, choose_routes(shape, config, device, merge_rate), copy_rate, overlap)
+        Setting(
+            shape,
+            device,
+            choose_routes(shape, config, device, seen_rate),
+            copy_rate,
+            merge_rate,
+            overlap,
+        )
         for device in machine.devices
     )
 

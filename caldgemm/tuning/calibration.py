@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from caldgemm.execution import copying
 from caldgemm.execution.threads import Pool
 from caldgemm.planning.facts import DeviceRates, HostRates
 from caldgemm.runtime import RUNTIME
@@ -57,7 +58,8 @@ def device_record(device: Device, kernel: KernelFacts) -> Record:
 
 def host_record(threads: int, blas_threads: int) -> Record:
     key = ("host", platform.node(), np.__version__, str(threads), str(blas_threads))
-    return Record("calibration", FORMAT_VERSION, key)
+    copier = "streaming" if copying.streaming().merge else "NumPy"
+    return Record("calibration", FORMAT_VERSION, (*key, copier))
 
 
 def remembered(record: Record, kind: type[Rates], measure: Callable[[], Rates]) -> Rates:
@@ -91,17 +93,21 @@ def measure_host(threads: int, blas_threads: int) -> HostRates:
     blas_flops = _flops_per_second(multiply, largest=2048)
     # Each thread copies more than a cache holds, as it does when staging.
     elements = max(1 << 20, 4 * _COPY_ELEMENTS // threads)
-    source, target = np.empty((2, threads, elements))
+    sources, targets = np.empty((2, threads, 1, elements))
     pool = Pool("caldgemm-calibrate", threads)
-    try:
-        pool.start([partial(row.fill, 1.0) for row in source]).wait()
-        copies = [partial(np.copyto, *pair) for pair in zip(target, source, strict=True)]
+
+    def total_rate(beta: float) -> float:
+        jobs = [partial(copying.merge, *pair, beta) for pair in zip(targets, sources, strict=True)]
         # Several rounds at a time, or the threads' waking would be measured.
-        together = 4 * source.nbytes / _best_seconds(lambda: pool.start(4 * copies).wait())
+        return 4 * sources.nbytes / _best_seconds(lambda: pool.start(4 * jobs).wait())
+
+    try:
+        pool.start([partial(row.fill, 1.0) for row in sources]).wait()
+        copy_total, add_total = total_rate(beta=0.0), total_rate(beta=1.0)
     finally:
         pool.close()
-    alone = source[0].nbytes / _best_seconds(copies[0])
-    return HostRates(blas_flops / blas_threads, copy_per_thread=alone, copy_total=together)
+    alone = sources[0].nbytes / _best_seconds(partial(copying.merge, targets[0], sources[0]))
+    return HostRates(blas_flops / blas_threads, alone, copy_total, copy_total / add_total)
 
 
 def measure_device(link: Link, pinned: Callable[[int], Matrix], budget_bytes: int) -> DeviceRates:

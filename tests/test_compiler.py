@@ -1,0 +1,88 @@
+"""Compiling the package's C libraries into the cache folder."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+
+import pytest
+from support import require
+
+from caldgemm import CaldgemmError
+from caldgemm.compiler import CLibrary
+from caldgemm.dropin.launch import SHIM
+from caldgemm.execution import copying
+
+
+@pytest.fixture
+def compiler():
+    return require(sys.platform == "linux" and shutil.which("cc"), "a C compiler for Linux")
+
+
+@pytest.fixture
+def library(compiler, tmp_path, monkeypatch):
+    """An empty cache, and a library of one line."""
+    (tmp_path / "one.c").write_text("int version = 1;")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setenv("CALDGEMM_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.delenv("CC", raising=False)
+    return CLibrary(name="one", sources=(tmp_path / "one.c",), preloaded=True)
+
+
+def test_only_new_source_needs_a_compiler(library, monkeypatch):
+    path = library.built()
+    monkeypatch.setenv("PATH", "")
+    assert library.built() == path
+    library.sources[0].write_text("int version = 2;")
+    for variable, message in (
+        ("", "needs a C compiler"),
+        ("no-such-cc -O1", "'no-such-cc', which is not installed"),
+        ("'cc", "CC is not a command line"),
+    ):
+        monkeypatch.setenv("CC", variable)
+        with pytest.raises(CaldgemmError, match=message):
+            library.built()
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_failed_build_shows_the_compilers_words(library):
+    library.sources[0].write_text("#error no headers here")
+    with pytest.raises(CaldgemmError, match="no headers here"):
+        library.built()
+
+
+def test_a_damaged_library_is_built_again(library, tmp_path, monkeypatch):
+    name = library.built().name
+    monkeypatch.setenv("CALDGEMM_CACHE_DIR", str(tmp_path))
+    (tmp_path / "compiled").mkdir()
+    (damaged := tmp_path / "compiled" / name).write_text("junk")
+    assert library.built() == damaged
+    assert damaged.read_bytes().startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("cache", ["with space", "with:colon", "one.c/under-a-file"])
+def test_an_unusable_cache_gives_way_to_a_private_folder(library, tmp_path, monkeypatch, cache):
+    monkeypatch.setenv("CALDGEMM_CACHE_DIR", str(tmp_path / cache))
+    folder = library.built().parent
+    assert folder == tmp_path / f"caldgemm-{os.getuid()}"
+    folder.chmod(0o777)
+    with pytest.raises(CaldgemmError, match="not private"):
+        library.built()
+
+
+def test_a_library_that_is_not_preloaded_may_have_any_path(library, tmp_path, monkeypatch):
+    monkeypatch.setenv("CALDGEMM_CACHE_DIR", str(tmp_path / "with space"))
+    assert replace(library, preloaded=False).built().is_relative_to(tmp_path / "with space")
+
+
+@pytest.mark.parametrize("ours", [SHIM, copying.LIBRARY], ids=lambda ours: ours.name)
+def test_our_sources_compile_without_warnings(compiler, ours):
+    if ours is copying.LIBRARY and not copying.IS_SUPPORTED:
+        pytest.skip("needs x86-64")
+    flags = "-std=gnu11", "-Wall", "-Wextra", "-fsyntax-only"
+    sources = [source for source in ours.sources if source.suffix == ".c"]
+    result = subprocess.run([compiler, *flags, *sources], capture_output=True)
+    assert sources
+    assert (result.returncode, result.stderr) == (0, b"")
