@@ -124,7 +124,8 @@ def test_gpu_c_on_pinned_memory_needs_no_host_buffer_or_thread(device):
     with opencl_engine(device, tile=32, gpu_c=True) as engine:
         plan = engine.plan(70, 90, 50, beta=-1.0, pinned=True)
         report = pinned_run(engine, 70, 90, 50)
-        assert not any(t.name in ("caldgemm-copy", "caldgemm-move") for t in threading.enumerate())
+        copying = "caldgemm-copy", "caldgemm-upload", "caldgemm-download"
+        assert not any(thread.name in copying for thread in threading.enumerate())
     assert report.bytes_to_device == plan.bytes_to_device == 8 * (70 * 50 + 50 * 90 + 70 * 90)
     assert plan.peak_host_bytes == report.peak_host_bytes == 0
     assert report.workers[0].bytes_staged == report.workers[0].threads == 0
@@ -143,7 +144,7 @@ def test_windows_larger_than_a_chunk_are_staged_in_parts(device, monkeypatch):
     monkeypatch.setattr("caldgemm.planning.device_plans.STAGING_CHUNK_BYTES", 8 * 50)
     monkeypatch.setattr("caldgemm.execution.transfers._SMALLEST_JOB", 7)
     with opencl_engine(device, tile=61, gpu_c=False, copy_threads=2) as engine:
-        assert checked_run(engine, 67, 83, 23).peak_host_bytes == 4 * 8 * 50
+        assert checked_run(engine, 67, 83, 23).peak_host_bytes == 6 * 8 * 50
 
 
 @pytest.mark.parametrize("gpu_c", [False, True])
@@ -382,7 +383,7 @@ def test_placement_binds_threads_and_first_touch(monkeypatch):
     with opencl_engine(gpu_c=False, copy_threads=1, placement=placement) as engine:
         checked_run(engine, 50, 50, 50)
         assert affinities("caldgemm-feed") == [{first}]
-        assert affinities("caldgemm-move") == [{second}] * 3
+        assert affinities("caldgemm-upload") == affinities("caldgemm-download") == [{second}] * 3
     assert touched_on == [({second}, True)]
 
     with mixed_engine("cpu:0", gpu_ratio=0.5, placement=Placement(avoid_cores=[first])) as engine:

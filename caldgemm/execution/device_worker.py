@@ -73,6 +73,11 @@ class _Step:
     def uploads(self) -> list[Upload]:
         return [up for up in (self.c_upload, *(one.upload for one in self.operands)) if up]
 
+    @property
+    def is_staged(self) -> bool:
+        """Whether launching it would not wait for host threads."""
+        return all(up.staging is None or up.staging.done for up in self.uploads)
+
 
 class DeviceWorker:
     def __init__(
@@ -89,7 +94,10 @@ class DeviceWorker:
         self._queue, self._account = queue, account
         self._link, self._retirer = equipment.link, equipment.retirer
         self._recorder = Recorder(account.plan.name, watch)
-        self._transfers = Transfers(equipment, self._recorder, lambda: queue.cancelled)
+        typical_elements = (problem.a.size + problem.b.size + problem.c.size) // 3
+        self._transfers = Transfers(
+            equipment, typical_elements, self._recorder, lambda: queue.cancelled
+        )
 
         buffers = equipment.buffers
         self._caches = {"a": PanelCache(plan.slots.a), "b": PanelCache(plan.slots.b)}
@@ -162,7 +170,7 @@ class DeviceWorker:
             for tile, slice_index in steps(batch, self._tiling.slices):
                 self._await(self._has_room_for_tile if slice_index == 0 else self._has_room)
                 self._load(tile, slice_index)
-                while self._loaded and self._may_launch_early(self._loaded[0]):
+                while self._loaded and self._loaded[0].is_staged:
                     self._launch()
 
     def _next_batch(self) -> Batch | None:
@@ -190,11 +198,6 @@ class DeviceWorker:
             self._changed.wait_for(lambda: has_room() or self._failure is not None)
         if self._stopped():
             raise InterruptedError
-
-    def _may_launch_early(self, step: _Step) -> bool:
-        # Half the raw buffers are left to panels that wait on the device for their packing.
-        crowded = len(self._free_raw) < self._plan.slots.raw // 2
-        return crowded or all(up.staging is None or up.staging.done for up in step.uploads)
 
     def _load(self, tile: Tile, slice_index: int) -> None:
         with self._changed:

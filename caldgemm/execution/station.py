@@ -21,7 +21,7 @@ from caldgemm.opencl.devices import Device, context_for
 from caldgemm.opencl.link import Link, Memory, as_device_error
 from caldgemm.opencl.packing import PATCH
 from caldgemm.opencl.resident import ResidentProduct
-from caldgemm.planning.model import MAX_LANES, staging_chunks
+from caldgemm.planning.model import MAX_LANES, chunks_each_way
 from caldgemm.planning.plan import DevicePlan, WorkerPlan
 from caldgemm.plugins.contract import Kernel, Plugin, Target
 from caldgemm.views import DOUBLE_BYTES, Matrix
@@ -42,8 +42,9 @@ class Equipment:
 
     link: Link
     buffers: dict[Kind, list[Memory]]
-    staging: list[Matrix]
-    movers: Pool
+    staging: list[Matrix]  # half for each direction
+    uploaders: Pool
+    downloaders: Pool
     copiers: Pool
     retirer: Pool
     finisher: Pool
@@ -71,7 +72,7 @@ class Station:
         self.feeder = Pool("caldgemm-feed", cores=self._cores if feed_core is None else [feed_core])
         self._retirer = Pool("caldgemm-retire", cores=self._merge_cores(1))
         self._finisher = Pool("caldgemm-finish", cores=self._merge_cores(1))
-        self._movers = self._copiers = Pool("caldgemm-copy", 0)
+        self._uploaders = self._downloaders = self._copiers = Pool("caldgemm-copy", 0)
         self._kernel: Kernel | None = None
         self._links: dict[tuple[bool, bool], Link] = {}
         self._pools = BufferPools()
@@ -150,27 +151,39 @@ class Station:
         link = self.link(serial=not plan.overlap, timed=timed)
         buffers = self._pools.provide(link, plan, self.budget_bytes)
         if worker.threads and worker.threads != self._copiers.size:
-            copying.streaming()  # any compiling belongs here, before the copiers all want it
-            self._movers.close()
-            self._copiers.close()
-            on_start = partial(np.setbufsize, _UFUNC_BUFFER_ELEMENTS)
-            cores = self._merge_cores(worker.threads)
-            self._copiers = Pool("caldgemm-copy", worker.threads, cores, on_start)
-            self._movers = Pool("caldgemm-move", staging_chunks(worker.threads), cores, on_start)
+            self._replace_copy_threads(worker.threads)
         staging = self._staging_chunks(
             plan.staging_chunks, plan.staging_chunk_bytes // DOUBLE_BYTES
         )
         return Equipment(
-            link, buffers, staging, self._movers, self._copiers, self._retirer, self._finisher
+            link,
+            buffers,
+            staging,
+            self._uploaders,
+            self._downloaders,
+            self._copiers,
+            self._retirer,
+            self._finisher,
         )
+
+    def _replace_copy_threads(self, threads: int) -> None:
+        copying.streaming()  # any compiling belongs here, before the copiers all want it
+        for pool in (self._uploaders, self._downloaders, self._copiers):
+            pool.close()
+        on_start = partial(np.setbufsize, _UFUNC_BUFFER_ELEMENTS)
+        cores, movers = self._merge_cores(threads), chunks_each_way(threads)
+        self._copiers = Pool("caldgemm-copy", threads, cores, on_start)
+        self._uploaders = Pool("caldgemm-upload", movers, cores)
+        self._downloaders = Pool("caldgemm-download", movers, cores, on_start)
 
     def _drop_device_state(self) -> None:
         self._links.clear()
         self._pools.release()
 
     def _release(self) -> None:
-        for pool in (self._retirer, self._finisher, self._movers, self._copiers):
+        for pool in (self._retirer, self._finisher, self._uploaders, self._downloaders):
             pool.close()
+        self._copiers.close()
         self._drop_device_state()
         self._kernel, self._staging = None, np.empty(0)
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -17,9 +17,9 @@ from queue import SimpleQueue
 
 import pyopencl as cl
 
-from caldgemm.execution import copying
+from caldgemm.execution.copying import merge
 from caldgemm.execution.station import Equipment
-from caldgemm.execution.threads import Jobs
+from caldgemm.execution.threads import Jobs, Pool
 from caldgemm.execution.timeline import Recorder
 from caldgemm.execution.watch import Stage
 from caldgemm.opencl.link import Events
@@ -51,19 +51,52 @@ class Writeback:
     touched: bool = False  # whether C may have changed
 
 
+class _Direction:
+    """Each way over the link has its own movers and chunks, so that neither starves the other."""
+
+    def __init__(self, movers: Pool, chunks: Sequence[Matrix]) -> None:
+        self.movers = movers
+        # Drivers spin while they wait, so one mover does and the others sleep.
+        self.awaiting = threading.Lock()
+        self._chunk_elements = chunks[0].size if chunks else 0
+        self._free: SimpleQueue[Matrix] = SimpleQueue()
+        for chunk in chunks:
+            self._free.put(chunk)
+
+    def parts_of(self, window: Matrix, pitch: int) -> Iterator[tuple[Matrix, int]]:
+        """Pieces that each fit a chunk, with their offsets on the device."""
+        height, width = window.shape
+        count = ceil_div(height, max(1, self._chunk_elements // width))
+        for rows in cuts(height, ceil_div(height, count)):
+            for columns in cuts(width, self._chunk_elements):
+                yield window[rows, columns], rows.start * pitch + columns.start
+
+    @contextmanager
+    def chunk_for(self, part: Matrix) -> Iterator[Matrix]:
+        chunk = self._free.get()
+        try:
+            yield chunk[: part.size].reshape(part.shape)
+        finally:
+            self._free.put(chunk)
+
+
 class Transfers:
     def __init__(
-        self, equipment: Equipment, recorder: Recorder, cancelled: Callable[[], bool]
+        self,
+        equipment: Equipment,
+        operand_elements: int,
+        recorder: Recorder,
+        cancelled: Callable[[], bool],
     ) -> None:
         self._link, self._finisher = equipment.link, equipment.finisher
-        self._movers, self._copiers = equipment.movers, equipment.copiers
+        self._copiers = equipment.copiers
         self._recorder, self._cancelled = recorder, cancelled
-        self._chunk_elements = equipment.staging[0].size if equipment.staging else 0
-        self._chunks: SimpleQueue[Matrix] = SimpleQueue()
-        for chunk in equipment.staging:
-            self._chunks.put(chunk)
-        # Drivers spin while they wait, so one mover in each direction does and the others sleep.
-        self._awaiting_upload, self._awaiting_download = threading.Lock(), threading.Lock()
+        half = len(equipment.staging) // 2
+        self._up = _Direction(equipment.uploaders, equipment.staging[:half])
+        self._down = _Direction(equipment.downloaders, equipment.staging[half:])
+        # As large as still gives every copier a part of an operand.
+        share = ceil_div(operand_elements, max(1, self._copiers.size))
+        self._job_elements = min(max(share, _SMALLEST_JOB), _LARGEST_JOB)
         self._counting = threading.Lock()
         self.copy_seconds = 0.0
         self.bytes_up = self.bytes_down = self.bytes_mapped = 0
@@ -79,14 +112,12 @@ class Transfers:
             event = self._link.upload(window, buffer, 0, pitch, after)
             self._recorder.on_device("upload", tile, event, size_bytes)
             return Upload([event])
-        # A chunk that queued behind `after` would keep a mover from the downloads.
-        self._link.wait(after)
         self.bytes_staged_up += size_bytes
         jobs = [
-            partial(self._stage_up, tile, part, buffer, offset, pitch, self._job_size(window))
-            for part, offset in self._chunks_of(window, pitch)
+            partial(self._stage_up, tile, part, buffer, offset, pitch, after)
+            for part, offset in self._up.parts_of(window, pitch)
         ]
-        return Upload(staging=self._movers.start(jobs, urgent=True))
+        return Upload(staging=self._up.movers.start(jobs))
 
     def download(self, writeback: Writeback) -> None:
         """Straight into C, by the device's copy engine."""
@@ -103,9 +134,9 @@ class Transfers:
         self.bytes_staged_down += writeback.window.nbytes
         jobs = [
             partial(self._stage_down, writeback, part, offset)
-            for part, offset in self._chunks_of(writeback.window, writeback.pitch)
+            for part, offset in self._down.parts_of(writeback.window, writeback.pitch)
         ]
-        self._movers.start(jobs, then=partial(writeback.then, writeback))
+        self._down.movers.start(jobs, then=partial(writeback.then, writeback))
 
     def map_and_merge(self, writeback: Writeback) -> None:
         """From a buffer in host-visible memory, with no copy on the link."""
@@ -114,24 +145,22 @@ class Transfers:
         self._finisher.start([work], then=partial(writeback.then, writeback))
 
     def _stage_up(
-        self, tile: Tile, part: Matrix, buffer: cl.Buffer, offset: int, pitch: int, job_size: int
+        self, tile: Tile, part: Matrix, buffer: cl.Buffer, offset: int, pitch: int, after: Events
     ) -> None:
-        with self._chunk_for(part) as staged:
-
-            def fill(rows: slice) -> None:
-                copying.merge(staged[rows], part[rows])
-
-            self._on_copiers("stage", tile, fill, part, job_size)
-            event = self._link.upload(staged, buffer, offset, pitch)
+        self._check_running()
+        with self._up.chunk_for(part) as staged:
+            self._on_copiers("stage", tile, part, lambda rows: merge(staged[rows], part[rows]))
+            event = self._link.upload(staged, buffer, offset, pitch, after)
             self._recorder.on_device("upload", tile, event, staged.nbytes)
-            with self._awaiting_upload:
+            with self._up.awaiting:
                 self._link.wait([event])
 
     def _stage_down(self, writeback: Writeback, part: Matrix, offset: int) -> None:
-        with self._chunk_for(part) as staged:
+        self._check_running()
+        with self._down.chunk_for(part) as staged:
             event = self._link.download(staged, writeback.buffer, offset, writeback.pitch)
             self._recorder.on_device("download", writeback.tile, event, staged.nbytes)
-            with self._awaiting_download:
+            with self._down.awaiting:
                 self._link.wait([event])
             self._merge(writeback, part, staged)
 
@@ -141,21 +170,20 @@ class Transfers:
             self._merge(writeback, writeback.window, result[:, :columns])
 
     def _merge(self, writeback: Writeback, part: Matrix, result: Matrix) -> None:
-        def merge(rows: slice) -> None:
+        def merge_rows(rows: slice) -> None:
             writeback.touched = True
-            copying.merge(part[rows], result[rows], writeback.beta)
+            merge(part[rows], result[rows], writeback.beta)
 
-        self._on_copiers("merge", writeback.tile, merge, part, self._job_size(writeback.window))
+        self._on_copiers("merge", writeback.tile, part, merge_rows)
 
     def _on_copiers(
-        self, stage: Stage, tile: Tile, copy: Callable[[slice], None], part: Matrix, job_size: int
+        self, stage: Stage, tile: Tile, part: Matrix, copy: Callable[[slice], None]
     ) -> None:
         """Share the rows of `part` among the copiers, and wait."""
         height, width = part.shape
 
         def timed(rows: slice) -> None:
-            if self._cancelled():
-                raise InterruptedError
+            self._check_running()
             start = time.perf_counter()
             copy(rows)
             with self._counting:
@@ -163,31 +191,13 @@ class Transfers:
             size_bytes = (rows.stop - rows.start) * width * DOUBLE_BYTES
             self._recorder.on_host(stage, tile, start, size_bytes)
 
-        shares = list(cuts(height, ceil_div(height, ceil_div(part.size, job_size))))
+        shares = list(cuts(height, ceil_div(height, ceil_div(part.size, self._job_elements))))
         if len(shares) == 1:
             timed(shares[0])
         else:
             jobs = [partial(timed, rows) for rows in shares]
             self._copiers.start(jobs, urgent=stage == "stage").wait()
 
-    def _job_size(self, window: Matrix) -> int:
-        """As large as still gives every copier a part of the window."""
-        return min(max(ceil_div(window.size, self._copiers.size), _SMALLEST_JOB), _LARGEST_JOB)
-
-    @contextmanager
-    def _chunk_for(self, part: Matrix) -> Iterator[Matrix]:
+    def _check_running(self) -> None:
         if self._cancelled():
             raise InterruptedError
-        chunk = self._chunks.get()
-        try:
-            yield chunk[: part.size].reshape(part.shape)
-        finally:
-            self._chunks.put(chunk)
-
-    def _chunks_of(self, window: Matrix, pitch: int) -> Iterator[tuple[Matrix, int]]:
-        """Pieces that each fit a chunk, with their offsets on the device."""
-        height, width = window.shape
-        count = ceil_div(height, max(1, self._chunk_elements // width))
-        for rows in cuts(height, ceil_div(height, count)):
-            for columns in cuts(width, self._chunk_elements):
-                yield window[rows, columns], rows.start * pitch + columns.start

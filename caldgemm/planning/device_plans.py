@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from caldgemm.config import Config
 from caldgemm.planning.memory import total_bytes
-from caldgemm.planning.model import STAGING_CHUNK_BYTES, Setting, lanes_for, staging_chunks
+from caldgemm.planning.model import STAGING_CHUNK_BYTES, Setting, chunks_each_way, lanes_for
 from caldgemm.planning.panel_cache import PanelCache, steps
 from caldgemm.planning.plan import DevicePlan, WorkerPlan
 from caldgemm.planning.search import ample_slots, best_course
@@ -51,7 +51,7 @@ def plan_device(
         look_ahead=_look_ahead(setting, simple_queuing, course.step_seconds),
         overlap=setting.overlap,
         simple_queuing=simple_queuing,
-        staging_chunks=staging_chunks(copy_threads) * routes.stages,
+        staging_chunks=2 * chunks_each_way(copy_threads) * routes.stages,
         staging_chunk_bytes=min(STAGING_CHUNK_BYTES, max(sizes.raw_bytes, sizes.c_bytes)),
         bytes_to_device=(_panel_uploads(batches, tiling, course.slots) + c_uploaded) * DOUBLE_BYTES,
         bytes_from_device=area * DOUBLE_BYTES * (routes.output == "device"),

@@ -64,9 +64,9 @@ def least_seconds(setting: Setting) -> float:
     return fixed + max(shape.flops / rates.kernel_flops, moved_bytes / rates.duplex)
 
 
-def staging_chunks(copy_threads: int) -> int:
-    """Enough for two to be with the threads and two on the link, in each direction."""
-    return min(8, 2 + copy_threads)
+def chunks_each_way(copy_threads: int) -> int:
+    """Enough staging chunks for two to be on the link while every copier has part of another."""
+    return min(8, 2 + ceil_div(copy_threads, 3))
 
 
 def lanes_for(device: DeviceFacts, sizes: SlotSizes) -> int:
