@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from caldgemm.errors import ConfigError, DeviceError, OutOfDeviceMemoryError
-from caldgemm.execution import copying
+from caldgemm.execution import copiers
 from caldgemm.execution.watch import current_watch
 from caldgemm.fleet import Fleet
 from caldgemm.planning.facts import DeviceFacts, Shape
@@ -94,7 +94,7 @@ class Muster:
             tally.allocations += station.allocations - made
             if station not in outfit:
                 return None
-            if worker.threads and (problem := copying.streaming().problem):
+            if worker.threads and (problem := copiers.compiled().problem):
                 tally.notes.append(problem)
             if held_bytes and station.allocations > made:
                 tally.notes.append(

@@ -13,7 +13,7 @@ from support import require
 from caldgemm import CaldgemmError
 from caldgemm.compiler import CLibrary
 from caldgemm.dropin.launch import SHIM
-from caldgemm.execution import copying
+from caldgemm.execution import copiers
 
 
 @pytest.fixture
@@ -77,9 +77,9 @@ def test_a_library_that_is_not_preloaded_may_have_any_path(library, tmp_path, mo
     assert replace(library, preloaded=False).built().is_relative_to(tmp_path / "with space")
 
 
-@pytest.mark.parametrize("ours", [SHIM, copying.LIBRARY], ids=lambda ours: ours.name)
+@pytest.mark.parametrize("ours", [SHIM, copiers.LIBRARY], ids=lambda ours: ours.name)
 def test_our_sources_compile_without_warnings(compiler, ours):
-    if ours is copying.LIBRARY and not copying.IS_SUPPORTED:
+    if ours is copiers.LIBRARY and not copiers.IS_SUPPORTED:
         pytest.skip("needs x86-64")
     flags = "-std=gnu11", "-Wall", "-Wextra", "-fsyntax-only"
     sources = [source for source in ours.sources if source.suffix == ".c"]

@@ -142,7 +142,6 @@ def test_without_gpu_c_the_host_stages_and_c_never_goes_up(device):
 
 def test_windows_larger_than_a_chunk_are_staged_in_parts(device, monkeypatch):
     monkeypatch.setattr("caldgemm.planning.device_plans.STAGING_CHUNK_BYTES", 8 * 50)
-    monkeypatch.setattr("caldgemm.execution.transfers._SMALLEST_JOB", 7)
     with opencl_engine(device, tile=61, gpu_c=False, copy_threads=2) as engine:
         assert checked_run(engine, 67, 83, 23).peak_host_bytes == 6 * 8 * 50
 

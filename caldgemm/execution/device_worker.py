@@ -94,10 +94,7 @@ class DeviceWorker:
         self._queue, self._account = queue, account
         self._link, self._retirer = equipment.link, equipment.retirer
         self._recorder = Recorder(account.plan.name, watch)
-        typical_elements = (problem.a.size + problem.b.size + problem.c.size) // 3
-        self._transfers = Transfers(
-            equipment, typical_elements, self._recorder, lambda: queue.cancelled
-        )
+        self._transfers = Transfers(equipment, self._recorder, lambda: queue.cancelled)
 
         buffers = equipment.buffers
         self._caches = {"a": PanelCache(plan.slots.a), "b": PanelCache(plan.slots.b)}

@@ -13,15 +13,16 @@ import pyopencl as cl
 
 from caldgemm import host
 from caldgemm.config import Config, Placement
-from caldgemm.execution import copying
+from caldgemm.execution.copiers import Copiers
 from caldgemm.execution.pools import BufferPools, Kind
+from caldgemm.execution.staging import Direction, StagingThreads
 from caldgemm.execution.threads import Pool
 from caldgemm.opencl import pinning
 from caldgemm.opencl.devices import Device, context_for
 from caldgemm.opencl.link import Link, Memory, as_device_error
 from caldgemm.opencl.packing import PATCH
 from caldgemm.opencl.resident import ResidentProduct
-from caldgemm.planning.model import MAX_LANES, chunks_each_way
+from caldgemm.planning.model import MAX_LANES
 from caldgemm.planning.plan import DevicePlan, WorkerPlan
 from caldgemm.plugins.contract import Kernel, Plugin, Target
 from caldgemm.views import DOUBLE_BYTES, Matrix
@@ -32,8 +33,6 @@ _WARM_UP_EDGE = 256
 _GPU_MEMORY_SHARE = 0.85
 # Memory that is really the host's also has to hold the caller's matrices.
 _SHARED_MEMORY_BYTES = 1 << 30
-# NumPy copies rows that are shorter than its buffer before it adds them.
-_UFUNC_BUFFER_ELEMENTS = 256
 
 
 @dataclass(frozen=True)
@@ -42,10 +41,9 @@ class Equipment:
 
     link: Link
     buffers: dict[Kind, list[Memory]]
-    staging: list[Matrix]  # half for each direction
-    uploaders: Pool
-    downloaders: Pool
-    copiers: Pool
+    up: Direction
+    down: Direction
+    copiers: Copiers
     retirer: Pool
     finisher: Pool
 
@@ -72,7 +70,7 @@ class Station:
         self.feeder = Pool("caldgemm-feed", cores=self._cores if feed_core is None else [feed_core])
         self._retirer = Pool("caldgemm-retire", cores=self._merge_cores(1))
         self._finisher = Pool("caldgemm-finish", cores=self._merge_cores(1))
-        self._uploaders = self._downloaders = self._copiers = Pool("caldgemm-copy", 0)
+        self._stagers = StagingThreads(0)
         self._kernel: Kernel | None = None
         self._links: dict[tuple[bool, bool], Link] = {}
         self._pools = BufferPools()
@@ -150,40 +148,20 @@ class Station:
     def _equip(self, worker: WorkerPlan, plan: DevicePlan, timed: bool) -> Equipment:
         link = self.link(serial=not plan.overlap, timed=timed)
         buffers = self._pools.provide(link, plan, self.budget_bytes)
-        if worker.threads and worker.threads != self._copiers.size:
-            self._replace_copy_threads(worker.threads)
-        staging = self._staging_chunks(
-            plan.staging_chunks, plan.staging_chunk_bytes // DOUBLE_BYTES
-        )
-        return Equipment(
-            link,
-            buffers,
-            staging,
-            self._uploaders,
-            self._downloaders,
-            self._copiers,
-            self._retirer,
-            self._finisher,
-        )
-
-    def _replace_copy_threads(self, threads: int) -> None:
-        copying.streaming()  # any compiling belongs here, before the copiers all want it
-        for pool in (self._uploaders, self._downloaders, self._copiers):
-            pool.close()
-        on_start = partial(np.setbufsize, _UFUNC_BUFFER_ELEMENTS)
-        cores, movers = self._merge_cores(threads), chunks_each_way(threads)
-        self._copiers = Pool("caldgemm-copy", threads, cores, on_start)
-        self._uploaders = Pool("caldgemm-upload", movers, cores)
-        self._downloaders = Pool("caldgemm-download", movers, cores, on_start)
+        if worker.threads and worker.threads != self._stagers.copiers.threads:
+            self._stagers.close()
+            self._stagers = StagingThreads(worker.threads, self._merge_cores(worker.threads))
+        chunks = self._staging_chunks(plan.staging_chunks, plan.staging_chunk_bytes // DOUBLE_BYTES)
+        (up, down), copiers = self._stagers.directions(chunks), self._stagers.copiers
+        return Equipment(link, buffers, up, down, copiers, self._retirer, self._finisher)
 
     def _drop_device_state(self) -> None:
         self._links.clear()
         self._pools.release()
 
     def _release(self) -> None:
-        for pool in (self._retirer, self._finisher, self._uploaders, self._downloaders):
-            pool.close()
-        self._copiers.close()
+        for threads in (self._retirer, self._finisher, self._stagers):
+            threads.close()
         self._drop_device_state()
         self._kernel, self._staging = None, np.empty(0)
 

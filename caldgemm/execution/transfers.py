@@ -1,33 +1,27 @@
 """Moving windows of host matrices to and from one device: directly, or staged by host threads.
 
 An OpenCL command costs far more than handing a job to a thread. So a staged window crosses the
-link in a few large chunks, each seen through by one mover thread, while several copier threads
-fill or merge each chunk together.
+link in a few large chunks, each seen through by one mover thread, while all the copier threads
+fill or merge that chunk together.
 """
 
 from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from queue import SimpleQueue
 
 import pyopencl as cl
 
-from caldgemm.execution.copying import merge
 from caldgemm.execution.station import Equipment
-from caldgemm.execution.threads import Jobs, Pool
+from caldgemm.execution.threads import Jobs
 from caldgemm.execution.timeline import Recorder
 from caldgemm.execution.watch import Stage
 from caldgemm.opencl.link import Events
 from caldgemm.planning.tiling import Tile
-from caldgemm.views import DOUBLE_BYTES, Matrix, ceil_div, cuts
-
-# What one copier takes at a time, in elements: 1 to 8 MiB. Each job costs a turn at the GIL.
-_SMALLEST_JOB, _LARGEST_JOB = 1 << 17, 1 << 20
+from caldgemm.views import DOUBLE_BYTES, Matrix
 
 
 @dataclass(frozen=True)
@@ -51,52 +45,14 @@ class Writeback:
     touched: bool = False  # whether C may have changed
 
 
-class _Direction:
-    """Each way over the link has its own movers and chunks, so that neither starves the other."""
-
-    def __init__(self, movers: Pool, chunks: Sequence[Matrix]) -> None:
-        self.movers = movers
-        # Drivers spin while they wait, so one mover does and the others sleep.
-        self.awaiting = threading.Lock()
-        self._chunk_elements = chunks[0].size if chunks else 0
-        self._free: SimpleQueue[Matrix] = SimpleQueue()
-        for chunk in chunks:
-            self._free.put(chunk)
-
-    def parts_of(self, window: Matrix, pitch: int) -> Iterator[tuple[Matrix, int]]:
-        """Pieces that each fit a chunk, with their offsets on the device."""
-        height, width = window.shape
-        count = ceil_div(height, max(1, self._chunk_elements // width))
-        for rows in cuts(height, ceil_div(height, count)):
-            for columns in cuts(width, self._chunk_elements):
-                yield window[rows, columns], rows.start * pitch + columns.start
-
-    @contextmanager
-    def chunk_for(self, part: Matrix) -> Iterator[Matrix]:
-        chunk = self._free.get()
-        try:
-            yield chunk[: part.size].reshape(part.shape)
-        finally:
-            self._free.put(chunk)
-
-
 class Transfers:
     def __init__(
-        self,
-        equipment: Equipment,
-        operand_elements: int,
-        recorder: Recorder,
-        cancelled: Callable[[], bool],
+        self, equipment: Equipment, recorder: Recorder, cancelled: Callable[[], bool]
     ) -> None:
         self._link, self._finisher = equipment.link, equipment.finisher
         self._copiers = equipment.copiers
         self._recorder, self._cancelled = recorder, cancelled
-        half = len(equipment.staging) // 2
-        self._up = _Direction(equipment.uploaders, equipment.staging[:half])
-        self._down = _Direction(equipment.downloaders, equipment.staging[half:])
-        # As large as still gives every copier a part of an operand.
-        share = ceil_div(operand_elements, max(1, self._copiers.size))
-        self._job_elements = min(max(share, _SMALLEST_JOB), _LARGEST_JOB)
+        self._up, self._down = equipment.up, equipment.down
         self._counting = threading.Lock()
         self.copy_seconds = 0.0
         self.bytes_up = self.bytes_down = self.bytes_mapped = 0
@@ -149,7 +105,7 @@ class Transfers:
     ) -> None:
         self._check_running()
         with self._up.chunk_for(part) as staged:
-            self._on_copiers("stage", tile, part, lambda rows: merge(staged[rows], part[rows]))
+            self._copy("stage", tile, staged, part, beta=0.0)
             event = self._link.upload(staged, buffer, offset, pitch, after)
             self._recorder.on_device("upload", tile, event, staged.nbytes)
             with self._up.awaiting:
@@ -170,33 +126,16 @@ class Transfers:
             self._merge(writeback, writeback.window, result[:, :columns])
 
     def _merge(self, writeback: Writeback, part: Matrix, result: Matrix) -> None:
-        def merge_rows(rows: slice) -> None:
-            writeback.touched = True
-            merge(part[rows], result[rows], writeback.beta)
+        self._check_running()
+        writeback.touched = True
+        self._copy("merge", writeback.tile, part, result, writeback.beta)
 
-        self._on_copiers("merge", writeback.tile, part, merge_rows)
-
-    def _on_copiers(
-        self, stage: Stage, tile: Tile, part: Matrix, copy: Callable[[slice], None]
-    ) -> None:
-        """Share the rows of `part` among the copiers, and wait."""
-        height, width = part.shape
-
-        def timed(rows: slice) -> None:
-            self._check_running()
-            start = time.perf_counter()
-            copy(rows)
-            with self._counting:
-                self.copy_seconds += time.perf_counter() - start
-            size_bytes = (rows.stop - rows.start) * width * DOUBLE_BYTES
-            self._recorder.on_host(stage, tile, start, size_bytes)
-
-        shares = list(cuts(height, ceil_div(height, ceil_div(part.size, self._job_elements))))
-        if len(shares) == 1:
-            timed(shares[0])
-        else:
-            jobs = [partial(timed, rows) for rows in shares]
-            self._copiers.start(jobs, urgent=stage == "stage").wait()
+    def _copy(self, stage: Stage, tile: Tile, target: Matrix, source: Matrix, beta: float) -> None:
+        # Staging comes first, since the device waits for it.
+        effort = self._copiers.merge(target, source, beta, urgent=stage == "stage")
+        with self._counting:
+            self.copy_seconds += effort.thread_seconds
+        self._recorder.on_host(stage, tile, time.perf_counter() - effort.seconds, target.nbytes)
 
     def _check_running(self) -> None:
         if self._cancelled():

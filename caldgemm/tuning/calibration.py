@@ -7,14 +7,14 @@ import math
 import platform
 import time
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import asdict, fields
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from caldgemm.execution import copying
-from caldgemm.execution.threads import Pool
+from caldgemm.execution.copiers import Copiers, compiled
 from caldgemm.planning.facts import DeviceRates, HostRates
 from caldgemm.runtime import RUNTIME
 from caldgemm.store import Record, UnreadableRecordError
@@ -35,6 +35,7 @@ NOMINAL_HOST_RATES = HostRates(blas_flops_per_thread=30e9, copy_per_thread=5e9, 
 LEAST_BUDGET_BYTES = 256 << 20
 _LONG_ENOUGH_SECONDS = 0.015
 _COPY_ELEMENTS = 1 << 23
+_COPY_ROW = 4096
 _REPEATS = 3
 # Rates that were taken while the machine was busy must not steer it for ever.
 _KEPT_SECONDS = 7 * 24 * 3600
@@ -58,7 +59,7 @@ def device_record(device: Device, kernel: KernelFacts) -> Record:
 
 def host_record(threads: int, blas_threads: int) -> Record:
     key = ("host", platform.node(), np.__version__, str(threads), str(blas_threads))
-    copier = "streaming" if copying.streaming().merge else "NumPy"
+    copier = "C" if compiled().library else "NumPy"
     return Record("calibration", FORMAT_VERSION, (*key, copier))
 
 
@@ -91,23 +92,18 @@ def measure_host(threads: int, blas_threads: int) -> HostRates:
         return _best_seconds(lambda: RUNTIME.without_fork(np.matmul, a, b, c))
 
     blas_flops = _flops_per_second(multiply, largest=2048)
-    # Each thread copies more than a cache holds, as it does when staging.
-    elements = max(1 << 20, 4 * _COPY_ELEMENTS // threads)
-    sources, targets = np.empty((2, threads, 1, elements))
-    pool = Pool("caldgemm-calibrate", threads)
+    # More than a cache holds, as when staging.
+    source, target = np.empty((2, 4 * _COPY_ELEMENTS // _COPY_ROW, _COPY_ROW))
 
-    def total_rate(beta: float) -> float:
-        jobs = [partial(copying.merge, *pair, beta) for pair in zip(targets, sources, strict=True)]
-        # Several rounds at a time, or the threads' waking would be measured.
-        return 4 * sources.nbytes / _best_seconds(lambda: pool.start(4 * jobs).wait())
+    def copy_rate(copiers: Copiers, rows: int, beta: float) -> float:
+        merge = partial(copiers.merge, target[:rows], source[:rows], beta)
+        return source[:rows].nbytes / _best_seconds(merge)
 
-    try:
-        pool.start([partial(row.fill, 1.0) for row in sources]).wait()
-        copy_total, add_total = total_rate(beta=0.0), total_rate(beta=1.0)
-    finally:
-        pool.close()
-    alone = sources[0].nbytes / _best_seconds(partial(copying.merge, targets[0], sources[0]))
-    return HostRates(blas_flops / blas_threads, alone, copy_total, copy_total / add_total)
+    with closing(Copiers(threads)) as together, closing(Copiers(1)) as alone:
+        together.merge(source, np.broadcast_to(1.0, source.shape), 0.0)
+        copy_total, add_total = (copy_rate(together, len(source), beta) for beta in (0.0, 1.0))
+        copy_per_thread = copy_rate(alone, len(source) // 8, 0.0)
+    return HostRates(blas_flops / blas_threads, copy_per_thread, copy_total, copy_total / add_total)
 
 
 def measure_device(link: Link, pinned: Callable[[int], Matrix], budget_bytes: int) -> DeviceRates:

@@ -38,10 +38,13 @@ static inline void add_line(double *target, const double *source, double beta)
 }
 
 /* Pitches count doubles. With beta 0, the target is never read. */
-__attribute__((visibility("default")))
-void caldgemm_merge(double *target, size_t target_pitch, const double *source, size_t source_pitch,
-                    size_t rows, size_t columns, double beta)
+static void merge_rows(double *target, size_t target_pitch, const double *source,
+                       size_t source_pitch, size_t rows, size_t columns, double beta)
 {
+    if (target_pitch == columns && source_pitch == columns) {
+        columns *= rows;
+        rows = 1;
+    }
     for (; rows; rows--) {
         double *next_target = rows > 1 ? target + target_pitch : target;
         const double *next_source = rows > 1 ? source + source_pitch : source;

@@ -1,0 +1,134 @@
+"""Threads that make large copies in host memory together: in C where it compiles, else by NumPy.
+
+Memory bandwidth limits every product of unpinned arrays. The C in crew/ streams its stores, which
+NumPy cannot, and shares out the work without the GIL. Both ways give the same bits.
+"""
+
+import ctypes
+import functools
+import os
+import platform
+import threading
+import time
+from collections.abc import Collection
+from ctypes import c_bool, c_double, c_size_t, c_void_p
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from caldgemm.compiler import CLibrary
+from caldgemm.errors import CaldgemmError, ThreadStartError
+from caldgemm.execution.threads import Pool
+from caldgemm.views import Matrix, ceil_div, cuts, merge, row_pitch
+
+IS_SUPPORTED = os.name == "posix" and platform.machine() in ("x86_64", "amd64")
+LIBRARY = CLibrary(
+    name="copying",
+    sources=tuple(Path(__file__).with_name("crew").glob("*.[ch]")),
+    options=("-pthread", "-ffp-contract=off"),  # NumPy rounds beta * c before it adds
+)
+# What one thread gives NumPy at a time, in elements: 1 to 4 MiB.
+_SMALLEST_JOB, _LARGEST_JOB = 1 << 17, 1 << 19
+# NumPy copies rows that are shorter than its buffer before it adds them.
+_UFUNC_BUFFER_ELEMENTS = 256
+
+
+class Effort(ctypes.Structure):
+    """How long a merge took once begun, and the sum of that over the threads."""
+
+    _fields_ = (("seconds", c_double), ("thread_seconds", c_double))
+
+
+class Compiled(NamedTuple):
+    library: ctypes.CDLL | None = None
+    problem: str | None = None  # why there is none, if the user can do something about it
+
+
+@functools.cache
+def compiled() -> Compiled:
+    """The first call on a machine runs the compiler."""
+    if not IS_SUPPORTED:
+        return Compiled()
+    try:
+        library = ctypes.CDLL(str(LIBRARY.built()))
+    except CaldgemmError as error:
+        return Compiled(problem=f"unpinned arrays are copied more slowly, because {error}")
+    window = c_void_p, c_size_t
+    library.crew_merge.argtypes = c_void_p, *window, *window, c_size_t, c_size_t, c_double, c_bool
+    library.crew_merge.restype = Effort
+    return Compiled(library)
+
+
+class Copiers:
+    """Any thread may merge. The copiers' own threads start when they are first needed."""
+
+    def __init__(self, threads: int, cores: Collection[int] = ()) -> None:
+        self.threads = threads
+        on_start = partial(np.setbufsize, _UFUNC_BUFFER_ELEMENTS)
+        self._numpy_pool = Pool("caldgemm-copy", threads, cores, on_start)
+        library = compiled().library if threads else None
+        self._crew = _Crew(library, Pool("caldgemm-copy", threads, cores)) if library else None
+
+    def merge(self, target: Matrix, source: Matrix, beta: float, urgent: bool = False) -> Effort:
+        """target = beta * target + source, for matrices of one shape that do not overlap."""
+        # The C checks nothing, so a mistake here would corrupt memory.
+        if target.shape != source.shape or not target.flags.writeable:
+            raise ValueError(f"cannot merge {source.shape} into {target.shape}, or it is read-only")
+        try:
+            if self._crew is not None and row_pitch(target) and row_pitch(source):
+                return self._crew.merge(target, source, beta, urgent)
+            share = min(max(target.size // self.threads, _SMALLEST_JOB), _LARGEST_JOB)
+            return self._merge_by_numpy(target, source, beta, urgent, job_elements=share)
+        except ThreadStartError:  # nothing is written yet
+            return self._merge_by_numpy(target, source, beta, urgent, job_elements=target.size)
+
+    def close(self) -> None:
+        if self._crew is not None:
+            self._crew.close()
+        self._numpy_pool.close()
+
+    def _merge_by_numpy(
+        self, target: Matrix, source: Matrix, beta: float, urgent: bool, job_elements: int
+    ) -> Effort:
+        spans: list[tuple[float, float]] = []
+
+        def merge_rows(rows: slice) -> None:
+            start = time.perf_counter()
+            merge(target[rows], source[rows], beta)
+            spans.append((start, time.perf_counter()))
+
+        height, width = target.shape
+        jobs = [partial(merge_rows, rows) for rows in cuts(height, ceil_div(job_elements, width))]
+        if len(jobs) == 1:
+            jobs[0]()
+        else:
+            self._numpy_pool.start(jobs, urgent).wait()
+        starts, ends = zip(*spans, strict=True)
+        return Effort(max(ends) - min(starts), sum(ends) - sum(starts))
+
+
+class _Crew:
+    """A pool whose threads stay inside crew.c until it is closed."""
+
+    def __init__(self, library: ctypes.CDLL, pool: Pool) -> None:
+        self._library, self._pool = library, pool
+        self._state = ctypes.create_string_buffer(c_size_t.in_dll(library, "crew_bytes").value)
+        library.crew_init(self._state)
+        self._starting, self._started = threading.Lock(), False
+
+    def merge(self, target: Matrix, source: Matrix, beta: float, urgent: bool) -> Effort:
+        with self._starting:
+            if not self._started:
+                self._pool.start([partial(self._library.crew_serve, self._state)] * self._pool.size)
+                self._started = True
+        windows = target.ctypes.data, row_pitch(target), source.ctypes.data, row_pitch(source)
+        effort: Effort = self._library.crew_merge(
+            self._state, *windows, *target.shape, beta, urgent
+        )
+        return effort
+
+    def close(self) -> None:
+        self._library.crew_dismiss(self._state)
+        self._pool.close()

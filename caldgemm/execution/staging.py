@@ -1,0 +1,57 @@
+"""The pinned chunks and the threads through which unpinned memory reaches one device."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from queue import SimpleQueue
+
+from caldgemm.execution.copiers import Copiers
+from caldgemm.execution.threads import Pool
+from caldgemm.planning.model import chunks_each_way
+from caldgemm.views import Matrix, ceil_div, cuts
+
+
+class Direction:
+    """Each way over the link has its own movers and chunks, so that neither starves the other."""
+
+    def __init__(self, movers: Pool, chunks: Sequence[Matrix]) -> None:
+        self.movers = movers
+        # Drivers spin while they wait, so one mover does and the others sleep.
+        self.awaiting = threading.Lock()
+        self._chunk_elements = chunks[0].size if chunks else 0
+        self._free: SimpleQueue[Matrix] = SimpleQueue()
+        for chunk in chunks:
+            self._free.put(chunk)
+
+    def parts_of(self, window: Matrix, pitch: int) -> Iterator[tuple[Matrix, int]]:
+        """Pieces that each fit a chunk, with their offsets on the device."""
+        height, width = window.shape
+        count = ceil_div(height, max(1, self._chunk_elements // width))
+        for rows in cuts(height, ceil_div(height, count)):
+            for columns in cuts(width, self._chunk_elements):
+                yield window[rows, columns], rows.start * pitch + columns.start
+
+    @contextmanager
+    def chunk_for(self, part: Matrix) -> Iterator[Matrix]:
+        chunk = self._free.get()
+        try:
+            yield chunk[: part.size].reshape(part.shape)
+        finally:
+            self._free.put(chunk)
+
+
+class StagingThreads:
+    """The copiers, and a mover for each chunk."""
+
+    def __init__(self, copy_threads: int, cores: Sequence[int] = ()) -> None:
+        self.copiers = Copiers(copy_threads, cores)
+        self._uploaders = Pool("caldgemm-upload", chunks_each_way(copy_threads), cores)
+        self._downloaders = Pool("caldgemm-download", chunks_each_way(copy_threads), cores)
+
+    def directions(self, chunks: Sequence[Matrix]) -> tuple[Direction, Direction]:
+        """Up and down, with half of the chunks each."""
+        return Direction(self._uploaders, chunks[::2]), Direction(self._downloaders, chunks[1::2])
+
+    def close(self) -> None:
+        for threads in (self._uploaders, self._downloaders, self.copiers):
+            threads.close()
