@@ -1,13 +1,11 @@
 """This machine's cores and memory, as far as this process may use them."""
 
 import ctypes
-import functools
 import logging
 import math
 import mmap
 import os
 import platform
-import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -23,7 +21,6 @@ _log = logging.getLogger(__name__)
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 _MBIND_SYSCALL = {"x86_64": 237, "aarch64": 235, "ppc64le": 259}
 _MPOL_INTERLEAVE = 3
-_MADV_POPULATE_WRITE = 23
 
 
 def allowed_cores() -> tuple[int, ...]:
@@ -93,19 +90,6 @@ def running_on(core: int | None) -> Iterator[None]:
         bind_thread(before)
 
 
-def page_in(array: Matrix) -> None:
-    """Fault the array's pages in without changing them, where the system can (Linux 5.14)."""
-    if sys.platform == "linux":
-        low, high = byte_span(array)
-        low -= low % mmap.PAGESIZE
-        _libc().madvise(ctypes.c_void_p(low), ctypes.c_size_t(high - low), _MADV_POPULATE_WRITE)
-
-
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
-
-
 def can_interleave() -> bool:
     return interleave(np.frombuffer(mmap.mmap(-1, mmap.PAGESIZE), np.uint8))
 
@@ -123,4 +107,4 @@ def interleave(array: Matrix) -> bool:
         words[node // 64] |= 1 << node % 64
     arguments = (number, low, high - low, _MPOL_INTERLEAVE, ctypes.addressof(words))
     arguments_and_sizes = (*arguments, 64 * len(words) + 1, 0)
-    return bool(_libc().syscall(*map(ctypes.c_ulong, arguments_and_sizes)) == 0)
+    return bool(ctypes.CDLL(None).syscall(*map(ctypes.c_ulong, arguments_and_sizes)) == 0)

@@ -11,7 +11,7 @@ from caldgemm.config import Config
 from caldgemm.errors import CaldgemmError, DeviceError, PartialResultError, PluginError
 from caldgemm.execution.blas_library import BLAS_THREADS
 from caldgemm.execution.blas_worker import BlasWorker
-from caldgemm.execution.run import Worker, paging_in, run_workers, scale
+from caldgemm.execution.run import Worker, run_workers, scale
 from caldgemm.execution.threads import Pool
 from caldgemm.execution.tile_queue import TileQueue
 from caldgemm.execution.watch import current_watch
@@ -37,7 +37,6 @@ class Scheduler:
         self.strategy = strategy = Strategy(config)
         self.fleet = Fleet(config)
         self._blas_thread = Pool("caldgemm-blas", cores=strategy.cores)
-        self._pagers = Pool("caldgemm-page", max(1, strategy.threads // 3), strategy.cores)
         self._devices_free = threading.RLock()  # one run at a time has the devices' buffers
         self._running: set[TileQueue] = set()
         self._aborted = False
@@ -89,7 +88,6 @@ class Scheduler:
             self._aborted = True
             self.fleet.close(timeout)
             self._blas_thread.close(timeout)
-            self._pagers.close(timeout)
         finally:
             if had_lock:
                 self._devices_free.release()
@@ -116,7 +114,7 @@ class Scheduler:
         if watch is not None:
             watch.plans.append(plan)
         crew = _device_crew(problem, plan, outfit, queue)
-        work = partial(self._work, problem, queue, crew)
+        work = partial(self._work, queue, crew)
         if (account := queue.accounts[-1]).plan.kind == "blas":
             crew.append((BlasWorker(problem, plan.shape, queue, account, watch), self._blas_thread))
             work = partial(BLAS_THREADS.call_with, account.plan.threads, work)
@@ -139,14 +137,9 @@ class Scheduler:
         unfinished = [problem.part(*tile.block) for tile in queue.unfinished]
         return _Outcome(unfinished, [problem.part(*tile.block) for tile in queue.damaged], fatal)
 
-    def _work(
-        self, problem: Problem, queue: TileQueue, crew: Sequence[tuple[Worker, Pool]]
-    ) -> None:
+    def _work(self, queue: TileQueue, crew: Sequence[tuple[Worker, Pool]]) -> None:
         if crew[0][1] is self._blas_thread:
             crew[0][0].run()  # BLAS alone needs no thread: Ctrl-C arrives between its pieces
-        elif problem.c_is_new:
-            with paging_in(problem.c, self._pagers):
-                run_workers(queue, crew)
         else:
             run_workers(queue, crew)
 

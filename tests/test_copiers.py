@@ -1,8 +1,11 @@
 """The host's large copies: the compiled ones give NumPy's bits, and NumPy steps in for them."""
 
+import ctypes
 import json
+import mmap
 import shutil
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -93,6 +96,30 @@ def test_closing_ends_the_threads(copiers):
     assert len(started) == 3
     copiers.close()
     assert not any(thread.is_alive() for thread in started)
+
+
+def test_a_new_array_is_paged_in_and_keeps_its_values(compiled):
+    try:
+        mmap.mmap(-1, mmap.PAGESIZE).madvise(23)
+    except OSError:
+        pytest.skip("needs MADV_POPULATE_WRITE")
+    pages = 3000
+    memory = np.frombuffer(mmap.mmap(-1, pages * mmap.PAGESIZE))
+    memory[5] = 7.0
+
+    def resident_pages():
+        flags = (ctypes.c_ubyte * pages)()
+        span = ctypes.c_void_p(memory.ctypes.data), ctypes.c_size_t(memory.nbytes)
+        assert ctypes.CDLL(None).mincore(*span, flags) == 0
+        return sum(flag & 1 for flag in flags)
+
+    assert resident_pages() < pages
+    with closing(Copiers(2)) as copiers, copiers.paging_in(memory[3:]):
+        deadline = time.monotonic() + 60
+        while resident_pages() < pages:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+    assert (memory[5], memory.sum()) == (7.0, 7.0)
 
 
 def test_the_caller_copies_where_no_thread_can_start(copiers, monkeypatch):

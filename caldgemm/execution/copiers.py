@@ -1,16 +1,18 @@
 """Threads that make large copies in host memory together: in C where it compiles, else by NumPy.
 
-Memory bandwidth limits every product of unpinned arrays. The C in crew/ streams its stores, which
+Memory bandwidth limits every product of unpinned arrays. The C in team/ streams its stores, which
 NumPy cannot, and shares out the work without the GIL. Both ways give the same bits.
 """
 
 import ctypes
 import functools
-import os
+import mmap
 import platform
+import sys
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from ctypes import c_bool, c_double, c_size_t, c_void_p
 from functools import partial
 from pathlib import Path
@@ -21,12 +23,12 @@ import numpy as np
 from caldgemm.compiler import CLibrary
 from caldgemm.errors import CaldgemmError, ThreadStartError
 from caldgemm.execution.threads import Pool
-from caldgemm.views import Matrix, ceil_div, cuts, merge, row_pitch
+from caldgemm.views import Matrix, byte_span, ceil_div, cuts, merge, row_pitch
 
-IS_SUPPORTED = os.name == "posix" and platform.machine() in ("x86_64", "amd64")
+IS_SUPPORTED = sys.platform == "linux" and platform.machine() == "x86_64"
 LIBRARY = CLibrary(
     name="copying",
-    sources=tuple(Path(__file__).with_name("crew").glob("*.[ch]")),
+    sources=tuple(Path(__file__).with_name("team").glob("*.[ch]")),
     options=("-pthread", "-ffp-contract=off"),  # NumPy rounds beta * c before it adds
 )
 # What one thread gives NumPy at a time, in elements: 1 to 4 MiB.
@@ -56,8 +58,9 @@ def compiled() -> Compiled:
     except CaldgemmError as error:
         return Compiled(problem=f"unpinned arrays are copied more slowly, because {error}")
     window = c_void_p, c_size_t
-    library.crew_merge.argtypes = c_void_p, *window, *window, c_size_t, c_size_t, c_double, c_bool
-    library.crew_merge.restype = Effort
+    library.team_merge.argtypes = c_void_p, *window, *window, c_size_t, c_size_t, c_double, c_bool
+    library.team_merge.restype = Effort
+    library.team_page_in.argtypes = c_void_p, c_size_t, c_size_t
     return Compiled(library)
 
 
@@ -69,7 +72,7 @@ class Copiers:
         on_start = partial(np.setbufsize, _UFUNC_BUFFER_ELEMENTS)
         self._numpy_pool = Pool("caldgemm-copy", threads, cores, on_start)
         library = compiled().library if threads else None
-        self._crew = _Crew(library, Pool("caldgemm-copy", threads, cores)) if library else None
+        self._team = _Team(library, Pool("caldgemm-copy", threads, cores)) if library else None
 
     def merge(self, target: Matrix, source: Matrix, beta: float, urgent: bool = False) -> Effort:
         """target = beta * target + source, for matrices of one shape that do not overlap."""
@@ -77,16 +80,30 @@ class Copiers:
         if target.shape != source.shape or not target.flags.writeable:
             raise ValueError(f"cannot merge {source.shape} into {target.shape}, or it is read-only")
         try:
-            if self._crew is not None and row_pitch(target) and row_pitch(source):
-                return self._crew.merge(target, source, beta, urgent)
+            if self._team is not None and row_pitch(target) and row_pitch(source):
+                return self._team.merge(target, source, beta, urgent)
             share = min(max(target.size // self.threads, _SMALLEST_JOB), _LARGEST_JOB)
             return self._merge_by_numpy(target, source, beta, urgent, job_elements=share)
         except ThreadStartError:  # nothing is written yet
             return self._merge_by_numpy(target, source, beta, urgent, job_elements=target.size)
 
+    @contextmanager
+    def paging_in(self, array: Matrix) -> Iterator[None]:
+        """Use spare moments to have the system supply a new array's pages, which is slow."""
+        if self._team is None:
+            yield
+            return
+        low, high = byte_span(array)
+        try:
+            with suppress(ThreadStartError):
+                self._team.page_in(low - low % mmap.PAGESIZE, high)
+            yield
+        finally:
+            self._team.stop_paging()
+
     def close(self) -> None:
-        if self._crew is not None:
-            self._crew.close()
+        if self._team is not None:
+            self._team.close()
         self._numpy_pool.close()
 
     def _merge_by_numpy(
@@ -109,26 +126,36 @@ class Copiers:
         return Effort(max(ends) - min(starts), sum(ends) - sum(starts))
 
 
-class _Crew:
-    """A pool whose threads stay inside crew.c until it is closed."""
+class _Team:
+    """A pool whose threads stay inside team.c until it is closed."""
 
     def __init__(self, library: ctypes.CDLL, pool: Pool) -> None:
         self._library, self._pool = library, pool
-        self._state = ctypes.create_string_buffer(c_size_t.in_dll(library, "crew_bytes").value)
-        library.crew_init(self._state)
+        self._state = ctypes.create_string_buffer(c_size_t.in_dll(library, "team_bytes").value)
+        library.team_init(self._state)
         self._starting, self._started = threading.Lock(), False
 
     def merge(self, target: Matrix, source: Matrix, beta: float, urgent: bool) -> Effort:
-        with self._starting:
-            if not self._started:
-                self._pool.start([partial(self._library.crew_serve, self._state)] * self._pool.size)
-                self._started = True
+        self._start()
         windows = target.ctypes.data, row_pitch(target), source.ctypes.data, row_pitch(source)
-        effort: Effort = self._library.crew_merge(
+        effort: Effort = self._library.team_merge(
             self._state, *windows, *target.shape, beta, urgent
         )
         return effort
 
+    def page_in(self, low: int, high: int) -> None:
+        self._start()
+        self._library.team_page_in(self._state, low, high)
+
+    def stop_paging(self) -> None:
+        self._library.team_page_in(self._state, 0, 0)
+
     def close(self) -> None:
-        self._library.crew_dismiss(self._state)
+        self._library.team_dismiss(self._state)
         self._pool.close()
+
+    def _start(self) -> None:
+        with self._starting:
+            if not self._started:
+                self._pool.start([partial(self._library.team_serve, self._state)] * self._pool.size)
+                self._started = True

@@ -11,6 +11,7 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import NamedTuple, cast
@@ -93,6 +94,7 @@ class DeviceWorker:
         self._problem, self._tiling, self._plan = problem, tiling, plan
         self._queue, self._account = queue, account
         self._link, self._retirer = equipment.link, equipment.retirer
+        self._copiers = equipment.copiers
         self._recorder = Recorder(account.plan.name, watch)
         self._transfers = Transfers(equipment, self._recorder, lambda: queue.cancelled)
 
@@ -118,7 +120,8 @@ class DeviceWorker:
         retiring = None
         try:
             retiring = self._retirer.start([self._retire_steps])
-            self._feed()
+            with self._paging_in():
+                self._feed()
         except BaseException as error:
             self._fail(error)
         try:
@@ -161,6 +164,11 @@ class DeviceWorker:
         )
 
     # The feeder thread.
+
+    def _paging_in(self) -> AbstractContextManager[None]:
+        """One device's copiers get a new C ready, while its first tiles are on their way."""
+        is_ours = self._problem.c_is_new and self._account is self._queue.accounts[0]
+        return self._copiers.paging_in(self._problem.c) if is_ours else nullcontext()
 
     def _feed(self) -> None:
         while batch := self._next_batch():

@@ -1,15 +1,12 @@
 """Running one plan's workers to the end, or stopping them."""
 
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Protocol
 
 import numpy as np
 
-from caldgemm import host
-from caldgemm.errors import ThreadStartError
 from caldgemm.execution.threads import Pool, run_in_parallel
 from caldgemm.execution.tile_queue import TileQueue
 from caldgemm.report import WorkerReport
@@ -40,24 +37,6 @@ def run_workers(queue: TileQueue, crew: Sequence[tuple[Worker, Pool]]) -> None:
         raise
 
 
-@contextmanager
-def paging_in(c: Matrix, pool: Pool) -> Iterator[None]:
-    """Have the system supply a new array's pages while the first tiles are still on their way."""
-    over = threading.Event()
-
-    def page_in(rows: slice) -> None:
-        if not over.is_set():
-            host.page_in(c[rows])
-
-    if c.size > 4 * _PASS_CHUNK_ELEMENTS:
-        with suppress(ThreadStartError):
-            pool.start([partial(page_in, rows) for rows in _chunks_of(c)])
-    try:
-        yield
-    finally:
-        over.set()
-
-
 def scale(c: Matrix, beta: float, threads: int) -> None:
     """c = beta * c: all that there is to do when alpha or k is 0."""
 
@@ -73,8 +52,5 @@ def scale(c: Matrix, beta: float, threads: int) -> None:
     if c.size <= _PASS_CHUNK_ELEMENTS:
         scale_rows(slice(None))
         return
-    run_in_parallel([partial(scale_rows, rows) for rows in _chunks_of(c)], threads)
-
-
-def _chunks_of(c: Matrix) -> Iterator[slice]:
-    return cuts(c.shape[0], ceil_div(_PASS_CHUNK_ELEMENTS, c.shape[1]))
+    chunks = cuts(c.shape[0], ceil_div(_PASS_CHUNK_ELEMENTS, c.shape[1]))
+    run_in_parallel([partial(scale_rows, rows) for rows in chunks], threads)

@@ -1,17 +1,23 @@
 /* Threads that work through a queue of merges together, without the GIL.
  *
  * All of them take small pieces of the first merge in the queue. So merges end in order and as
- * early as they can, and a thread that loses its core holds up little.
+ * early as they can, and a thread that loses its core holds up little. With no merge to
+ * do, they fault in the pages of a new result.
  */
 #include <pthread.h>
 #include <stdbool.h>
+#include <sys/mman.h>
 #include <time.h>
 
 #include "merge.h"
 
 #define EXPORTED __attribute__((visibility("default")))
 
-enum { PIECE = 1 << 16 }; /* doubles */
+enum {
+    PIECE = 1 << 16,     /* doubles */
+    HUGE_PAGE = 2 << 20, /* bytes */
+    POPULATE_WRITE = 23, /* for madvise, since Linux 5.14; older headers lack the name */
+};
 
 struct effort {
     double seconds;        /* from the first piece's start */
@@ -30,10 +36,11 @@ struct job {
     struct job *next;
 };
 
-struct crew {
+struct team {
     pthread_mutex_t lock; /* guards the queue, and the progress of every job */
     pthread_cond_t changed;
     struct job *queue; /* those with rows left to take */
+    uintptr_t unpaged, unpaged_end;
     bool dismissed;
 };
 
@@ -53,59 +60,80 @@ static double timed_merge(const struct job *job, size_t first, size_t rows)
     return now() - start;
 }
 
-/* Called with the lock held, which it lets go of while it copies. */
-static void merge_next_piece(struct crew *crew)
+/* This and the next are called with the lock held, and let go of it while they work. */
+static void merge_next_piece(struct team *team)
 {
-    struct job *job = crew->queue;
+    struct job *job = team->queue;
     size_t first = job->rows_taken, rows = (PIECE + job->columns - 1) / job->columns;
     if (first == 0)
         job->started = now();
     if (rows >= job->rows - first) {
         rows = job->rows - first;
-        crew->queue = job->next;
+        team->queue = job->next;
     }
     job->rows_taken += rows;
 
-    pthread_mutex_unlock(&crew->lock);
+    pthread_mutex_unlock(&team->lock);
     double seconds = timed_merge(job, first, rows);
-    pthread_mutex_lock(&crew->lock);
+    pthread_mutex_lock(&team->lock);
 
     job->thread_seconds += seconds;
     if ((job->rows_done += rows) == job->rows)
         pthread_cond_signal(&job->done);
 }
 
-/* The caller owns a crew's memory, of this many bytes. */
-EXPORTED const size_t crew_bytes = sizeof(struct crew);
-
-EXPORTED void crew_init(struct crew *crew)
+static void page_in_next_piece(struct team *team)
 {
-    *crew = (struct crew){.lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
+    uintptr_t start = team->unpaged, end = start - start % HUGE_PAGE + HUGE_PAGE;
+    team->unpaged = end = end < team->unpaged_end ? end : team->unpaged_end;
+    pthread_mutex_unlock(&team->lock);
+    madvise((void *)start, end - start, POPULATE_WRITE); /* changes no data, so it may fail */
+    pthread_mutex_lock(&team->lock);
 }
 
-/* Makes this thread a member, until the crew is dismissed and its queue is empty. */
-EXPORTED void crew_serve(struct crew *crew)
+/* The caller owns a team's memory, of this many bytes. */
+EXPORTED const size_t team_bytes = sizeof(struct team);
+
+EXPORTED void team_init(struct team *team)
 {
-    pthread_mutex_lock(&crew->lock);
-    while (crew->queue || !crew->dismissed) {
-        if (crew->queue)
-            merge_next_piece(crew);
+    *team = (struct team){.lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
+}
+
+/* Makes this thread a member, until the team is dismissed and its queue is empty. */
+EXPORTED void team_serve(struct team *team)
+{
+    pthread_mutex_lock(&team->lock);
+    while (team->queue || !team->dismissed) {
+        if (team->queue)
+            merge_next_piece(team);
+        else if (team->unpaged < team->unpaged_end)
+            page_in_next_piece(team);
         else
-            pthread_cond_wait(&crew->changed, &crew->lock);
+            pthread_cond_wait(&team->changed, &team->lock);
     }
-    pthread_mutex_unlock(&crew->lock);
+    pthread_mutex_unlock(&team->lock);
 }
 
-EXPORTED void crew_dismiss(struct crew *crew)
+EXPORTED void team_dismiss(struct team *team)
 {
-    pthread_mutex_lock(&crew->lock);
-    crew->dismissed = true;
-    pthread_cond_broadcast(&crew->changed);
-    pthread_mutex_unlock(&crew->lock);
+    pthread_mutex_lock(&team->lock);
+    team->dismissed = true;
+    pthread_cond_broadcast(&team->changed);
+    pthread_mutex_unlock(&team->lock);
+}
+
+/* Replaces the range to fault in, which starts on a page, and returns at once. */
+EXPORTED void team_page_in(struct team *team, uintptr_t start, uintptr_t end)
+{
+    pthread_mutex_lock(&team->lock);
+    team->unpaged = start;
+    team->unpaged_end = end;
+    pthread_cond_broadcast(&team->changed);
+    pthread_mutex_unlock(&team->lock);
 }
 
 /* Returns when the target is written. Urgent merges pass the others in the queue. */
-EXPORTED struct effort crew_merge(struct crew *crew, double *target, size_t target_pitch,
+EXPORTED struct effort team_merge(struct team *team, double *target, size_t target_pitch,
                                   const double *source, size_t source_pitch, size_t rows,
                                   size_t columns, double beta, bool urgent)
 {
@@ -115,21 +143,21 @@ EXPORTED struct effort crew_merge(struct crew *crew, double *target, size_t targ
         .rows = rows, .columns = columns, .beta = beta, .urgent = urgent,
         .done = PTHREAD_COND_INITIALIZER,
     };
-    pthread_mutex_lock(&crew->lock);
-    if (rows * columns <= PIECE || crew->dismissed) {
-        pthread_mutex_unlock(&crew->lock);
+    pthread_mutex_lock(&team->lock);
+    if (rows * columns <= PIECE || team->dismissed) {
+        pthread_mutex_unlock(&team->lock);
         double seconds = timed_merge(&job, 0, rows);
         return (struct effort){seconds, seconds};
     }
-    struct job **place = &crew->queue;
+    struct job **place = &team->queue;
     while (*place && (*place)->urgent >= urgent)
         place = &(*place)->next;
     job.next = *place;
     *place = &job;
-    pthread_cond_broadcast(&crew->changed);
+    pthread_cond_broadcast(&team->changed);
     while (job.rows_done < rows)
-        pthread_cond_wait(&job.done, &crew->lock);
-    pthread_mutex_unlock(&crew->lock);
+        pthread_cond_wait(&job.done, &team->lock);
+    pthread_mutex_unlock(&team->lock);
     pthread_cond_destroy(&job.done);
     return (struct effort){now() - job.started, job.thread_seconds};
 }
