@@ -10,29 +10,16 @@ import numpy as np
 import caldgemm
 from caldgemm.verification import QuickCheck, fill_random
 from caldgemm.views import Matrix
-from caldgemm.workload import Workload
+from caldgemm.workload import Operands, Workload
 
 _ARENA_ROW = 4096
 # Narrower than any tile, so that a tile which is never written keeps some NaN.
 _POISON_STRIDE = 61
 
 
-@dataclass(frozen=True)
-class Operands:
-    """c = alpha * a @ b + beta * c. Transposes are in the strides of a and b."""
-
-    alpha: float
-    a: Matrix
-    b: Matrix
-    beta: float
-    c: Matrix
-
-    @property
-    def flops(self) -> int:
-        return 2 * self.c.size * int(self.a.shape[1])
-
-    def run_on(self, engine: caldgemm.Engine) -> Matrix:
-        return engine.dgemm(self.alpha, self.a, self.b, self.beta, self.c, overwrite_c=True)
+def multiply(engine: caldgemm.Engine, operands: Operands) -> Matrix:
+    alpha, beta = operands.alpha, operands.beta
+    return engine.dgemm(alpha, operands.a, operands.b, beta, operands.c, overwrite_c=True)
 
 
 class Arena:

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import peers
-from harness import Arena, Operands, Referee, Timing, against, print_header, print_row, seconds_of
+from harness import Arena, Referee, Timing, against, multiply, print_header, print_row, seconds_of
 from roofline import Ceilings
 
 import caldgemm
 from caldgemm.views import Matrix
-from caldgemm.workload import Workload
+from caldgemm.workload import Operands, Workload
 
 PEERS = ("cuBLASXt", "PyTorch", "CuPy", "NumPy")
 _NUMPY_MOST_FLOPS = 2 * 8192**3
@@ -67,7 +67,9 @@ def race_peers(
         referee = Referee(operands := arenas[workload.pinned].operands(workload))
         block = None
         with caldgemm.Engine() as engine:
-            ours: dict[str, Callable[[], Matrix]] = {"caldgemm": partial(operands.run_on, engine)}
+            ours: dict[str, Callable[[], Matrix]] = {
+                "caldgemm": partial(multiply, engine, operands)
+            }
             if with_peers:
                 with peers.cuda_peers(referee) as (others, block):
                     timings = referee.race(ours | others | _numpy(operands))
@@ -100,11 +102,11 @@ def against_resident_cublas(operands: Operands) -> None:
     resident.upload()
     ours, theirs = Timing(operands.flops), Timing(operands.flops)
     with caldgemm.Engine() as engine:
-        referee.time("caldgemm", partial(operands.run_on, engine))
+        referee.time("caldgemm", partial(multiply, engine, operands))
         for _ in range(2):
             theirs.samples.append(seconds_of(resident.multiply, repeats=1))
-            operands.run_on(engine)  # like cuBLAS just now, it starts on a hot device
-            ours.samples.append(referee.time("caldgemm", partial(operands.run_on, engine)))
+            multiply(engine, operands)  # like cuBLAS just now, it starts on a hot device
+            ours.samples.append(referee.time("caldgemm", partial(multiply, engine, operands)))
     referee.verify("cuBLAS", resident.download())
     print_row([ours, theirs, against(theirs.seconds / ours.seconds, 0.95)])
 
@@ -128,7 +130,7 @@ def awkward_shapes(arenas: dict[bool, Arena], scale: int) -> None:
             for name in ("NN", "NT", "TN", "TT", "Fortran"):
                 turned = replace(odd, trans_a=name[0] != "N", trans_b=name[1] != "N")
                 operands = arena.operands(turned, fortran_c=name == "Fortran")
-                ours = {"caldgemm": partial(operands.run_on, engine)}
+                ours = {"caldgemm": partial(multiply, engine, operands)}
                 timing = Referee(operands).race(ours, rounds=3)["caldgemm"]
                 ratio = against(timing.teraflops / base.teraflops, 0.9)
                 print_row([f"16001×15013×17011, {name}", memory, timing, ratio])
@@ -145,7 +147,7 @@ def host_memory(operands: Operands) -> None:
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = kibibytes("VmRSS")
     with caldgemm.Engine() as engine:
-        operands.run_on(engine)
+        multiply(engine, operands)
     grown = (kibibytes("VmHWM") - before) / 2**20
     referee.verify("caldgemm", operands.c)
     verdict = "meets" if grown < 2 else "MISSES"

@@ -8,15 +8,15 @@ from pathlib import Path
 import numpy as np
 import peers
 import pyopencl as cl
-from harness import Operands, Referee, Timing, against, print_header, print_row
-from roofline import link_to
+from harness import Referee, Timing, against, print_header, print_row
 
 from caldgemm import PluginError
 from caldgemm.opencl.builtin import default_variants
 from caldgemm.opencl.devices import Device, context_for
-from caldgemm.opencl.resident import ResidentProduct
+from caldgemm.opencl.resident import ResidentProduct, link_to
 from caldgemm.opencl.variants import TensorCore
 from caldgemm.views import Matrix
+from caldgemm.workload import Operands
 
 _CLBLAST_PLUGIN = Path(__file__).parents[1] / "thirdparty_plugins" / "clblast_plugin.py"
 # At its power cap a GPU's clock follows the last second's work, so turns are long and alternate.

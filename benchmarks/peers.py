@@ -11,9 +11,10 @@ from contextlib import contextmanager, suppress
 from ctypes import byref, c_double, c_int, c_size_t, c_void_p
 from typing import Any
 
-from harness import Operands, Referee
+from harness import Referee
 
 from caldgemm.views import Matrix
+from caldgemm.workload import Operands
 
 _XT_BLOCKS = (16384, 8192, 4096, 2048, 1024)
 

@@ -7,18 +7,12 @@ from functools import partial
 from caldgemm import host
 from caldgemm.execution.blas_library import BLAS_THREADS
 from caldgemm.opencl.builtin import Builtin
-from caldgemm.opencl.devices import Device, context_for
-from caldgemm.opencl.link import Link
+from caldgemm.opencl.devices import Device
 from caldgemm.opencl.pinning import pinned_doubles
-from caldgemm.plugins import Plugin, Target
+from caldgemm.opencl.resident import link_to
 from caldgemm.tuning import calibration
 from caldgemm.views import DOUBLE_BYTES
 from caldgemm.workload import Workload
-
-
-def link_to(device: Device, plugin: Plugin | None = None) -> Link:
-    target = Target(context=context_for(device, [device], exclude_cpu=True), device=device.handle)
-    return Link(target, (plugin or Builtin()).build(target))
 
 
 @dataclass(frozen=True)
@@ -34,7 +28,7 @@ class Ceilings:
 
     @classmethod
     def measure(cls, device: Device) -> "Ceilings":
-        link, threads = link_to(device), host.thread_budget(host.allowed_cores())
+        link, threads = link_to(device, Builtin()), host.thread_budget(host.allowed_cores())
         pinned = partial(pinned_doubles, device=device)
         rates = [calibration.measure_device(link, pinned, device.memory_bytes) for _ in range(3)]
         typical = [statistics.median(column) for column in zip(*map(astuple, rates), strict=True)]

@@ -8,12 +8,12 @@ from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
-from harness import Arena, Referee, Timing, against, print_header, print_row
+from harness import Arena, Referee, Timing, against, multiply, print_header, print_row
+from simulation import simulate
 
 from caldgemm import Config, Engine, Placement, host
 from caldgemm.planning.facts import DeviceFacts, DeviceRates, Machine, Shape
 from caldgemm.planning.planner import make_plan
-from caldgemm.planning.simulation import simulate
 from caldgemm.plugins import KernelFacts
 from caldgemm.tuning.calibration import NOMINAL_HOST_RATES
 from caldgemm.workload import Workload
@@ -98,7 +98,7 @@ def _race(
     operands = (arena or Arena([workload], workload.pinned)).operands(workload)
     with ExitStack() as stack:
         engines = {name: stack.enter_context(Engine(config)) for name, config in configs.items()}
-        runs = {name: partial(operands.run_on, engine) for name, engine in engines.items()}
+        runs = {name: partial(multiply, engine, operands) for name, engine in engines.items()}
         return Referee(operands).race(runs, seconds_each=10.0, rounds=rounds)
 
 

@@ -106,10 +106,8 @@ class Guide:
 
     def stages(self) -> Iterator[str]:
         from caldgemm.opencl.builtin import Builtin, default_variants
-        from caldgemm.opencl.devices import context_for
-        from caldgemm.opencl.link import Link
         from caldgemm.opencl.pinning import pinned_doubles
-        from caldgemm.plugins.contract import Target
+        from caldgemm.opencl.resident import link_to
 
         device, size = self.device, self._scaled(8192)
         variant = default_variants(device.handle)[0]
@@ -126,9 +124,8 @@ class Guide:
             ["Stage", "GFLOP/s", "Of the kernel's rate"],
             [[name, f"{rate:,.0f}", f"{1e9 * rate / kernel:.0%}"] for name, rate in rates.items()],
         )
-        target = Target(context=context_for(device, [device], True), device=device.handle)
         link = calibration.measure_device(
-            Link(target, Builtin().build(target)),
+            link_to(device, Builtin()),
             partial(pinned_doubles, device=device),
             calibration.LEAST_BUDGET_BYTES,
         )

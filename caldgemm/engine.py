@@ -110,7 +110,8 @@ class Engine:
         """alpha * op(a) @ op(b) + beta * c. With `overwrite_c`, c itself is updated."""
         self._begin_call()
         tally = Tally()
-        problem, result = check_dgemm(alpha, a, b, beta, c, trans_a, trans_b, overwrite_c).start()
+        call = check_dgemm(alpha, a, b, beta, c, trans_a, trans_b, overwrite_c)
+        problem, result = call.start(self._crew.scheduler.strategy.threads)
         self._last.call = self._compute([problem], tally)
         return result
 
@@ -239,7 +240,7 @@ class Engine:
             return
         try:
             tally = Tally()
-            problem, result = call.start()
+            problem, result = call.start(self._crew.scheduler.strategy.threads)
             future.report = self._compute([problem], tally)
         except BaseException as error:
             future.set_exception(error)

@@ -11,6 +11,7 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.typing import ArrayLike
 
 from caldgemm.errors import Block
+from caldgemm.passes import copy_into
 from caldgemm.views import DOUBLE_BYTES, Matrix, runs_along_rows
 
 # Enough for NumPy to prove that two blocks of one array are disjoint.
@@ -79,16 +80,16 @@ class DgemmCall:
     c: Matrix | None
     overwrite_c: bool
 
-    def start(self) -> tuple[Problem, Matrix]:
+    def start(self, threads: int) -> tuple[Problem, Matrix]:
         """The product to compute, and the array to return when it is done."""
         if self.c is None:
             result = np.empty((self.a.shape[0], self.b.shape[1]))
         elif self.overwrite_c:
             result = self.c
-        elif self.beta == 0:
-            result = np.empty_like(self.c, dtype=np.float64, subok=False)
         else:
-            result = np.array(self.c, dtype=np.float64)
+            result = np.empty_like(self.c, dtype=np.float64, subok=False)
+            if self.beta != 0:
+                copy_into(result, self.c, threads)
         beta = 0.0 if self.c is None else self.beta
         is_new = beta == 0 and result is not self.c
         return Problem.of(self.alpha, self.a, self.b, beta, np.asarray(result), is_new), result

@@ -11,12 +11,13 @@ from caldgemm.config import Config
 from caldgemm.errors import CaldgemmError, DeviceError, PartialResultError, PluginError
 from caldgemm.execution.blas_library import BLAS_THREADS
 from caldgemm.execution.blas_worker import BlasWorker
-from caldgemm.execution.run import Worker, run_workers, scale
+from caldgemm.execution.run import Worker, run_workers
 from caldgemm.execution.threads import Pool
 from caldgemm.execution.tile_queue import TileQueue
 from caldgemm.execution.watch import current_watch
 from caldgemm.fleet import Fleet
 from caldgemm.muster import Muster, Outfit
+from caldgemm.passes import scale
 from caldgemm.planning.facts import Shape
 from caldgemm.planning.plan import Plan
 from caldgemm.problem import Problem

@@ -1,4 +1,4 @@
-"""Small versioned JSON files in the user's cache folder."""
+"""The package's own files: versioned JSON in the cache folder, drafts and temporary folders."""
 
 import hashlib
 import json
@@ -6,6 +6,8 @@ import logging
 import os
 import re
 import secrets
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -29,6 +31,17 @@ def user_cache_home() -> Path:
 
 def cache_folder() -> Path:
     return Path(os.environ.get("CALDGEMM_CACHE_DIR") or user_cache_home() / "caldgemm")
+
+
+def temporary_folder() -> tuple[Path, Callable[[], None]]:
+    """A new folder, and what removes it: in this process only, not in a forked child."""
+    folder, owner = Path(tempfile.mkdtemp(prefix="caldgemm-")), os.getpid()
+
+    def remove() -> None:
+        if os.getpid() == owner:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    return folder, remove
 
 
 @contextmanager

@@ -8,15 +8,13 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from caldgemm import host
 from caldgemm.execution.blas_library import BLAS_THREADS
-from caldgemm.execution.threads import run_in_parallel
+from caldgemm.passes import for_row_chunks
 from caldgemm.runtime import RUNTIME
 from caldgemm.views import Matrix, cuts, runs_along_rows
 
 EPSILON = float(np.finfo(np.float64).eps)
 _BLOCK_EDGE = 2048
-_CHUNK_ELEMENTS = 1 << 19
 # Rounding errors add like a random walk. This many standard deviations never come by chance.
 _DEVIATIONS = 8.0
 
@@ -140,18 +138,6 @@ def fill_random(matrix: Matrix, seed: int | tuple[int, ...]) -> Matrix:
 
     for_row_chunks(rows, fill)
     return matrix
-
-
-def for_row_chunks(
-    matrix: Matrix, function: Callable[[slice], object], elements: int = _CHUNK_ELEMENTS
-) -> None:
-    """Call `function` with slices that cover the matrix's rows, on every core."""
-    chunks = list(cuts(matrix.shape[0], max(1, elements // max(1, matrix.shape[1]))))
-    if len(chunks) == 1:
-        function(chunks[0])
-        return
-    threads = host.thread_budget(host.allowed_cores())
-    run_in_parallel([partial(function, chunk) for chunk in chunks], threads)
 
 
 def project_rows(matrix: Matrix, vector: Matrix, weights: Matrix) -> Matrix:

@@ -302,3 +302,13 @@ def test_settings_take_the_original_numbers():
     assert Config(small_tiles=2, balancing=1, gpu_c=0, tile=np.int64(8)) == Config(
         balancing="area", gpu_c=False, tile=8
     )
+
+
+@pytest.mark.parametrize("layout", [np.ascontiguousarray, np.asfortranarray, np.float32])
+def test_a_large_c_is_copied_whole_and_left_alone(layout):
+    a, b, c = operands(2300, 2100, 2)
+    given = layout(c.copy())
+    result = caldgemm.dgemm(2.0, a, b, -3.0, given)
+    np.testing.assert_array_equal(result, 2 * a @ b - 3 * c)
+    np.testing.assert_array_equal(given, c)
+    assert result.flags.f_contiguous == given.flags.f_contiguous

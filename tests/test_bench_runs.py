@@ -14,9 +14,9 @@ import pytest
 from bench_support import SMALL, bench, on_pocl, refusal, tiles_by_kind
 from support import ROOT, require_device, run_python
 
-from caldgemm import Engine, host
+from caldgemm import Engine, host, host_memory
 from caldgemm.cli import bench_main
-from caldgemm.cli.bench import benchmark, console, host_memory, stages
+from caldgemm.cli.bench import benchmark, console, stages
 from caldgemm.execution.watch import Span
 
 NUMBER = r"(\d+\.\d+)"
@@ -251,6 +251,7 @@ def test_a_containers_memory_limit_counts(monkeypatch, tmp_path):
     monkeypatch.setattr(host, "CGROUP_ROOT", tmp_path)
     (tmp_path / "memory.max").write_text("5000000\n")
     (tmp_path / "memory.stat").write_text("anon 1000000\nfile 3000000\n")
+    assert host_memory.total_bytes() == 5000000
     host_memory.require_memory(4000000)
     assert "only 4000000 bytes" in refusal("-c -m 1000 -n 1000")
 

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from machines import gpu, gpus, machine, shape
 from support import run_python
 
+from benchmarks.simulation import simulate
 from caldgemm import Config, ConfigError
 from caldgemm.planning.dispatch import Dispatcher
 from caldgemm.planning.planner import make_plan
-from caldgemm.planning.simulation import simulate
 
 GIB = 1 << 30
 

@@ -9,9 +9,9 @@ import pytest
 from support import checked_run, opencl_engine, operands
 
 from caldgemm import CaldgemmError, ConfigError
-from caldgemm.execution.watch import Span, Watch, watching
+from caldgemm.execution.watch import Span, Watch, busy_seconds, watching
 from caldgemm.planning.tiling import Tile
-from caldgemm.tuning import timeline
+from caldgemm.tuning import pictures, timeline
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +51,7 @@ def test_overlapping_spans_get_threads_of_their_own(tmp_path):
             threads.setdefault(event["tid"], []).append((event["ts"], event["ts"] + event["dur"]))
     assert list(threads.values()) == [[(0, 2e6), (2e6, 4e6), (6e6, 7e6)], [(1e6, 3e6)]]
     assert all(a[1] <= b[0] for spans in threads.values() for a, b in pairwise(spans))
-    assert timeline.tracks_of(watch)[0].busy_seconds == 5
+    assert busy_seconds(timeline.tracks_of(watch)[0].spans) == 5
 
 
 def test_tile_map_agrees_with_the_report(mixed_call):
@@ -96,4 +96,4 @@ def test_a_call_without_tiles_has_an_empty_trace_and_no_picture(tmp_path):
 def test_missing_matplotlib_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     with pytest.raises(CaldgemmError, match=r"caldgemm\[plot\]"):
-        timeline.require_matplotlib()
+        pictures.require_matplotlib()

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from caldgemm.api import empty_for
-from caldgemm.cli.bench.host_memory import require_memory
 from caldgemm.cli.bench.results import JSON_VERSION
 from caldgemm.config import Config
 from caldgemm.errors import CaldgemmError
+from caldgemm.host_memory import require_memory
 from caldgemm.ranks import launcher_rank
 from caldgemm.report import Report
 from caldgemm.verification import fill_random

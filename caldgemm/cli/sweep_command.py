@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, cast
 
-from caldgemm.cli.bench.host_memory import require_memory
 from caldgemm.config import Config
+from caldgemm.host_memory import require_memory
 from caldgemm.tuning.axes import format_value, grid, label, parse_axes
 from caldgemm.tuning.pictures import picture_format
 from caldgemm.tuning.results import PointResult, Ranking, SweepResult

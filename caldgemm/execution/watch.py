@@ -1,6 +1,6 @@
 """Looking into calls as they run: their progress, their plans and a timeline of their work."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -21,6 +21,18 @@ class Span(NamedTuple):
     end: float
     tile: Tile  # on whose behalf
     amount: int  # flops for multiply and blas, and otherwise bytes
+
+
+def busy_seconds(spans: Iterable[Span]) -> float:
+    """Summed over the workers. A worker's spans that run side by side count once."""
+    seconds = 0.0
+    reached: dict[str, float] = {}
+    for span in sorted(spans, key=lambda span: span.start):
+        start = max(span.start, reached.get(span.worker, span.start))
+        if span.end > start:
+            seconds += span.end - start
+            reached[span.worker] = span.end
+    return seconds
 
 
 @dataclass

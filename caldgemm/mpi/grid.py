@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Literal
 
 from mpi4py import MPI
 
-from caldgemm import host, ranks
+from caldgemm import host, host_memory, ranks
 from caldgemm.api import empty_for
 from caldgemm.config import Config, Placement
 from caldgemm.engine import Engine
@@ -29,7 +28,6 @@ _VISIBILITY_VARIABLES = (
     "ROCR_VISIBLE_DEVICES",
     "ZE_AFFINITY_MASK",
 )
-_ASSUMED_MEMORY_BYTES = 16 << 30  # where the system does not say
 
 
 class Grid:
@@ -119,7 +117,7 @@ class Member:
             self.engine = Engine(config)
             has_gpu = any(device.type != "cpu" for device in chosen_devices(config))
             threads = host.thread_budget(host.usable_cores(config.placement or Placement()))
-            self.memory_bytes = _node_memory_bytes() // node_size
+            self.memory_bytes = host_memory.total_bytes() // node_size
         self.any_gpu: bool = comm.allreduce(has_gpu, MPI.LOR)
         self.network = Network(comm, places, config.copy_threads or threads)
         self._buffers: list[Matrix] = []
@@ -165,14 +163,3 @@ def _among_alike(node: MPI.Comm, trait: object) -> Pair:
 
 def _cores(config: Config) -> set[int]:
     return set(host.allowed_cores()).difference((config.placement or Placement()).avoid_cores)
-
-
-def _node_memory_bytes() -> int:
-    """The node's memory, or the job's limit if that is less."""
-    limits = []
-    with suppress(AttributeError, ValueError):
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    for folder in host.cgroup_folders():
-        with suppress(OSError, ValueError):  # no such controller, or "max"
-            limits.append(int((folder / "memory.max").read_text()))
-    return min(limits, default=_ASSUMED_MEMORY_BYTES)

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import atexit
 import ctypes
-import functools
 import importlib
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -17,7 +15,7 @@ from typing import TYPE_CHECKING
 from caldgemm.device_filter import squeeze
 from caldgemm.errors import ConfigError, DeviceError
 from caldgemm.runtime import RUNTIME
-from caldgemm.store import user_cache_home
+from caldgemm.store import temporary_folder, user_cache_home
 
 if TYPE_CHECKING:
     import pyopencl as cl
@@ -93,7 +91,7 @@ def _chosen_drivers() -> dict[str, str | None]:
     if not (names := named_drivers()):
         return {}
     libraries = [library for name in names for library in _libraries_named(name)]
-    vendors = _temporary_folder()
+    vendors = _folder_until_exit()
     for number, library in enumerate(dict.fromkeys(libraries)):
         (vendors / f"{number:02}.icd").write_text(library + "\n")
     return {"OCL_ICD_VENDORS": str(vendors), "OCL_ICD_FILENAMES": None, "PYOPENCL_HOME": None}
@@ -125,19 +123,14 @@ def _writable_pocl_cache() -> dict[str, str | None]:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError:
-        return {"POCL_CACHE_DIR": str(_temporary_folder())}
+        return {"POCL_CACHE_DIR": str(_folder_until_exit())}
     return {}
 
 
-def _temporary_folder() -> Path:
-    folder = tempfile.mkdtemp(prefix="caldgemm-")
-    atexit.register(functools.partial(_remove_if_owner, folder, os.getpid()))
-    return Path(folder)
-
-
-def _remove_if_owner(folder: str, owner: int) -> None:
-    if os.getpid() == owner:
-        shutil.rmtree(folder, ignore_errors=True)
+def _folder_until_exit() -> Path:
+    folder, remove = temporary_folder()
+    atexit.register(remove)
+    return folder
 
 
 @contextmanager

@@ -7,17 +7,12 @@ import shutil
 import subprocess
 import sys
 from contextlib import suppress
-from pathlib import Path
 
+from caldgemm.children import command_for, fate
 from caldgemm.store import Record, UnreadableRecordError
 
 _TIME_LIMIT_SECONDS = 120
 _SOURCE = "__kernel void twice(__global double* x) { x[0] *= 2; }"
-# The working folder may hold anything, such as a numpy.py of the user's.
-_CHILD = (
-    "import sys; sys.path[:] = filter(None, sys.path); "
-    "from caldgemm.opencl.probe import _launch; _launch(*sys.argv[1:])"
-)
 
 
 @functools.cache
@@ -38,11 +33,10 @@ def defect(platform_name: str, driver: str) -> str | None:
 
 
 def _run_child(platform_name: str, driver: str) -> str | None:
-    search_path = os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, sys.path)])
     try:
         child = subprocess.run(
-            [sys.executable, "-c", _CHILD, platform_name, driver],
-            env=os.environ | {"PYTHONPATH": search_path, "POCL_KERNEL_CACHE": "0"},
+            command_for(_launch, platform_name, driver),
+            env=os.environ | {"POCL_KERNEL_CACHE": "0"},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
@@ -54,7 +48,7 @@ def _run_child(platform_name: str, driver: str) -> str | None:
     # The verdict is read from the output: a host that ignores SIGCHLD sees every status as 0.
     if "works" in child.stdout:
         return None
-    lines = child.stderr.strip().splitlines() or [f"exit status {child.returncode}"]
+    lines = child.stderr.strip().splitlines() or [fate(child.returncode)]
     return next((line for line in lines if "error:" in line), lines[-1]).strip()
 
 

@@ -5,9 +5,16 @@ import time
 import numpy as np
 import pyopencl as cl
 
+from caldgemm.opencl.devices import Device, context_for
 from caldgemm.opencl.link import Link
-from caldgemm.plugins.contract import Panel, Product, RawPanel, Side
+from caldgemm.plugins.contract import Panel, Plugin, Product, RawPanel, Side, Target
 from caldgemm.views import DOUBLE_BYTES, Matrix, round_up, runs_along_rows
+
+
+def link_to(device: Device, plugin: Plugin) -> Link:
+    """With default settings, and in a context that holds this device alone."""
+    target = Target(context=context_for(device, [device], exclude_cpu=True), device=device.handle)
+    return Link(target, plugin.build(target))
 
 
 class ResidentProduct:

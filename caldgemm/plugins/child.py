@@ -7,19 +7,13 @@ import pkgutil
 import select
 import signal
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, TextIO
 
+from caldgemm.children import command_for, fate
 from caldgemm.errors import CaldgemmError, PluginError
 
-# `python -c` would import from the current folder first.
-_CHILD = (
-    "import sys; sys.path[:] = filter(None, sys.path); "
-    "from caldgemm.plugins.child import _serve; _serve(*sys.argv[1:])"
-)
 _START_SECONDS = 120.0  # for imports and drivers, which are not the plugin's time
 _ORPHAN_GRACE_SECONDS = 10.0
 _STANDARD_ERROR = 2
@@ -54,7 +48,7 @@ def run_in_child(job: str, step_seconds: float, **options: Any) -> Iterator[str]
     with os.fdopen(reader, "rb", buffering=0) as pipe, tempfile.TemporaryDirectory() as scratch:
         try:
             child = subprocess.Popen(
-                [sys.executable, "-B", "-c", _CHILD, str(writer), request],
+                command_for(_serve, str(writer), request),
                 env=_environment(scratch),
                 stdin=subprocess.DEVNULL,
                 stdout=_STANDARD_ERROR,
@@ -68,7 +62,7 @@ def run_in_child(job: str, step_seconds: float, **options: Any) -> Iterator[str]
                 if not (message := pipe.readline()):
                     status = child.wait(limit)
                     if status or not returned:
-                        raise PluginError(f"{step}: the process {_fate(status)}")
+                        raise PluginError(f"{step}: {fate(status)}")
                     return
                 kind, text = json.loads(message)
                 if kind == "step":
@@ -89,18 +83,11 @@ def run_in_child(job: str, step_seconds: float, **options: Any) -> Iterator[str]
 
 
 def _environment(scratch: str) -> dict[str, str]:
-    search_path = [str(Path(__file__).parents[2]), *filter(None, sys.path)]
     return os.environ | {
-        "PYTHONPATH": os.pathsep.join(search_path),
+        "PYTHONDONTWRITEBYTECODE": "1",
         "TMPDIR": scratch,  # a killed child cannot clean up
         "CUDA_CACHE_DISABLE": "1",  # NVIDIA's cache does not notice a changed header
     }
-
-
-def _fate(status: int) -> str:
-    if status >= 0:
-        return f"exited with status {status} before it had finished"
-    return f"crashed with signal {-status} ({signal.strsignal(-status)})"
 
 
 def _serve(descriptor: str, request: str) -> None:

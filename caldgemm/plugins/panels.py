@@ -1,7 +1,6 @@
 """The other homes of a packed panel: images, and whatever a plugin's transposition kernel fills."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Protocol
 
 import numpy as np
@@ -9,7 +8,7 @@ import pyopencl as cl
 
 from caldgemm.errors import PluginError
 from caldgemm.opencl.packing import DEPTH_CONTIGUOUS, EXTENT_CONTIGUOUS, Layout, Packer
-from caldgemm.opencl.programs import build_program, typed_kernel
+from caldgemm.opencl.programs import build_builtin, typed_kernel
 from caldgemm.plugins.contract import Panel, RawPanel, Side, Target
 from caldgemm.views import DOUBLE_BYTES, round_up
 
@@ -48,7 +47,7 @@ class ImagePanels:
 
     def __init__(self, target: Target, layout: Layout) -> None:
         self._context, self._layout = target.context, layout
-        program = build_program(target, Path(__file__).with_name("pack_image.cl").read_text())
+        program = build_builtin(target, "pack_image.cl", {})
         self._kernel = typed_kernel(program, "pack_image", (None, None, *[np.uint32] * 5))
 
     def allocate_panel(self, side: Side, extent: int, depth: int) -> cl.Buffer | cl.Image:

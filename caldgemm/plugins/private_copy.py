@@ -7,16 +7,15 @@ globals, and the same old code after a rebuild.
 import _ctypes
 import ctypes
 import os
-import shutil
 import struct
 import sys
-import tempfile
 import weakref
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from caldgemm.errors import PluginError
+from caldgemm.store import temporary_folder
 
 _ELF_MAGIC = b"\x7fELF"
 _ELF_HEADER_BYTES = 64
@@ -31,8 +30,8 @@ class UndefinedSymbolError(PluginError):
 class PrivateCopy:
     def __init__(self, path: Path, content: bytes, lazy: bool) -> None:
         _check_header(path, content)
-        folder = Path(tempfile.mkdtemp(prefix="caldgemm-plugin-"))
-        self._remove = weakref.finalize(self, _remove_if_owner, folder, os.getpid())
+        folder, remove = temporary_folder()
+        self._remove = weakref.finalize(self, remove)
         copy = folder / path.name
         copy.write_bytes(content)
         # The library may look for its sources, or for other libraries, beside itself.
@@ -97,11 +96,6 @@ def _open(name: str, binding: int) -> ctypes.CDLL:
 
 def _unload(library: ctypes.CDLL) -> None:
     _ctypes.dlclose(library._handle)
-
-
-def _remove_if_owner(folder: Path, owner: int) -> None:
-    if os.getpid() == owner:
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 class _ElfHeader(NamedTuple):

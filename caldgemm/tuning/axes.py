@@ -69,13 +69,19 @@ def parse_value(name: str, text: str) -> Any:
         return tuple(map(int, text.split("+")))
     if pair := re.fullmatch(r"(\d+)x(\d+)", text):
         return int(pair[1]), int(pair[2])
-    if scaled := re.fullmatch(r"(\d+\.?\d*)([kmgt])(ib|b)?", text.lower()):
-        number, prefix, unit = scaled.groups()
-        return int(float(number) * (1000 if unit == "b" else 1024) ** " kmgt".index(prefix))
-    for kind in (int, float):
-        with suppress(ValueError):
+    for kind in (int, float, parse_bytes):
+        with suppress(ValueError, OverflowError):
             return kind(text)
     return _WORDS.get(text.lower(), text)
+
+
+def parse_bytes(text: str) -> int:
+    """A size such as 512MiB or 4GB. A bare prefix, as in 4G, is binary."""
+    match = re.fullmatch(r"(\d+\.?\d*(?:e\d)?) *(?:([kmgt])(ib|b)?|b)?", text.lower())
+    if match is None:
+        raise ValueError(text)
+    number, prefix, unit = match.groups()
+    return int(float(number) * (1000 if unit == "b" else 1024) ** " kmgt".index(prefix or " "))
 
 
 def format_value(name: str, value: object) -> str:

@@ -12,20 +12,15 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
-from pathlib import Path
 from typing import IO, Any, Generic, NamedTuple, TypeVar
 
+from caldgemm.children import command_for, fate
 from caldgemm.errors import BuildError, CaldgemmError, ConfigError, PluginError
 from caldgemm.tuning.results import Failure
 
 State = TypeVar("State")
 T = TypeVar("T")
 
-# A fresh interpreter: fork would hang in OpenCL, and multiprocessing would rerun the main script.
-_CODE = (
-    "import sys; sys.path[:] = sys.argv[2:]; "
-    "from caldgemm.tuning.child import serve; serve(int(sys.argv[1]))"
-)
 _EXIT_SECONDS = 5.0
 _LONGEST_WAIT_SECONDS = 1e6  # poll counts milliseconds in 32 bits
 _CAUSE_CHARACTERS = 600
@@ -105,10 +100,9 @@ class Child(Generic[State]):
 def _start() -> _Running:
     ours, theirs = Pipe()
     output = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
-    search_path = [*map(str, sys.path), str(Path(__file__).parents[2])]
     with theirs:
         process = subprocess.Popen(
-            [sys.executable, "-c", _CODE, str(theirs.fileno()), *search_path],
+            command_for(_serve, str(theirs.fileno())),
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
@@ -121,20 +115,16 @@ def _start() -> _Running:
 def _cause_of_death(process: subprocess.Popen[bytes], output: IO[bytes]) -> str:
     with suppress(subprocess.TimeoutExpired):
         process.wait(_EXIT_SECONDS)
-    status = process.returncode or 0
-    cause = f"the process exited with status {status}"
-    if status < 0:
-        cause = f"the process died of signal {-status} ({signal.strsignal(-status)})"
     output.seek(0)
     last_words = output.read().decode(errors="replace").strip().splitlines()[-1:]
-    return ": ".join([cause, *last_words])
+    return ": ".join([fate(process.returncode or 0), *last_words])
 
 
-def serve(descriptor: int) -> None:
+def _serve(descriptor: str) -> None:
     """The child's whole life."""
     _die_with_parent()
-    os.set_inheritable(descriptor, False)
-    connection, state = Connection(descriptor), None
+    os.set_inheritable(int(descriptor), False)
+    connection, state = Connection(int(descriptor)), None
     while True:
         try:
             make_state, function, arguments = connection.recv()

@@ -122,16 +122,12 @@ class Rig:
 
     def time_kernel(self, devices: str, variant: Variant, size: int) -> float:
         """FLOP/s on data that is already on the device, packing included."""
-        from caldgemm.opencl.devices import context_for
-        from caldgemm.opencl.link import Link
-        from caldgemm.opencl.resident import ResidentProduct
-        from caldgemm.plugins.contract import Target
+        from caldgemm.opencl.resident import ResidentProduct, link_to
 
         config = Config(devices=devices)
         (device,) = chosen_devices(config)
-        target = Target(context=context_for(device, [device], True), device=device.handle)
         a, b, _ = self._matrices.renewed(Workload(m=size, n=size, k=size, beta=0.0), config)
-        product = ResidentProduct(Link(target, variant.build(target)), a, b)
+        product = ResidentProduct(link_to(device, variant), a, b)
         product.run()
         _require(QuickCheck(1.0, a, b).check(product.result()))
         repeats = max(1, round(_KERNEL_SAMPLE_SECONDS / product.run()))

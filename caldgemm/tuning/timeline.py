@@ -10,16 +10,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 from caldgemm.errors import CaldgemmError
-from caldgemm.execution.watch import Span, Stage, Watch
+from caldgemm.execution.watch import Span, Stage, Watch, busy_seconds
 from caldgemm.planning.plan import Plan
 from caldgemm.planning.tiling import Tile
 from caldgemm.report import BLAS_NAME
-from caldgemm.tuning.pictures import FAINT_INK, new_figure, require_matplotlib, save_figure
+from caldgemm.tuning.pictures import FAINT_INK, new_figure, save_figure
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-__all__ = ["draw_timeline", "require_matplotlib", "write_trace"]
 
 TRACE_VERSION = 1
 _STAGE_COLOURS: dict[Stage, str] = {
@@ -46,15 +44,6 @@ class Track:
     @property
     def spans(self) -> list[Span]:
         return sorted((span for lane in self.lanes for span in lane), key=lambda span: span.start)
-
-    @property
-    def busy_seconds(self) -> float:
-        """While at least one span was running."""
-        busy, covered = 0.0, -float("inf")
-        for span in self.spans:
-            busy += max(0.0, span.end - max(span.start, covered))
-            covered = max(covered, span.end)
-        return busy
 
     @property
     def counts_flops(self) -> bool:
@@ -172,7 +161,7 @@ def _draw_tracks(axes: Axes, tracks: Sequence[Track]) -> None:
             bars = [(1e3 * (span.start - origin), 1e3 * (span.end - span.start)) for span in lane]
             band = (row - 0.42 + number * height, height)
             axes.broken_barh(bars, band, facecolors=shades, edgecolors=shades, linewidth=0.2)
-        busy, amount = track.busy_seconds, sum(span.amount for span in track.spans)
+        busy, amount = busy_seconds(track.spans), sum(span.amount for span in track.spans)
         summary = f"{busy / seconds:.0%} busy\n{_rate(amount, busy, track.counts_flops)}"
         axes.text(1.008, row, summary, transform=margin, va="center", size=8, color=FAINT_INK)
     axes.set_yticks(rows, [track.stage for track in tracks])

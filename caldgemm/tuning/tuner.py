@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from caldgemm import host_memory
 from caldgemm.config import Config
 from caldgemm.errors import CaldgemmError, DeviceError
 from caldgemm.execution.blas_library import BLAS_THREADS
@@ -142,8 +143,7 @@ class _Tuner:
 
     def _size_for(self, flops: float) -> int:
         """The largest square product of at most this much work, of which a dozen matrices fit."""
-        memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        memory_bytes = min(memory_bytes // 2, self._device.memory_bytes)
+        memory_bytes = min(host_memory.total_bytes() // 2, self._device.memory_bytes)
         matrix_bytes = min(memory_bytes // 12, self._device.max_allocation_bytes // 2)
         edge = min((flops / 2) ** (1 / 3), math.sqrt(matrix_bytes / DOUBLE_BYTES))
         return max((size for size in _SIZES if size <= edge), default=_SIZES[0])

@@ -9,7 +9,6 @@ from caldgemm.cli.bench import files, usage
 from caldgemm.cli.bench.benchmark import Benchmark
 from caldgemm.cli.bench.combinations import reconcile
 from caldgemm.cli.bench.console import Console
-from caldgemm.cli.bench.host_memory import require_memory
 from caldgemm.cli.bench.inputs import find_inputs, workload_of
 from caldgemm.cli.bench.options import Options
 from caldgemm.cli.bench.parser import parse
@@ -17,6 +16,7 @@ from caldgemm.cli.bench.settings import configure
 from caldgemm.config import Config
 from caldgemm.engine import Engine
 from caldgemm.errors import CaldgemmError
+from caldgemm.host_memory import require_memory
 from caldgemm.ranks import launcher_rank, share_of_node
 from caldgemm.tuning.pictures import picture_format
 from caldgemm.views import DOUBLE_BYTES

@@ -10,17 +10,18 @@ from caldgemm.cli.bench import files, matrices, results, stages
 from caldgemm.cli.bench.checks import Checker, Finding, check_zero
 from caldgemm.cli.bench.console import Console
 from caldgemm.cli.bench.inputs import Inputs, padded_pitch
-from caldgemm.cli.bench.matrices import Product
 from caldgemm.cli.bench.options import Options
 from caldgemm.cli.bench.results import Outcome
 from caldgemm.engine import Engine
 from caldgemm.execution.watch import Watch, watching
+from caldgemm.passes import copy_into
 from caldgemm.planning.plan import Plan
 from caldgemm.report import Report
 from caldgemm.tuning import timeline
 from caldgemm.tuning.energy import EnergyMeter
 from caldgemm.tuning.explain import explain
 from caldgemm.views import Matrix, runs_along_rows
+from caldgemm.workload import Operands
 
 # BLAS needs only its threads started, and its one tile would be the whole product.
 _BLAS_WARM_UP_EDGE = 512
@@ -54,12 +55,12 @@ class Benchmark:
             self._activity = "Writing files"
             self._write_pictures(outcome.watch)
             if result_file is not None and self._inputs.storage:
-                matrices.copy_into(result_file, whole.c[: w.m, : w.n])
+                copy_into(result_file, whole.c[: w.m, : w.n])
         if options.torture:
             self._console.answer(results.torture_line(passed, flops, seconds))
         return passed
 
-    def _prepare(self, result_file: Matrix | None) -> tuple[Product, EnergyMeter]:
+    def _prepare(self, result_file: Matrix | None) -> tuple[Operands, EnergyMeter]:
         options, inputs, w = self._options, self._inputs, self._inputs.workload
         with self._setting_up():
             stored = matrices.allocate(inputs, self._engine.config, result_file)
@@ -94,14 +95,14 @@ class Benchmark:
             yield
         self._setup_seconds += perf_counter() - start
 
-    def _reserve(self, product: Product) -> Plan:
+    def _reserve(self, product: Operands) -> Plan:
         p = self._row_major(product)
         transposes = not runs_along_rows(p.a), not runs_along_rows(p.b)
         arguments = (*p.sizes, p.beta, *transposes, self._options.pinned)
         self._engine.reserve(*arguments)
         return self._engine.plan(*arguments)
 
-    def _warm_up(self, whole: Product, plan: Plan) -> None:
+    def _warm_up(self, whole: Operands, plan: Plan) -> None:
         tiling = plan.tiling
         edge, depth = 2 * min(tiling.tile_rows, tiling.tile_columns), 2 * tiling.k_tile
         if not plan.devices:
@@ -110,13 +111,13 @@ class Benchmark:
         self._multiply(corner)
         self._restore_c(corner)
 
-    def _restore_c(self, product: Product) -> None:
+    def _restore_c(self, product: Operands) -> None:
         m, n, _ = product.sizes
-        matrices.copy_into(product.c, self._first_c[:m, :n])
+        copy_into(product.c, self._first_c[:m, :n])
         self._checker.restart()
         self._c_is_fresh = True
 
-    def _calls(self, whole: Product) -> Iterator[Product]:
+    def _calls(self, whole: Operands) -> Iterator[Operands]:
         product = whole
         for _ in range(self._options.repeats or 1):
             yield product
@@ -124,7 +125,7 @@ class Benchmark:
                 m, n, k = product.sizes
                 product = whole.corner(m - k, n - k, k) if min(m, n) > k else whole
 
-    def _call(self, product: Product, meter: EnergyMeter, title: str) -> Outcome:
+    def _call(self, product: Operands, meter: EnergyMeter, title: str) -> Outcome:
         options, (m, n, k) = self._options, product.sizes
         with self._setting_up():
             self._reserve(product)
@@ -157,7 +158,7 @@ class Benchmark:
             joules=None if None in energies else sum(filter(None, energies)),
         )
 
-    def _multiply(self, p: Product) -> Report:
+    def _multiply(self, p: Operands) -> Report:
         if self._options.side_queue:
             future = self._engine.submit(p.alpha, p.a, p.b, p.beta, p.c, overwrite_c=True)
             future.result()
@@ -168,7 +169,7 @@ class Benchmark:
         assert report is not None
         return report
 
-    def _print(self, outcome: Outcome, product: Product, meter: EnergyMeter) -> None:
+    def _print(self, outcome: Outcome, product: Operands, meter: EnergyMeter) -> None:
         options, console, config = self._options, self._console, self._engine.config
         plan = next(reversed(outcome.watch.plans), None)  # an empty product has none
         console.notice(*outcome.report.notes)
@@ -201,7 +202,7 @@ class Benchmark:
         if self._options.timeline:
             timeline.draw_timeline(watch, self._options.timeline)
 
-    def _row_major(self, product: Product) -> Product:
+    def _row_major(self, product: Operands) -> Operands:
         return product.transposed() if self._options.hpl else product
 
     def _advance(self, flops: int) -> None:

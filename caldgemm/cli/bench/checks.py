@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from caldgemm.cli.bench.matrices import Product, copy_into
 from caldgemm.cli.bench.options import Options
-from caldgemm.verification import QuickCheck, Verdict, check_elements, for_row_chunks
+from caldgemm.passes import copy_into, for_row_chunks
+from caldgemm.verification import QuickCheck, Verdict, check_elements
 from caldgemm.views import Matrix, cuts, runs_along_rows
+from caldgemm.workload import Operands
 
 TORTURE_TOLERANCE = 1e-9
 _DEPTHS_AT_ONCE = 256
@@ -26,14 +27,14 @@ class Checker:
     def __init__(self, options: Options, first_c: Matrix) -> None:
         self._options = options
         self._first_c = first_c
-        self._history: list[Product] = []  # what has been added to the first C
+        self._history: list[Operands] = []  # what has been added to the first C
 
     def restart(self) -> None:
         """C holds its first values again."""
         self._history.clear()
 
     @contextmanager
-    def checking(self, product: Product, findings: list[Finding]) -> Iterator[None]:
+    def checking(self, product: Operands, findings: list[Finding]) -> Iterator[None]:
         """Check the product that the block computes."""
         options, p = self._options, product
         # A kernel that does nothing would pass the torture test's own check.
@@ -66,7 +67,7 @@ class Checker:
             + ("FAILED" if options.side_queue else f"FAILED (Host {platform.node()})"),
         )
 
-    def _of_rows(self, verdict: Verdict, product: Product) -> Finding:
+    def _of_rows(self, verdict: Verdict, product: Operands) -> Finding:
         if verdict.where is None:
             return Finding(True, "Verification succeeded" * self._options.quick_verify)
         i = verdict.where[0]

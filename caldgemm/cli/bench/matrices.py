@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
@@ -11,38 +9,19 @@ from caldgemm import host
 from caldgemm.api import empty_for
 from caldgemm.cli.bench.inputs import Inputs, Shape
 from caldgemm.config import Config
-from caldgemm.verification import fill_random, for_row_chunks
-from caldgemm.views import Matrix, runs_along_rows
+from caldgemm.passes import copy_into
+from caldgemm.verification import fill_random
+from caldgemm.views import Matrix
+from caldgemm.workload import Operands
 
 
-@dataclass(frozen=True)
-class Product:
-    """c = alpha * a @ b + beta * c, with the transposes already applied to the views."""
-
-    alpha: float
-    a: Matrix
-    b: Matrix
-    beta: float
-    c: Matrix
-
-    @property
-    def sizes(self) -> tuple[int, int, int]:
-        return self.c.shape[0], self.c.shape[1], self.a.shape[1]
-
-    def corner(self, m: int, n: int, k: int) -> Product:
-        return replace(self, a=self.a[:m, :k], b=self.b[:k, :n], c=self.c[:m, :n])
-
-    def transposed(self) -> Product:
-        return replace(self, a=self.b.T, b=self.a.T, c=self.c.T)
-
-
-def allocate(inputs: Inputs, config: Config, result_file: Matrix | None) -> Product:
+def allocate(inputs: Inputs, config: Config, result_file: Matrix | None) -> Operands:
     """The whole stored product, unfilled. What `inputs.storage` omits stays in its file."""
     w, k = inputs.workload, inputs.stored_k
     arrays = {name: _empty(shape, w.pinned, config) for name, shape in inputs.storage.items()}
     if "hpl" in arrays:
         whole = arrays["hpl"].T[: k + w.m]
-        return Product(w.alpha, whole[k:, :k], whole[:k, k:], w.beta, whole[k:, k:])
+        return Operands(w.alpha, whole[k:, :k], whole[:k, k:], w.beta, whole[k:, k:])
 
     def window(name: str, shape: Shape, transposed: bool, file: Matrix | None) -> Matrix:
         if name not in arrays:
@@ -51,10 +30,10 @@ def allocate(inputs: Inputs, config: Config, result_file: Matrix | None) -> Prod
 
     a = window("a", (w.m, k), w.trans_a, inputs.a)
     b = window("b", (k, w.n), w.trans_b, inputs.b)
-    return Product(w.alpha, a, b, w.beta, window("c", (w.m, w.n), False, result_file))
+    return Operands(w.alpha, a, b, w.beta, window("c", (w.m, w.n), False, result_file))
 
 
-def fill_operands(inputs: Inputs, product: Product) -> None:
+def fill_operands(inputs: Inputs, product: Operands) -> None:
     for number, (matrix, file) in enumerate([(product.a, inputs.a), (product.b, inputs.b)]):
         if inputs.seed is not None:
             fill_random(matrix, (inputs.seed, number))
@@ -72,13 +51,6 @@ def first_c(inputs: Inputs, zero: bool) -> Matrix:
     if zero or inputs.seed is None:
         return _zeros((m, n))
     return sliding_window_view(np.arange(m + n) % 16.0, n)[:m]  # (i + j) mod 16
-
-
-def copy_into(target: Matrix, source: Matrix) -> None:
-    """On every core."""
-    if not runs_along_rows(target):
-        target, source = target.T, source.T
-    for_row_chunks(target, lambda rows: np.copyto(target[rows], source[rows]))
 
 
 def _zeros(shape: tuple[int, ...]) -> Matrix:

@@ -7,14 +7,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 
 from caldgemm.cli.bench.checks import Finding
-from caldgemm.cli.bench.matrices import Product
 from caldgemm.cli.bench.settings import device_share
 from caldgemm.cli.bench.stages import billions_per_second, stage_totals
 from caldgemm.execution.watch import Watch
 from caldgemm.planning.plan import Plan
 from caldgemm.report import Report, combine_workers
 from caldgemm.views import Matrix, runs_along_rows
-from caldgemm.workload import Workload
+from caldgemm.workload import Operands, Workload
 
 JSON_VERSION = 1
 
@@ -80,7 +79,7 @@ def running_on_lines(plan: Plan) -> Iterator[str]:
             yield f"Device {number}: {worker.name}, kernel {worker.device.kernel.name}"
 
 
-def starting_line(product: Product, column_major: bool) -> str:
+def starting_line(product: Operands, column_major: bool) -> str:
     """`product` is row-major: a column-major call is shown with its operands swapped."""
     p, (m, n, k) = product, product.sizes
     return (
@@ -108,7 +107,7 @@ def ratio_line(plan: Plan, largest_tile: int | None) -> str:
     )
 
 
-def result_line(outcome: Outcome, product: Product, side_queue: bool) -> str:
+def result_line(outcome: Outcome, product: Operands, side_queue: bool) -> str:
     m, n, k = product.sizes
     seconds = outcome.report.seconds
     return (

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from caldgemm.execution.watch import Span
+from caldgemm.execution.watch import Span, busy_seconds
 
 _STAGES = {
     "Kernel": ("multiply",),
@@ -33,7 +33,7 @@ def stage_totals(spans: Sequence[Span]) -> dict[str, Total]:
     totals = {}
     for name, stages in _STAGES.items():
         own = [span for span in spans if span.stage in stages]
-        totals[name] = Total(_busy_seconds(own), sum(span.amount for span in own))
+        totals[name] = Total(busy_seconds(own), sum(span.amount for span in own))
     return totals
 
 
@@ -63,18 +63,6 @@ def _as_caldgemm_counts(totals: dict[str, Total], k: int) -> dict[str, Total]:
     return totals | {"Kernel": Total(kernel.seconds, kernel.amount * (1 - 0.5 / max(1, k)))}
 
 
-def _busy_seconds(spans: Iterable[Span]) -> float:
-    """Summed over the workers. A worker's threads that run side by side count once."""
-    seconds = 0.0
-    reached: dict[str, float] = {}
-    for span in sorted(spans, key=lambda span: span.start):
-        start = max(span.start, reached.get(span.worker, -math.inf))
-        if span.end > start:
-            seconds += span.end - start
-            reached[span.worker] = span.end
-    return seconds
-
-
 def _kernel_seconds_with_launches(spans: Iterable[Span]) -> float:
     """Each kernel counts from the end of its worker's previous operation."""
     kernels = []
@@ -84,4 +72,4 @@ def _kernel_seconds_with_launches(spans: Iterable[Span]) -> float:
             start = min(span.start, previous_end.get(span.worker, math.inf))
             kernels.append(span._replace(start=start))
         previous_end[span.worker] = span.end
-    return _busy_seconds(kernels)
+    return busy_seconds(kernels)

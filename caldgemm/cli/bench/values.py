@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from caldgemm.device_filter import parse_filter
+from caldgemm.tuning.axes import parse_bytes
 from caldgemm.views import INT32_MAX
 
 
@@ -76,12 +77,7 @@ def _extents(*lengths: int) -> Callable[[str], object]:
 
 
 def _bytes(word: str) -> int:
-    match = re.fullmatch(r"(\d+\.?\d*(?:e\d)?) *(?:([kmgt])(ib|b)?|b)?", word.lower())
-    if match is None:
-        raise ValueError(word)
-    number, prefix, unit = match.groups()
-    count = int(float(number) * (1000 if unit == "b" else 1024) ** " kmgt".index(prefix or " "))
-    if not count:
+    if not (count := parse_bytes(word)):
         raise ValueError(word)
     return count
 

@@ -1,5 +1,6 @@
-"""Refusing a problem that the kernel would otherwise kill halfway through filling it."""
+"""How much memory this process may count on, under its machine's and its container's limits."""
 
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -10,10 +11,20 @@ from caldgemm import host
 from caldgemm.errors import CaldgemmError
 
 PROC = Path("/proc")
+_ASSUMED_BYTES = 16 << 30  # where the system does not say
+
+
+def total_bytes() -> int:
+    """The machine's memory, or the job's limit if that is less."""
+    limits = [limit for limit, _ in _control_groups()]
+    with suppress(AttributeError, ValueError):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    return min(limits, default=_ASSUMED_BYTES)
 
 
 def require_memory(needed_bytes: int) -> None:
-    available_bytes = min(_limits(), default=sys.maxsize)
+    """Refuse a benchmark that the system would otherwise kill halfway through filling it."""
+    available_bytes = min(_headrooms(), default=sys.maxsize)
     if needed_bytes > available_bytes:
         raise CaldgemmError(
             f"this problem needs {_spelt(needed_bytes)} of host memory, but only "
@@ -25,21 +36,26 @@ def _spelt(count: int) -> str:
     return f"{count} bytes ({count >> 30}.{(10 * count >> 30) % 10} GiB)"
 
 
-def _limits() -> Iterator[int]:
+def _headrooms() -> Iterator[int]:
     with suppress(OSError, ValueError):
         yield 1024 * _figure(PROC / "meminfo", "MemAvailable:")
     with suppress(OSError, ValueError):  # ulimit -v
         used = 1024 * _figure(PROC / "self/status", "VmSize:")
         yield _figure(PROC / "self/limits", "Max address space") - used
-    # What a control group holds as page cache, it can give back.
+    for limit, used in _control_groups():
+        yield max(0, limit - used)
+
+
+def _control_groups() -> Iterator[tuple[int, int]]:
+    """Each one's limit and use. What it holds as page cache, it can give back."""
     groups = [(folder / "memory.max", "anon") for folder in host.cgroup_folders()]
     groups.append((host.CGROUP_ROOT / "memory/memory.limit_in_bytes", "total_rss"))
     for limit_file, usage in groups:
         with suppress(OSError, ValueError):  # no such controller, or "max"
-            limit = int(limit_file.read_text())
+            limit, used = int(limit_file.read_text()), 0
             with suppress(OSError, ValueError):
-                limit -= _figure(limit_file.with_name("memory.stat"), usage)
-            yield max(0, limit)
+                used = _figure(limit_file.with_name("memory.stat"), usage)
+            yield limit, used
 
 
 def _figure(file: Path, label: str) -> int:

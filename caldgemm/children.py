@@ -1,0 +1,27 @@
+"""Starting this package in a fresh interpreter, and saying how that ended.
+
+Fork would hang in OpenCL, and multiprocessing would run the user's main script again.
+"""
+
+import operator
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+
+def command_for(function: Callable[..., object], *arguments: str) -> list[str]:
+    """The child imports this very package. A numpy.py in the working folder shadows nothing."""
+    search_path = [str(Path(__file__).parents[1]), *sorted(map(str, sys.path), key=operator.not_)]
+    name = function.__name__
+    code = (
+        f"import sys; sys.path[:] = {search_path!r}; "
+        f"from {function.__module__} import {name}; {name}(*sys.argv[1:])"
+    )
+    return [sys.executable, "-c", code, *arguments]
+
+
+def fate(status: int) -> str:
+    if status < 0:
+        return f"the process crashed with signal {-status} ({signal.strsignal(-status)})"
+    return f"the process exited with status {status} before it had finished"

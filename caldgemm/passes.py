@@ -1,0 +1,48 @@
+"""One-off passes over large matrices, on several cores."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from caldgemm import host
+from caldgemm.execution.threads import run_in_parallel
+from caldgemm.views import Matrix, cuts, runs_along_rows
+
+_CHUNK_ELEMENTS = 1 << 19
+# Starting threads takes as long as one of them needs for a few chunks.
+_CHUNKS_PER_THREAD = 4
+
+
+def for_row_chunks(
+    matrix: Matrix, function: Callable[[slice], object], threads: int | None = None
+) -> None:
+    """Call `function` with slices that cover the matrix's rows; by default on every core."""
+    chunks = list(cuts(matrix.shape[0], max(1, _CHUNK_ELEMENTS // max(1, matrix.shape[1]))))
+    worthwhile = len(chunks) // _CHUNKS_PER_THREAD
+    if worthwhile < 2:
+        for chunk in chunks:
+            function(chunk)
+        return
+    threads = min(worthwhile, threads or host.thread_budget(host.allowed_cores()))
+    run_in_parallel([partial(function, chunk) for chunk in chunks], threads)
+
+
+def copy_into(target: Matrix, source: Matrix, threads: int | None = None) -> None:
+    if not runs_along_rows(target):
+        target, source = target.T, source.T
+    for_row_chunks(target, lambda rows: np.copyto(target[rows], source[rows]), threads)
+
+
+def scale(c: Matrix, beta: float, threads: int) -> None:
+    """c = beta * c: all that there is to do when alpha or k is 0."""
+
+    def scale_rows(rows: slice) -> None:
+        with np.errstate(all="ignore"):
+            if beta == 0:
+                c[rows] = 0.0
+            else:
+                c[rows] *= beta
+
+    if beta != 1 and c.size:
+        for_row_chunks(c, scale_rows, threads)
