@@ -10,11 +10,11 @@ from pathlib import Path
 import host_to_host
 import peers
 import small_products
-from harness import Arena
+from harness import Arena, run_script
 from on_device import race_kernels
 from roofline import Ceilings
 
-from caldgemm import CaldgemmError, Config, host
+from caldgemm import Config, host
 from caldgemm.hardware import chosen_devices
 
 ROWS = ("8192", "16384", "32768", "update", "deep", "tall")
@@ -27,11 +27,15 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="parts to run")
     parser.add_argument("--memory", choices=("pinned", "plain"), help="one kind of host memory")
     parser.add_argument("--no-peers", action="store_true", help="time caldgemm alone in the rows")
-    parser.add_argument("--scale", type=int, default=1, help="divide every size by this")
+    parser.add_argument(
+        "--scale", type=int, default=1, help="divide every size by this, to try the script"
+    )
     parser.add_argument("--chart", type=Path, help="draw the rows into this PNG file")
     options = parser.parse_args()
     parts, scale = options.only, options.scale
 
+    if scale > 1:
+        print(f"Every size is divided by {scale}, so the aims do not apply.")
     if "small" in parts:
         small_products.race_numpy(largest=4096 // scale)
         small_products.first_call(4096 // scale)
@@ -97,7 +101,4 @@ def draw(results: Sequence[host_to_host.Result], device_name: str, path: Path) -
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except CaldgemmError as error:
-        raise SystemExit(f"compare: {error}") from None
+    run_script(main, without_gpu="--scale 32, on PoCL")

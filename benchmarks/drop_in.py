@@ -15,6 +15,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from harness import has_gpu
+
 FULL_SIZE = 16384
 TARGET_SPEEDUP = 20.0
 
@@ -78,6 +80,9 @@ def main() -> int:
     size, repeats = options.size, options.repeats
     if min(size, repeats) < 1:
         parser.error("--size and --repeats must be positive")
+
+    if not run_options and not has_gpu():
+        parser.error("there is no GPU; try --size 1024 --min-size 512 --no-blas")
 
     launcher = [sys.executable, "-m", "caldgemm", "run", "--stats", *run_options, "--"]
     (first, *warm), messages = time_script(launcher, size, 1 + repeats)

@@ -1,9 +1,12 @@
 """What the benchmarks share: random operands, and interleaved, verified timing."""
 
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NoReturn
 
 import numpy as np
 
@@ -117,6 +120,18 @@ def seconds_of(operation: Callable[[], object], repeats: int = 3) -> float:
         operation()
         samples.append(time.perf_counter() - start)
     return statistics.median(samples[1:])
+
+
+def run_script(main: Callable[[], int | None], without_gpu: str) -> NoReturn:
+    try:
+        sys.exit(main())
+    except (caldgemm.CaldgemmError, MemoryError) as error:
+        advice = f"\nWithout a GPU, try {without_gpu}" * (not has_gpu())
+        sys.exit(f"{Path(sys.argv[0]).name}: {error}{advice}")
+
+
+def has_gpu() -> bool:
+    return any(device.type == "gpu" and device.filter for device in caldgemm.devices())
 
 
 def print_row(cells: Sequence[object]) -> None:

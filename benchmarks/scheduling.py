@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
-from harness import Arena, Referee, Timing, against, multiply, print_header, print_row
+from harness import Arena, Referee, Timing, against, multiply, print_header, print_row, run_script
 from simulation import simulate
 
 from caldgemm import Config, Engine, Placement, host
@@ -78,6 +78,7 @@ def on_gpu(scale: int) -> None:
         )
         for edge, pinned in ((8192, True), (16384, True), (32768, True), (16384, False))
     ]
+    Engine(alone).close()  # without a GPU, this says so before the arenas are filled
     arenas = {pin: Arena([w for w in workloads if w.pinned == pin], pin) for pin in (True, False)}
     print_header(["Size", "Memory", "GPU alone", "With the CPU", "Ratio", "In 4 GiB", "Ratio"])
     for workload in workloads:
@@ -132,4 +133,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_script(main, without_gpu="--only simulated pair --pair-size 2048")

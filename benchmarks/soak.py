@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from harness import run_script
 
 import caldgemm
 from caldgemm.verification import QuickCheck, fill_random
@@ -122,4 +123,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_script(main, without_gpu="--devices cpu --largest 600 --no-huge")

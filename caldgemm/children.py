@@ -11,8 +11,10 @@ from pathlib import Path
 
 
 def command_for(function: Callable[..., object], *arguments: str) -> list[str]:
-    """The child imports this very package. A numpy.py in the working folder shadows nothing."""
-    search_path = [str(Path(__file__).parents[1]), *sorted(map(str, sys.path), key=operator.not_)]
+    """The child imports as this process does, except that the working folder comes last."""
+    search_path = sorted(map(str, sys.path), key=operator.not_)
+    if (home := str(Path(__file__).parents[1])) not in search_path:
+        search_path.insert(0, home)
     name = function.__name__
     code = (
         f"import sys; sys.path[:] = {search_path!r}; "

@@ -15,7 +15,13 @@ from pathlib import Path
 from caldgemm.errors import CaldgemmError
 from caldgemm.store import cache_folder, replacing
 
-_OPTIONS = ("-std=gnu11", "-O2", "-shared", "-fPIC", "-fvisibility=hidden")
+_OPTIONS = (
+    *("-std=gnu11", "-O2", "-shared", "-fPIC", "-fvisibility=hidden"),
+    # Against flags in CC that are meant for other code, and would change the loading process.
+    *("-fno-fast-math", "-fno-unsafe-math-optimizations", "-fno-sanitize=all"),
+)
+_TIME_LIMIT_SECONDS = 120
+_SEAL_BYTES = 32
 # What the dynamic linker would split LD_PRELOAD at, or expand.
 _UNPRELOADABLE = re.compile(r"[\s:$]")
 
@@ -48,20 +54,22 @@ class CLibrary:
         if self.preloaded and _UNPRELOADABLE.search(str(folder)):
             raise OSError(f"LD_PRELOAD cannot name a file in {folder}")
         library = folder / f"{self.file_prefix}{self._fingerprint()}.so"
-        try:
-            ctypes.CDLL(str(library))
-        except OSError:  # missing or damaged
+        if not _is_sealed(library):
             compiler = self._compiler()
             folder.mkdir(parents=True, exist_ok=True)
             with replacing(library) as draft:
                 draft.touch()  # a read-only folder is no fault of the compiler's
                 self._compile(compiler, draft)
+                _seal(draft)
+        try:
             ctypes.CDLL(str(library))  # fails where the file system forbids running code
+        except UnicodeDecodeError:  # from the loader's message
+            raise OSError(f"{library} does not load") from None
         return library
 
     def _fingerprint(self) -> str:
         """Nodes of different kinds may share one home folder."""
-        system = platform.machine(), platform.libc_ver(), _OPTIONS, self.options
+        system = platform.machine(), platform.libc_ver(), os.getenv("CC"), _OPTIONS, self.options
         digest = hashlib.sha256(repr(system).encode())
         for source in sorted(self.sources):
             digest.update(source.read_bytes())
@@ -70,13 +78,22 @@ class CLibrary:
     def _compile(self, compiler: list[str], output: Path) -> None:
         sources = sorted(str(source) for source in self.sources if source.suffix == ".c")
         command = [*compiler, *_OPTIONS, "-o", str(output), *sources, *self.options]
-        result = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
-        )
-        if result.returncode:
-            raise CaldgemmError(
-                f"{compiler[0]} cannot compile the {self.name} library:\n{result.stderr.rstrip()}"
+        failure = f"{compiler[0]} cannot compile the {self.name} library"
+        try:
+            result = subprocess.run(
+                command,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=_TIME_LIMIT_SECONDS,
+                start_new_session=True,  # Ctrl-C is for us, and must not look like its failure
             )
+        except subprocess.TimeoutExpired:
+            raise CaldgemmError(f"{failure} within {_TIME_LIMIT_SECONDS} s") from None
+        # A host that ignores SIGCHLD sees every status as 0.
+        if result.returncode or not (output.exists() and output.stat().st_size):
+            raise CaldgemmError(f"{failure}:\n{result.stderr.rstrip()}")
 
     def _compiler(self) -> list[str]:
         try:
@@ -90,6 +107,20 @@ class CLibrary:
         raise CaldgemmError(
             f"the {self.name} library needs a C compiler, once: install gcc or clang, or set CC"
         )
+
+
+def _seal(library: Path) -> None:
+    """The loader crashes on a file that is cut short, and ignores a digest at its end."""
+    content = library.read_bytes()
+    library.write_bytes(content + hashlib.sha256(content).digest())
+
+
+def _is_sealed(library: Path) -> bool:
+    try:
+        content = library.read_bytes()
+    except OSError:
+        return False
+    return hashlib.sha256(content[:-_SEAL_BYTES]).digest() == content[-_SEAL_BYTES:]
 
 
 def _private_temporary_folder() -> Path:

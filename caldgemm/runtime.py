@@ -3,11 +3,13 @@
 import atexit
 import ctypes
 import os
+import signal
 import threading
 import time
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Protocol, TypeVar
 
 from caldgemm.errors import CaldgemmWarning
@@ -85,8 +87,24 @@ class Runtime:
 
     def _before_exit(self) -> None:
         self.exiting = True
-        for resident in list(self._residents):
-            resident.before_exit()
+        # The waits are bounded, and cutting one short can abort the process.
+        with on_ctrl_c(lambda: None):
+            for resident in list(self._residents):
+                resident.before_exit()
+
+
+@contextmanager
+def on_ctrl_c(instead: Callable[[], None]) -> Iterator[None]:
+    """Call this where Ctrl-C would have raised KeyboardInterrupt in the block."""
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    if not on_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda number, frame: instead())
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def abandon(thing: object) -> None:

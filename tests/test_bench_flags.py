@@ -166,6 +166,7 @@ def test_a_legacy_flag_changes_nothing_and_says_so(words):
         ("-se", "-se is read as -s"),
         ("-O 0", "runs on OpenCL, with GPU_C=0"),
         ("-O 2", "runs on OpenCL"),
+        ("--mpi -e", "-e has no effect with --sweep or --mpi"),
         ("-c -Oq", "-Oq has no effect on the CPU alone"),
         ("-j 0.5", "-j has no effect without -c"),
         ("-P 9", "-P has no effect without -L"),
@@ -276,3 +277,8 @@ def test_a_printed_command_line_means_the_same_run(config):
     workload = Workload(m=3, n=4, k=5, alpha=-0.5, beta=0.0, trans_b=True, pinned=True)
     line = usage.command_line(workload, config).removeprefix("dgemm_bench ")
     assert settled(line) == (workload, config, [])
+
+
+@pytest.mark.parametrize("line", ["-k 4096", "--k 4096"])
+def test_a_size_for_k_is_pointed_to_its_flag(line):
+    assert re.search("(k is|did you mean) -w", refusal(line))

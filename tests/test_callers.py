@@ -253,6 +253,24 @@ def test_exit_with_work_in_flight_is_clean(settings):
     assert (child.stdout, child.stderr) == ("9.0\n", "")
 
 
+def test_ctrl_c_does_not_cut_the_exit_short():
+    child = run_python(
+        """
+        import signal
+        from caldgemm.runtime import RUNTIME
+
+        class Draining:
+            def before_exit(self):
+                signal.raise_signal(signal.SIGINT)
+                print("drained")
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        RUNTIME.register(resident := Draining())
+        """
+    )
+    assert (child.stdout, child.stderr) == ("drained\n", "")
+
+
 def test_nothing_leaks(device):
     run_python(
         f"""
@@ -287,6 +305,7 @@ def test_nothing_leaks(device):
         assert after[0] == before[0] and after[1] <= 1.2 * before[1], (before, after)
         assert after[2] < before[2] + 500 and after[3] < before[3] + (30 << 20), (before, after)
         """,
+        env={"MALLOC_ARENA_MAX": "2"},  # or free memory gathers in up to eight arenas a core
         timeout=250,
     )
 

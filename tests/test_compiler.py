@@ -8,7 +8,7 @@ import tempfile
 from dataclasses import replace
 
 import pytest
-from support import require
+from support import require, run_python
 
 from caldgemm import CaldgemmError
 from caldgemm.compiler import CLibrary
@@ -53,13 +53,33 @@ def test_a_failed_build_shows_the_compilers_words(library):
         library.built()
 
 
-def test_a_damaged_library_is_built_again(library, tmp_path, monkeypatch):
-    name = library.built().name
+@pytest.mark.parametrize("kept_bytes", [0, 4, 4096])
+def test_a_damaged_library_is_built_again(library, tmp_path, monkeypatch, kept_bytes):
+    good = library.built()
     monkeypatch.setenv("CALDGEMM_CACHE_DIR", str(tmp_path))
     (tmp_path / "compiled").mkdir()
-    (damaged := tmp_path / "compiled" / name).write_text("junk")
+    (damaged := tmp_path / "compiled" / good.name).write_bytes(good.read_bytes()[:kept_bytes])
     assert library.built() == damaged
-    assert damaged.read_bytes().startswith(b"\x7fELF")
+    assert damaged.stat().st_size == good.stat().st_size
+
+
+def test_a_compiler_that_writes_nothing_has_failed(library, monkeypatch):
+    monkeypatch.setenv("CC", "true")
+    with pytest.raises(CaldgemmError, match="true cannot compile"):
+        library.built()
+
+
+def test_flags_in_cc_neither_change_the_process_nor_outlast_the_variable(library, monkeypatch):
+    usual = library.built()
+    monkeypatch.setenv("CC", "cc -ffast-math -fsanitize=address")
+    code = f"""
+        from pathlib import Path
+        from caldgemm.compiler import CLibrary
+        print(CLibrary(name="one", sources=(Path({str(library.sources[0])!r}),)).built())
+        print(float("1e-310") * float("1"))
+    """
+    path, subnormal = run_python(code).stdout.split()
+    assert (path != str(usual), subnormal) == (True, "1e-310")
 
 
 @pytest.mark.parametrize("cache", ["with space", "with:colon", "one.c/under-a-file"])
@@ -72,9 +92,10 @@ def test_an_unusable_cache_gives_way_to_a_private_folder(library, tmp_path, monk
         library.built()
 
 
-def test_a_library_that_is_not_preloaded_may_have_any_path(library, tmp_path, monkeypatch):
-    monkeypatch.setenv("CALDGEMM_CACHE_DIR", str(tmp_path / "with space"))
-    assert replace(library, preloaded=False).built().is_relative_to(tmp_path / "with space")
+@pytest.mark.parametrize("name", ["with space", os.fsdecode(b"caf\xe9")], ids=["space", "Latin-1"])
+def test_a_library_that_is_not_preloaded_may_have_any_path(library, tmp_path, monkeypatch, name):
+    monkeypatch.setenv("CALDGEMM_CACHE_DIR", str(tmp_path / name))
+    assert replace(library, preloaded=False).built().is_relative_to(tmp_path / name)
 
 
 @pytest.mark.parametrize("ours", [SHIM, copiers.LIBRARY], ids=lambda ours: ours.name)

@@ -15,6 +15,8 @@ from caldgemm.engine import stations_of
 from caldgemm.errors import BuildError, OutOfDeviceMemoryError
 from caldgemm.execution import blas_worker
 from caldgemm.execution.device_worker import DeviceWorker
+from caldgemm.execution.timeline import Recorder
+from caldgemm.execution.transfers import Transfers
 from caldgemm.opencl.builtin import Builtin
 from caldgemm.opencl.link import Link, as_device_error
 
@@ -277,3 +279,17 @@ def test_a_failed_flush_after_a_download_never_applies_beta_twice():
             station.target.context, station.device.handle
         )
         checked_run(engine, 64, 64, 8)
+
+
+def test_a_staged_upload_does_not_queue_behind_a_failed_command(device):
+    with opencl_engine(device, gpu_c=False) as engine:
+        checked_run(engine, 20, 20, 20)
+        (station,) = stations_of(engine)
+        equipment = station._ready[2]
+        failed = cl.UserEvent(station.target.context)
+        failed.set_status(-5)
+        transfers = Transfers(equipment, Recorder("device", None), cancelled=lambda: False)
+        buffer = equipment.buffers["raw"][0]
+        upload = transfers.upload(None, np.ones((4, 4)), buffer, 4, direct=False, after=[failed])
+        with pytest.raises(DeviceError, match="status -5"):
+            upload.staging.wait()

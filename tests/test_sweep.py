@@ -118,6 +118,7 @@ def test_json_lines_are_all_that_is_printed(capsys):
     assert [(line["size"], line["flops"], line["verified"]) for line in lines] == [
         (size, 2 * size**3, verified) for verified in (True, False) for size in (16, 40)
     ]
+    assert [(line["version"], line["k"]) for line in lines[:2]] == [(1, 16), (1, 40)]
     assert "nothing to multiply" in lines[-1]["cause"]
     assert lines[-1]["gflops"] is lines[-1]["command"] is None
 

@@ -1,12 +1,14 @@
 """The tuner: its search on an imagined device, and one short real run."""
 
 import json
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from support import checked_run, opencl_engine, require_device
 
-from caldgemm import CaldgemmError, Config, cli
+from caldgemm import CaldgemmError, Config, children, cli
 from caldgemm.hardware import chosen_devices
 from caldgemm.opencl.builtin import default_variants
 from caldgemm.opencl.variants import FAMILIES, Cpu
@@ -181,3 +183,11 @@ def test_a_real_run(cpu, monkeypatch, capsys):
     assert measured["gflops"] >= measured["default_gflops"]
     with opencl_engine() as engine:
         assert checked_run(engine, 64, 64, 64).workers[0].kind == "opencl"
+
+
+def test_a_child_keeps_the_order_of_the_search_path(tmp_path, monkeypatch):
+    home = str(Path(children.__file__).parents[1])
+    monkeypatch.setattr(sys, "path", ["", str(tmp_path), home])
+    assert repr([str(tmp_path), home, ""]) in children.command_for(print)[2]
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    assert repr([home, str(tmp_path)]) in children.command_for(print)[2]

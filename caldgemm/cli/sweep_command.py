@@ -3,9 +3,11 @@
 import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, cast
 
+from caldgemm.cli.bench.results import JSON_VERSION
 from caldgemm.config import Config
 from caldgemm.host_memory import require_memory
 from caldgemm.tuning.axes import format_value, grid, label, parse_axes
@@ -67,8 +69,9 @@ def run_sweep(
         if measured.status == "ok"
     }
     if json_lines:
-        for point in result.points:
-            print(json.dumps(_as_json(point, result, commands), allow_nan=False))
+        for point, measured in zip(points, result.points, strict=True):
+            line = {"version": JSON_VERSION, **asdict(point.workload)}
+            print(json.dumps(line | _as_json(measured, result, commands), allow_nan=False))
     else:
         print("\n".join(_summary(result, commands)))
     if plot is not None:

@@ -53,6 +53,7 @@ class Transfers:
         self._copiers = equipment.copiers
         self._recorder, self._cancelled = recorder, cancelled
         self._up, self._down = equipment.up, equipment.down
+        self._awaiting_buffer = threading.Lock()  # as for a direction: only one mover spins
         self._counting = threading.Lock()
         self.copy_seconds = 0.0
         self.bytes_up = self.bytes_down = self.bytes_mapped = 0
@@ -106,7 +107,10 @@ class Transfers:
         self._check_running()
         with self._up.chunk_for(part) as staged:
             self._copy("stage", tile, staged, part, beta=0.0)
-            event = self._link.upload(staged, buffer, offset, pitch, after)
+            if after:  # here, since PoCL never ends a command that waits for a failed one
+                with self._awaiting_buffer:
+                    self._link.wait(after)
+            event = self._link.upload(staged, buffer, offset, pitch)
             self._recorder.on_device("upload", tile, event, staged.nbytes)
             with self._up.awaiting:
                 self._link.wait([event])

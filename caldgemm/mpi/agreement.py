@@ -4,14 +4,13 @@ A rank that left a collective call early would leave the others waiting for ever
 error, goes on exchanging messages, and raises with the rest when they next settle.
 """
 
-import signal
-import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from mpi4py import MPI
 
 from caldgemm.errors import CaldgemmError, ConfigError, DeviceError, PluginError
+from caldgemm.runtime import on_ctrl_c
 
 # All ranks raise the same one of these, so that an `except` clause takes them all the same way.
 _KINDS: tuple[type[BaseException], ...] = (
@@ -57,15 +56,10 @@ class Agreement:
     @contextmanager
     def deferring_interrupts(self) -> Iterator[None]:
         """Ctrl-C could come between any two messages, so it too waits for `settle`."""
-        on_main_thread = threading.current_thread() is threading.main_thread()
-        if not on_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-            yield
-            return
-        signal.signal(signal.SIGINT, self._note_interrupt)
         try:
-            yield
+            with on_ctrl_c(self._note_interrupt):
+                yield
         finally:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
             late, self._error = self._error, None
         if late is not None:
             raise late
@@ -79,7 +73,7 @@ class Agreement:
                 if text != first.get(name):
                     raise ValueError(f"{name} is {text} here, but {first.get(name)} on rank 0")
 
-    def _note_interrupt(self, *signal_and_frame: object) -> None:
+    def _note_interrupt(self) -> None:
         self._error = KeyboardInterrupt()
 
 

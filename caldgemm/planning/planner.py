@@ -33,7 +33,9 @@ def plan_on_blas(shape: Shape, config: Config, machine: Machine) -> Plan:
     tiling = Tiling(m, n, k, max(1, min(edge, m)), max(1, min(edge, n)), max(1, k))
     check_size(tiling)
     worker = _plan_blas(shape, tiling.tiles(), threads, machine.rates, speed_factor=1.0)
-    return Plan(shape=shape, tiling=tiling, workers=(worker,))
+    is_idle = config.gpu_ratio and shape.flops and not machine.devices
+    notes = ("gpu_ratio has no effect without a device",) if is_idle else ()
+    return Plan(shape=shape, tiling=tiling, workers=(worker,), notes=notes)
 
 
 def make_plan(

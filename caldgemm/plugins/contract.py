@@ -127,5 +127,7 @@ class Kernel(Protocol):
 
 
 class Plugin(Protocol):
+    """What `Config.plugin` takes, and what a plugin's file defines."""
+
     def build(self, target: Target) -> Kernel:
         """Called once for each device of each engine."""

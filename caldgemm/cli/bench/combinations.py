@@ -56,6 +56,7 @@ def reconcile(options: Options) -> None:
     if options.sweep or options.mpi:
         idle = ("unfilled", "no_warm_up", "extra_figures", "quiet", "quiet_driver")
         options.disregard("with --sweep or --mpi", *idle)
+        options.disregard("with --sweep or --mpi, which check every call as -7 does", "verify")
     if options.sweep:
         options.disregard("with --sweep", "seed")
 

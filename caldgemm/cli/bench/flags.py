@@ -91,7 +91,9 @@ DEVICES = [
     Flag("-Y", v.AUTOMATIC, "most_devices", "use at most N devices"),
     Flag("-Ya", v.AUTOMATIC, "most_main_devices", "likewise, except with -Oa"),
     Flag("-/", v.LIST, "device_order", "these devices come first, in this order"),
-    Flag("--device-memory", v.BYTES, "device_memory", "most memory to use on a device"),
+    Flag(
+        "--device-memory", v.BYTES, "device_memory", "most memory to use on a device, as in 512MiB"
+    ),
     Flag("-Ox", v.SWITCH, "exclude_cpu_from_context", "keep the CPU device out of the context"),
     Flag("-G<d>", v.INDEX, "feed_cores", "core that feeds device d, as in -G1 12"),
     Flag("-U<d>", v.INDEX, "merge_cores", "first core that stages and merges for device d"),
@@ -143,7 +145,7 @@ SWEEPS = [
 MPI = [
     Flag("--mpi", v.SWITCH, "mpi", "one product over all the ranks of mpiexec"),
     Flag("--grid", v.GRID, "grid", "the grid of ranks"),
-    Flag("--block", v.POSITIVE, "block", "edge of the block-cyclic layout's blocks"),
+    Flag("--block", v.POSITIVE, "block", "edge of the block-cyclic layout's blocks (up to 512)"),
 ]
 IGNORED = [
     *_ignored(v.NOTHING, "HPL-GPU's callbacks", "-C"),
@@ -168,7 +170,8 @@ IGNORED = [
     *_ignored(v.INTEGER, "pipelined calls", "-Aq"),
     *_ignored(v.SWITCH, "the side queue's DTRSM and devices", "-Od -Ob -Yu"),
     *_ignored(v.INTEGER, "the side queue's DTRSM and devices", "-Os"),
-    *_ignored(v.SWITCH, "CALDGEMM's debugging aids", "-b -k -% -Q"),
+    *_ignored(v.SWITCH, "CALDGEMM's debugging aids", "-b -% -Q"),
+    *_ignored(v.SWITCH_NAMED_K, "CALDGEMM's debugging aids", "-k"),
     *_ignored(v.INTEGER, "forcing a kernel type", "-if"),
 ]
 

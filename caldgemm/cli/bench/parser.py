@@ -91,6 +91,9 @@ def _nearest(word: str) -> str:
     if (match := re.fullmatch(r"(-\D+?)=?(-?[\d.,]+)", word)) and match[1] in _BY_NAME:
         return f"{match[1]} {match[2]}"
 
+    if word == "--k":
+        return "-w"
+
     def likeness(name: str) -> tuple[float, ...]:
         return (
             SequenceMatcher(None, word.lstrip("-").lower(), name.lstrip("-").lower()).ratio()
@@ -98,7 +101,8 @@ def _nearest(word: str) -> str:
             SequenceMatcher(None, word, name).ratio(),
         )
 
-    return max((name.replace("<d>", "0") for name in _BY_NAME), key=likeness)
+    useful = (name.replace("<d>", "0") for name, flag in _BY_NAME.items() if flag.target)
+    return max(useful, key=likeness)
 
 
 def _value(flag: Flag, name: str, word: str | None, words: deque[str]) -> Any:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from caldgemm.device_filter import parse_filter
@@ -99,6 +99,10 @@ def _is_integer(word: str) -> bool:
 
 
 SWITCH = switch()
+# A size after -k was surely meant for the inner dimension.
+SWITCH_NAMED_K = replace(
+    SWITCH, expected="0, 1 or no value (the size k is -w)", convert=_integer(0, 1).convert
+)
 NOTHING = Kind("", "no value", lambda word: True, lambda word: False, bare="")
 INTEGER = Kind("N", "an integer", int)
 OPTIONAL_INTEGER = Kind("[N]", "an integer", int, SWITCH.is_value, bare="1")
