@@ -281,7 +281,7 @@ def test_a_failed_flush_after_a_download_never_applies_beta_twice():
         checked_run(engine, 64, 64, 8)
 
 
-def test_a_staged_upload_does_not_queue_behind_a_failed_command(device):
+def test_nothing_is_queued_behind_a_failed_command(device):
     with opencl_engine(device, gpu_c=False) as engine:
         checked_run(engine, 20, 20, 20)
         (station,) = stations_of(engine)
@@ -293,3 +293,11 @@ def test_a_staged_upload_does_not_queue_behind_a_failed_command(device):
         upload = transfers.upload(None, np.ones((4, 4)), buffer, 4, direct=False, after=[failed])
         with pytest.raises(DeviceError, match="status -5"):
             upload.staging.wait()
+        link, window = equipment.link, np.ones((4, 4))
+        for command in (
+            lambda: link.upload(window, buffer, 0, 4, [failed]),
+            lambda: link.pack("a", None, None, [failed]),
+            lambda: link.multiply(0, None, [failed]),
+        ):
+            with pytest.raises(DeviceError, match="status -5"):
+                command()

@@ -107,7 +107,7 @@ class Transfers:
         self._check_running()
         with self._up.chunk_for(part) as staged:
             self._copy("stage", tile, staged, part, beta=0.0)
-            if after:  # here, since PoCL never ends a command that waits for a failed one
+            if after:  # here, so that the link's queue stays open to other chunks
                 with self._awaiting_buffer:
                     self._link.wait(after)
             event = self._link.upload(staged, buffer, offset, pitch)

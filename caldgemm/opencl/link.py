@@ -83,7 +83,7 @@ class Link:
     ) -> cl.Event:
         """Copy a row-major window to `offset`, with rows `pitch` apart; both count elements."""
         span, where = _copy_arguments(source, offset, pitch, "dst_offset")
-        event = cl.enqueue_copy(self._upload, buffer, span, wait_for=wait_for, **where)
+        event = cl.enqueue_copy(self._upload, buffer, span, wait_for=_unfailed(wait_for), **where)
         return _flushed(self._upload, event)
 
     def download(self, target: Matrix, buffer: cl.Buffer, offset: int, pitch: int) -> cl.Event:
@@ -95,12 +95,13 @@ class Link:
         return event
 
     def pack(self, side: Side, raw: RawPanel, panel: Panel, wait_for: Events = ()) -> cl.Event:
-        return _flushed(self._pack, self.kernel.pack(self._pack, side, raw, panel, wait_for))
+        event = self.kernel.pack(self._pack, side, raw, panel, _unfailed(wait_for))
+        return _flushed(self._pack, event)
 
     def multiply(self, lane: int, product: Product, wait_for: Events = ()) -> cl.Event:
         """Products in one lane run in order; lanes run side by side."""
         queue = self._lanes[lane % len(self._lanes)]
-        return _flushed(queue, self.kernel.multiply(queue, product, wait_for))
+        return _flushed(queue, self.kernel.multiply(queue, product, _unfailed(wait_for)))
 
     @contextmanager
     def mapped(self, buffer: cl.Buffer, rows: int, pitch: int) -> Iterator[Matrix]:
@@ -115,11 +116,9 @@ class Link:
         """Returns when all are complete, and raises if any ended in error."""
         for event in events:
             # Asking keeps the GIL, where waiting would give it up and queue for it again.
-            if (status := event.command_execution_status) > 0:
+            if _is_pending(event):
                 event.wait()
-                status = event.command_execution_status
-            if status < 0:
-                raise DeviceError(f"a command ended with OpenCL status {status}")
+                _unfailed([event])
 
     def drain(self) -> None:
         """Wait for everything, even on a failed device."""
@@ -135,6 +134,20 @@ class Link:
             event.wait()
             offsets.append(time.perf_counter() - event.profile.end * 1e-9)
         return min(offsets)
+
+
+def _is_pending(event: cl.Event) -> bool:
+    """Raises if its command has failed."""
+    if (status := event.command_execution_status) < 0:
+        raise DeviceError(f"a command ended with OpenCL status {status}")
+    return status > 0
+
+
+def _unfailed(events: Events) -> Events:
+    """PoCL never ends a command that is told to wait for one which has already failed."""
+    for event in events:
+        _is_pending(event)
+    return events
 
 
 def _flushed(queue: cl.CommandQueue, event: cl.Event) -> cl.Event:
