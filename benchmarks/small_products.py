@@ -28,17 +28,22 @@ assert numpy.allclose(c @ a[0], a @ (a @ a[0]), rtol=1e-11)
 
 
 def race_numpy(largest: int) -> None:
-    print_header(["n", "NumPy, µs", "caldgemm, µs", "Runs on", "With no GPU, µs", "1.1× + 10 µs"])
+    print_header(
+        ["n", "NumPy, µs", "caldgemm", "Runs on", "NumPy again", "With no GPU", "1.1× + 10 µs"]
+    )
     crossover = None
     with caldgemm.Engine() as default, caldgemm.Engine(caldgemm.Config(devices="none")) as no_gpu:
         for size in (size for size in SIZES if size <= largest):
             a, b = (fill_random(np.empty((size, size)), seed) for seed in (1, 2))
-            numpy, ours, on_cpu = _medians([np.matmul, default.matmul, no_gpu.matmul], a, b)
+            # In pairs: a BLAS call that follows a device's turn is not like one that follows BLAS.
+            numpy, ours = _medians([np.matmul, default.matmul], a, b)
+            again, on_cpu = _medians([np.matmul, no_gpu.matmul], a, b)
             offloaded = bool(default.plan(size, size, size).devices)
             crossover = (crossover or size) if offloaded else None
-            verdict = "meets" if max(ours, on_cpu) <= 1.1 * numpy + 10 else "MISSES"
+            meets = ours <= 1.1 * numpy + 10 and on_cpu <= 1.1 * again + 10
+            times = [f"{microseconds:.0f}" for microseconds in (numpy, ours, again, on_cpu)]
             where = "device" if offloaded else "BLAS"
-            print_row([size, f"{numpy:.0f}", f"{ours:.0f}", where, f"{on_cpu:.0f}", verdict])
+            print_row([size, *times[:2], where, *times[2:], "meets" if meets else "MISSES"])
     print(
         f"\nThe device takes over from n = {crossover}." if crossover else "\nNo size is offloaded."
     )
