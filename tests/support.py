@@ -55,6 +55,10 @@ def opencl_engine(devices="cpu:0", **settings):
     return Engine(Config(**{"devices": require_device(devices), "use_blas": False} | settings))
 
 
+def mixed_engine(devices="cpu:0,1", **settings):
+    return opencl_engine(devices, **{"use_blas": True, "tile": 32, "dynamic": False} | settings)
+
+
 def checked_run(engine, m, n, k, alpha=2.0, beta=-3.0):
     """Run one exact product in place, assert its value, and return its report."""
     a, b, c = operands(m, n, k)

@@ -1,0 +1,124 @@
+"""Cores, thread limits, host memory policy and contexts."""
+
+import os
+import threading
+
+import numpy as np
+import pytest
+from support import (
+    checked_run,
+    mixed_engine,
+    opencl_engine,
+    require_device,
+    run_python,
+)
+from threadpoolctl import threadpool_info
+
+from caldgemm import Config, ConfigError, Engine, Placement, host
+from caldgemm.engine import stations_of
+from caldgemm.execution import blas_worker
+from caldgemm.execution.blas_library import BLAS_THREADS
+from caldgemm.opencl import devices, pinning, selection
+
+
+def test_blas_threads_are_limited_and_restored(monkeypatch):
+    def counts():
+        return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+
+    seen, gemm = set(), blas_worker.gemm
+    monkeypatch.setattr(blas_worker, "gemm", lambda *args: (seen.update(counts()), gemm(*args)))
+    with mixed_engine(gpu_ratio=0.5, blas_threads=1) as engine:
+        engine.plan(64, 64, 8)
+        before = counts()
+        assert checked_run(engine, 64, 64, 8).workers[-1].threads == 1
+    assert (seen, counts()) == ({1}, before)
+
+
+def test_a_call_leaves_other_threads_free_to_limit_blas():
+    run_python(
+        """
+        from concurrent.futures import ThreadPoolExecutor
+        from threadpoolctl import threadpool_limits
+        from support import *
+        from caldgemm.execution.blas_library import BLAS_THREADS
+
+        def limited():
+            with threadpool_limits(3):
+                return set(BLAS_THREADS._counts())
+
+        checked_run(Engine(Config(devices="none", blas_threads=1)), 20, 20, 20)
+        assert ThreadPoolExecutor().submit(limited).result() == {3}
+        """,
+        env={"OPENBLAS_NUM_THREADS": "2"},
+    )
+
+
+def test_one_calls_thread_limit_does_not_steer_anothers_plan():
+    seen = []
+    BLAS_THREADS.call_with(1, lambda: seen.append(BLAS_THREADS.current()))
+    assert seen == [BLAS_THREADS.current()]
+
+
+@pytest.mark.parametrize(("exclude", "members"), [(None, 1), (True, 1), (False, None)])
+def test_exclude_cpu_from_context(exclude, members):
+    with opencl_engine(exclude_cpu_from_context=exclude) as engine:
+        checked_run(engine, 20, 20, 20)
+        context = stations_of(engine)[0].target.context
+    assert len(context.devices) == (members or len(selection.select("cpu")))
+
+
+@pytest.mark.skipif(len(host.allowed_cores()) < 2, reason="needs two cores")
+def test_placement_binds_threads_and_first_touch(monkeypatch):
+    first, second, *rest = host.allowed_cores()
+    touched_on, allocate = [], pinning.pinned_doubles
+
+    def spy(count, device, context, interleave):
+        touched_on.append((os.sched_getaffinity(0), interleave))
+        return allocate(count, device, context, interleave)
+
+    def affinities(name):
+        return [os.sched_getaffinity(t.native_id) for t in threading.enumerate() if t.name == name]
+
+    monkeypatch.setattr(pinning, "pinned_doubles", spy)
+    placement = Placement(
+        feed_cores=[first], merge_cores=[second], allocation_cores=[second], interleave=True
+    )
+    with opencl_engine(gpu_c=False, copy_threads=1, placement=placement) as engine:
+        checked_run(engine, 50, 50, 50)
+        assert affinities("caldgemm-feed") == [{first}]
+        assert affinities("caldgemm-upload") == affinities("caldgemm-download") == [{second}] * 3
+    assert touched_on == [({second}, True)]
+
+    with mixed_engine("cpu:0", gpu_ratio=0.5, placement=Placement(avoid_cores=[first])) as engine:
+        checked_run(engine, 64, 64, 8)
+        assert affinities("caldgemm-feed") == affinities("caldgemm-blas") == [{second, *rest}]
+    assert os.sched_getaffinity(0) == {first, second, *rest}
+
+
+def test_interleaving_sets_the_memory_policy():
+    array = np.empty(1 << 23)
+    if not host.interleave(array):
+        pytest.skip("this kernel has no NUMA policy")
+    with open("/proc/self/numa_maps") as maps:  # noqa: PTH123
+        assert "interleave" in maps.read()
+
+
+def test_placement_outside_the_process_affinity_is_refused():
+    with pytest.raises(ConfigError, match="names core 9999"):
+        Engine(Config(placement=Placement(feed_cores=[9999])))
+    with pytest.raises(ConfigError, match="avoids every core"):
+        Engine(Config(placement=Placement(avoid_cores=host.allowed_cores())))
+
+
+@pytest.mark.parametrize(("quota", "threads"), [("150000 100000", 2), ("max 100000", 8)])
+def test_the_cpu_quota_limits_threads(monkeypatch, tmp_path, quota, threads):
+    (tmp_path / "cpu.max").write_text(quota)
+    monkeypatch.setattr(host, "CGROUP_ROOT", tmp_path)
+    assert host.thread_budget(range(8)) == threads
+
+
+def test_engines_share_their_context():
+    chosen = selection.select(require_device("cpu:0"))
+    assert devices.context_for(chosen[0], chosen, True) is devices.context_for(
+        chosen[0], chosen, True
+    )

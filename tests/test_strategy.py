@@ -1,0 +1,56 @@
+"""What the planner is told: stored rates, learned rates and profiles."""
+
+import pytest
+from machines import gpu, shape
+from support import require_device, run_python
+
+from caldgemm import Config
+from caldgemm.report import WorkerReport
+from caldgemm.strategy import Strategy
+from caldgemm.tuning import calibration
+from caldgemm.tuning.profiles import Profile
+
+
+def test_a_tuned_tiling_that_does_not_fit_is_passed_over():
+    profile = Profile(settings={"tile": 4096, "k_tile": 8192}, sizes=(8192, 8192, 8192))
+    cramped = gpu(budget_bytes=300 << 20)
+    plan = Strategy(Config(use_blas=False, dynamic=False)).plan(
+        shape(8192, 8192, 8192), [cramped], profile
+    )
+    assert plan.peak_device_bytes <= 300 << 20
+
+
+def test_the_merging_rate_that_a_call_shows_steers_the_next():
+    strategy, update = Strategy(Config()), shape(32768, 32768, 1920, reads_c=True)
+    first = strategy.plan(update, [gpu()], Profile())
+    slow = WorkerReport(name="gpu", kind="opencl", threads=1, bytes_staged=10**9, copy_seconds=10.0)
+    strategy.learn(first, [slow])
+    assert strategy.plan(update, [gpu()], Profile()).devices[0].routes.host_share == 0
+    assert strategy._add_rate == pytest.approx(1e8, rel=0.15)
+
+
+def test_calibration_is_stored_and_steers_the_plan(tmp_path):
+    require_device("cpu")
+    code = """
+        from support import opencl_engine
+        with opencl_engine() as engine:
+            print(engine.plan(2000, 2000, 2000).seconds)
+    """
+    first, second = (run_python(code, env={"CALDGEMM_CACHE_DIR": str(tmp_path)}) for _ in "12")
+    assert first.stdout == second.stdout
+    assert len(list((tmp_path / "calibration").glob("*.json"))) == 2
+
+
+@pytest.mark.parametrize("text", ['{"version": 1, "upl', '{"version": 99}', "[]"])
+def test_an_unreadable_calibration_is_measured_again_and_left_alone(
+    monkeypatch, tmp_path, caplog, text
+):
+    monkeypatch.setenv("CALDGEMM_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(calibration, "_known", {})
+    record = calibration.host_record(1, 1)
+    record.path.parent.mkdir()
+    record.path.write_text(text)
+    rates = calibration.NOMINAL_HOST_RATES
+    assert calibration.remembered(record, type(rates), lambda: rates) is rates
+    assert record.path.read_text() == text
+    assert str(record.path) in caplog.text
