@@ -145,7 +145,7 @@ SWEEPS = [
 MPI = [
     Flag("--mpi", v.SWITCH, "mpi", "one product over all the ranks of mpiexec"),
     Flag("--grid", v.GRID, "grid", "the grid of ranks"),
-    Flag("--block", v.POSITIVE, "block", "edge of the block-cyclic layout's blocks (up to 512)"),
+    Flag("--block", v.POSITIVE, "block", "edge of the layout's blocks (512, less for a small C)"),
 ]
 IGNORED = [
     *_ignored(v.NOTHING, "HPL-GPU's callbacks", "-C"),
