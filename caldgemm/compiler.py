@@ -24,6 +24,8 @@ _TIME_LIMIT_SECONDS = 120
 _SEAL_BYTES = 32
 # What the dynamic linker would split LD_PRELOAD at, or expand.
 _UNPRELOADABLE = re.compile(r"[\s:$]")
+# Bytes that are not text. ctypes and threadpoolctl raise on them in a loaded library's path.
+_UNDECODABLE = re.compile(r"[\udc80-\udcff]")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +55,8 @@ class CLibrary:
     def _built_in(self, folder: Path) -> Path:
         if self.preloaded and _UNPRELOADABLE.search(str(folder)):
             raise OSError(f"LD_PRELOAD cannot name a file in {folder}")
+        if _UNDECODABLE.search(str(folder)):
+            raise OSError(f"the name of {str(folder)!a} is not valid text")
         library = folder / f"{self.file_prefix}{self._fingerprint()}.so"
         if not _is_sealed(library):
             compiler = self._compiler()
@@ -61,10 +65,7 @@ class CLibrary:
                 draft.touch()  # a read-only folder is no fault of the compiler's
                 self._compile(compiler, draft)
                 _seal(draft)
-        try:
-            ctypes.CDLL(str(library))  # fails where the file system forbids running code
-        except UnicodeDecodeError:  # from the loader's message
-            raise OSError(f"{library} does not load") from None
+        ctypes.CDLL(str(library))  # fails where the file system forbids running code
         return library
 
     def _fingerprint(self) -> str:

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import pytest
 from support import require, run_python
+from threadpoolctl import threadpool_info
 
 from caldgemm import CaldgemmError
 from caldgemm.compiler import CLibrary
@@ -92,10 +93,15 @@ def test_an_unusable_cache_gives_way_to_a_private_folder(library, tmp_path, monk
         library.built()
 
 
-@pytest.mark.parametrize("name", ["with space", os.fsdecode(b"caf\xe9")], ids=["space", "Latin-1"])
-def test_a_library_that_is_not_preloaded_may_have_any_path(library, tmp_path, monkeypatch, name):
-    monkeypatch.setenv("CALDGEMM_CACHE_DIR", str(tmp_path / name))
-    assert replace(library, preloaded=False).built().is_relative_to(tmp_path / name)
+def test_a_library_that_is_not_preloaded_may_lie_under_spaces(library, tmp_path, monkeypatch):
+    monkeypatch.setenv("CALDGEMM_CACHE_DIR", str(tmp_path / "with space"))
+    assert replace(library, preloaded=False).built().is_relative_to(tmp_path / "with space")
+
+
+def test_a_cache_named_in_latin_1_leaves_threadpoolctl_working(library, tmp_path, monkeypatch):
+    monkeypatch.setenv("CALDGEMM_CACHE_DIR", str(tmp_path / os.fsdecode(b"caf\xe9")))
+    assert replace(library, preloaded=False).built().parent == tmp_path / f"caldgemm-{os.getuid()}"
+    assert threadpool_info()
 
 
 @pytest.mark.parametrize("ours", [SHIM, copiers.LIBRARY], ids=lambda ours: ours.name)
