@@ -116,9 +116,9 @@ class Link:
         """Returns when all are complete, and raises if any ended in error."""
         for event in events:
             # Asking keeps the GIL, where waiting would give it up and queue for it again.
-            if _is_pending(event):
+            if _checked_status(event) != cl.command_execution_status.COMPLETE:
                 event.wait()
-                _unfailed([event])
+                _checked_status(event)
 
     def drain(self) -> None:
         """Wait for everything, even on a failed device."""
@@ -136,17 +136,17 @@ class Link:
         return min(offsets)
 
 
-def _is_pending(event: cl.Event) -> bool:
+def _checked_status(event: cl.Event) -> int:
     """Raises if its command has failed."""
     if (status := event.command_execution_status) < 0:
         raise DeviceError(f"a command ended with OpenCL status {status}")
-    return status > 0
+    return status
 
 
 def _unfailed(events: Events) -> Events:
     """PoCL never ends a command that is told to wait for one which has already failed."""
     for event in events:
-        _is_pending(event)
+        _checked_status(event)
     return events
 
 
