@@ -7,20 +7,20 @@ from itertools import count
 
 from caldgemm.planning.dispatch import Dispatcher
 from caldgemm.planning.plan import Plan
-from caldgemm.planning.tiling import Tile
+from caldgemm.planning.tiling import Batch, Tile
 
 
 @dataclass(frozen=True)
 class Outcome:
     makespan_seconds: float
-    tiles: tuple[tuple[Tile, ...], ...]  # that each worker finished
+    batches: tuple[tuple[Batch, ...], ...]  # that each worker claimed
 
 
 def simulate(plan: Plan, flops_per_second: Sequence[float], tiles_ahead: int = 2) -> Outcome:
     """Workers run at these true speeds, which the plan may not know, and claim tiles ahead."""
     dispatcher = Dispatcher(plan)
     free_at = [0.0] * len(plan.workers)
-    finished: list[list[Tile]] = [[] for _ in plan.workers]
+    claims: list[list[Batch]] = [[] for _ in plan.workers]
     events: list[tuple[float, int, int, Tile]] = []
     order, now = count(), 0.0
     while not dispatcher.finished:
@@ -29,12 +29,14 @@ def simulate(plan: Plan, flops_per_second: Sequence[float], tiles_ahead: int = 2
             claimed = False
             for index, account in enumerate(dispatcher.accounts):
                 has_room = len(account.running) < (tiles_ahead if account.plan.device else 1)
-                for tile in (has_room and dispatcher.claim(account, now)) or ():
+                if not (has_room and (batch := dispatcher.claim(account, now))):
+                    continue
+                claimed = True
+                claims[index].append(batch)
+                for tile in batch:
                     seconds = 2 * tile.area * plan.tiling.k / flops_per_second[index]
                     free_at[index] = max(now, free_at[index]) + seconds
                     heapq.heappush(events, (free_at[index], next(order), index, tile))
-                    claimed = True
         now, _, index, tile = heapq.heappop(events)
         dispatcher.complete(dispatcher.accounts[index], tile, now)
-        finished[index].append(tile)
-    return Outcome(now, tuple(map(tuple, finished)))
+    return Outcome(now, tuple(map(tuple, claims)))

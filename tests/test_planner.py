@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -75,9 +76,8 @@ def test_every_plan_covers_c_once_within_memory(product, config, cards):
             assert max(map(len, worker.batches), default=0) <= worker.device.slots.c
     # Whatever the true speeds, the dispatcher hands out each tile once.
     wrong_speeds = [w.flops_per_second * 3 ** (i % 3 - 1) for i, w in enumerate(plan.workers)]
-    assert_covers_once(
-        plan, [tile for tiles in simulate(plan, wrong_speeds).tiles for tile in tiles]
-    )
+    claimed = chain.from_iterable(simulate(plan, wrong_speeds).batches)
+    assert_covers_once(plan, [tile for batch in claimed for tile in batch])
 
 
 def test_planning_imports_no_opencl():
@@ -180,12 +180,32 @@ def test_balancing_by_count_area_and_speed():
 
 @pytest.mark.parametrize("count", range(2, 9))
 @pytest.mark.parametrize("strips", [False, True])
-def test_stealing_ends_within_one_tile_of_the_ideal(count, strips):
+@pytest.mark.parametrize("gibibytes", [2, 68])
+def test_stealing_ends_within_one_tile_of_the_ideal(count, strips, gibibytes):
     speeds = np.random.default_rng(count).uniform(1, 8, count)
     config = Config(use_blas=False, tile=4096, strips=strips, balancing="count")
-    plan = make_plan(shape(50_000, 41_000, 20_000), config, machine(*gpus(speeds)))
+    devices = [replace(device, budget_bytes=gibibytes * GIB) for device in gpus(speeds)]
+    plan = make_plan(shape(50_000, 41_000, 20_000), config, machine(*devices))
     ideal, slowest_tile = plan.shape.flops / speeds.sum(), 2 * 4096**2 * 20_000 / speeds.min()
     assert simulate(plan, speeds * 1e12).makespan_seconds * 1e12 <= ideal + slowest_tile
+
+
+@pytest.mark.parametrize(("count", "gibibytes"), [(2, 2), (4, 4), (4, 2)])
+def test_stealing_leaves_balanced_blocks_whole(count, gibibytes):
+    devices = [gpu(name=f"gpu {number}", budget_bytes=gibibytes * GIB) for number in range(count)]
+    plan = make_plan(shape(32768, 32768, 32768), Config(use_blas=False), machine(*devices))
+    assert plan.dynamic and max(map(len, plan.workers[0].batches)) > 1
+    outcome = simulate(plan, [worker.flops_per_second for worker in plan.workers])
+    assert outcome.batches == tuple(worker.batches for worker in plan.workers)
+
+
+def test_a_block_too_long_for_its_device_is_cut_once():
+    devices = [gpu(speed, f"gpu {speed}", budget_bytes=8 * GIB) for speed in (40, 50)]
+    config = Config(use_blas=False, tile=4096, k_tile=1024, balancing="count")
+    plan = make_plan(shape(16384, 32768, 200_000), config, machine(*devices))
+    assert [list(map(len, worker.batches)) for worker in plan.workers] == [[16], [16]]
+    slow, fast = simulate(plan, [40e12, 50e12]).batches
+    assert (list(map(len, slow)), list(map(len, fast))) == ([14], [16, 1, 1])
 
 
 def test_stealing_makes_up_for_a_device_that_is_slower_than_planned():

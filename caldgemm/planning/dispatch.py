@@ -1,5 +1,6 @@
 """Who takes which tile next, as a run unfolds. Pure: the caller supplies the clock and the lock."""
 
+from bisect import bisect_left
 from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -9,6 +10,8 @@ from caldgemm.planning.tiling import Batch, Tile
 
 # BLAS shares its cores with whatever else runs, so its promises are taken with some doubt.
 _BLAS_DOUBT = 1.3
+# Claimed tiles cannot be stolen, so where it is free a batch allows for paces that are this far off.
+_BATCH_DOUBT = 2.0
 
 
 class Outlook(NamedTuple):
@@ -60,7 +63,7 @@ class Account:
 
 class Dispatcher:
     def __init__(self, plan: Plan) -> None:
-        self._dynamic = plan.dynamic
+        self._dynamic, self._slices = plan.dynamic, plan.tiling.slices
         self.accounts = [
             Account(
                 worker,
@@ -108,14 +111,30 @@ class Dispatcher:
         if not account.waiting:
             return None
         batch = account.waiting[0]
-        if self._dynamic and not self._is_best_placed(account, batch, now):
-            if len(batch) == 1:
-                return self._reserved(account)
-            account.waiting.popleft()
-            account.waiting.extendleft((tile,) for tile in reversed(batch))
-            return self._own(account, now)
-        account.waiting_area -= sum(tile.area for tile in batch)
-        return account.waiting.popleft()
+        count = self._affordable(account, batch, now) if self._dynamic else len(batch)
+        if not count:
+            return self._reserved(account)
+        account.waiting.popleft()
+        if rest := batch[count:]:
+            account.waiting.appendleft(rest)
+        account.waiting_area -= sum(tile.area for tile in batch[:count])
+        return batch[:count]
+
+    def _affordable(self, account: Account, batch: Batch, now: float) -> int:
+        """How many of the batch's first tiles the worker should take now."""
+        doubt = _BATCH_DOUBT if self._keeps_panels(account, batch) else 1.0
+
+        def is_too_many(count: int) -> bool:
+            return not self._is_best_placed(account, batch[:count], now, doubt if count > 1 else 1)
+
+        return bisect_left(range(1, len(batch) + 1), True, key=is_too_many)
+
+    def _keeps_panels(self, account: Account, batch: Batch) -> bool:
+        """If not, each part of a batch that is cut up has to upload its panels again."""
+        if (device := account.plan.device) is None:
+            return False
+        rows, columns = len({tile.row for tile in batch}), len({tile.column for tile in batch})
+        return rows * self._slices <= device.slots.a and columns * self._slices <= device.slots.b
 
     def _reserved(self, account: Account) -> Batch | None:
         """A tile further on that no other worker may take."""
@@ -152,27 +171,27 @@ class Dispatcher:
             return (tile,)
         return None
 
-    def _is_best_placed(self, account: Account, batch: Batch, now: float) -> bool:
-        """Whether the worker would finish this batch before the others could.
+    def _is_best_placed(self, account: Account, batch: Batch, now: float, doubt: float = 1) -> bool:
+        """Whether the worker would finish this batch's last tile before the others could.
 
         The others would reach it when they have done all the work that is left. Whoever would
         finish a tile first always qualifies, so no tile is refused by all.
         """
-        others = [one for one in self.accounts if one is not account and one.accepts(batch[0])]
+        others = [o for o in self.accounts if o is not account and any(map(o.accepts, batch))]
         if not others:
             return True
-        area = sum(tile.area for tile in batch)
+        area, last_area = sum(tile.area for tile in batch), batch[-1].area
         left = sum(one.waiting_area for one in self.accounts) + sum(t.area for t in self.orphans)
+        left -= area - last_area
         outlooks = {one: one.outlook(now) for one in (account, *others)}
         claimed = sum(outlooks[one].busy_for * outlooks[one].pace for one in others)
         all_done = (left + claimed) / sum(outlooks[one].pace for one in others)
 
-        def finish(one: Account) -> float:
-            return _finish(outlooks[one], area * (_BLAS_DOUBT if one.plan.kind == "blas" else 1))
+        def finish(one: Account, more: int) -> float:
+            return _finish(outlooks[one], more * (_BLAS_DOUBT if one.plan.kind == "blas" else 1))
 
-        if len(batch) > 1:  # too large a bet, unless it would still hold if the paces are well off
-            return 2 * finish(account) <= all_done
-        return finish(account) <= max(all_done, min(map(finish, others)))
+        soonest = min(finish(one, last_area) for one in others)
+        return doubt * finish(account, area) <= max(all_done, soonest)
 
 
 def _finish(outlook: Outlook, more_area: float) -> float:

@@ -87,7 +87,7 @@ class WorkerPlan:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """What a call would do. Its byte counts are exact when no tile is stolen and nothing fails."""
+    """What a call would do. Its byte counts are exact if it is not dynamic and nothing fails."""
 
     shape: Shape
     tiling: Tiling
