@@ -137,6 +137,7 @@ def test_without_a_gpu_the_bench_takes_the_opencl_cpu_and_the_library_blas(monke
         ([platform(NVIDIA)], "no OpenCL device"),
         ([platform(INTEL, card("Iris", fp64=False))], "no FP64"),
         ([platform(AMD, card("Busy", available=False))], "unavailable"),
+        ([platform("Portable Computing Language", processor("basic-haswell"))], "deadlocks"),
     ],
 )
 def test_without_a_usable_device_blas_runs_and_says_why(monkeypatch, listing, platforms, reason):

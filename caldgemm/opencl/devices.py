@@ -54,6 +54,8 @@ class Device:
         if not (self.handle.available and self.handle.compiler_available):
             return "the driver reports it, or its compiler, as unavailable"
         if self.platform == "pocl":
+            if self.name.startswith("basic-"):  # later releases call it cpu-minimal
+                return "it deadlocks when threads share it; set POCL_DEVICES=pthread"
             return probe.defect(self.platform_name, self.driver)
         return None
 
