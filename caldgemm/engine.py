@@ -20,6 +20,7 @@ from caldgemm import stacks
 from caldgemm.config import Config, forces_planning
 from caldgemm.errors import CaldgemmError, DeviceError, PartialResultError
 from caldgemm.execution.threads import Pool
+from caldgemm.planning import idle
 from caldgemm.planning.blas_pieces import PIECE_FLOPS_PER_THREAD
 from caldgemm.planning.facts import Shape
 from caldgemm.planning.plan import Plan
@@ -74,7 +75,7 @@ class Engine:
             return last
         flops, seconds = last
         blas = WorkerReport(name=BLAS_NAME, kind="blas", tiles=1, flops=flops, seconds=seconds)
-        return Report(seconds=seconds, workers=(blas,))
+        return Report(seconds=seconds, workers=(blas,), notes=idle.notes_on_blas(self._config))
 
     def matmul(self, a: ArrayLike, b: ArrayLike, out: Matrix | None = None) -> Any:
         """numpy.matmul, with large float64 products on the engine."""
@@ -111,7 +112,7 @@ class Engine:
         self._begin_call()
         tally = Tally()
         call = check_dgemm(alpha, a, b, beta, c, trans_a, trans_b, overwrite_c)
-        problem, result = call.start(self._crew.scheduler.strategy.threads)
+        problem, result = call.start(self._crew.scheduler.strategy.cores)
         self._last.call = self._compute([problem], tally)
         return result
 
@@ -240,7 +241,7 @@ class Engine:
             return
         try:
             tally = Tally()
-            problem, result = call.start(self._crew.scheduler.strategy.threads)
+            problem, result = call.start(self._crew.scheduler.strategy.cores)
             future.report = self._compute([problem], tally)
         except BaseException as error:
             future.set_exception(error)
@@ -289,7 +290,7 @@ class _Crew:
 
     def _start(self) -> None:
         self.scheduler = Scheduler(self._config)
-        self.submitter = Pool("caldgemm-submit")
+        self.submitter = Pool("caldgemm-submit", cores=self.scheduler.strategy.cores)
         self.pending: weakref.WeakSet[DgemmFuture] = weakref.WeakSet()
 
 

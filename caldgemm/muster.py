@@ -43,7 +43,7 @@ class Muster:
         if not shape.flops or (strategy.is_small(shape.flops) and not everywhere):
             return strategy.plan(shape, [], fleet.profile)
         while True:
-            devices = self.build(strategy.wants_measured_rates(shape))
+            devices = self.build(strategy.wants_measured_rates(shape, len(self._healthy())))
             try:
                 return strategy.plan(shape, devices, fleet.profile, everywhere)
             except ConfigError as error:
@@ -99,7 +99,7 @@ class Muster:
             if held_bytes and station.allocations > made:
                 tally.notes.append(
                     f"the pools of {station.name} grew by {station.allocations - made} buffers, "
-                    f"from {held_bytes} to {station.held_bytes} bytes"
+                    f"to {station.held_bytes} bytes on it and {station.staging_bytes} for staging"
                 )
         return outfit
 

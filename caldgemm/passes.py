@@ -1,6 +1,6 @@
 """One-off passes over large matrices, on several cores."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 
 import numpy as np
@@ -15,7 +15,7 @@ _CHUNKS_PER_THREAD = 4
 
 
 def for_row_chunks(
-    matrix: Matrix, function: Callable[[slice], object], threads: int | None = None
+    matrix: Matrix, function: Callable[[slice], object], cores: Collection[int] = ()
 ) -> None:
     """Call `function` with slices that cover the matrix's rows; by default on every core."""
     chunks = list(cuts(matrix.shape[0], max(1, _CHUNK_ELEMENTS // max(1, matrix.shape[1]))))
@@ -24,17 +24,17 @@ def for_row_chunks(
         for chunk in chunks:
             function(chunk)
         return
-    threads = min(worthwhile, threads or host.thread_budget(host.allowed_cores()))
-    run_in_parallel([partial(function, chunk) for chunk in chunks], threads)
+    threads = min(worthwhile, host.thread_budget(cores or host.allowed_cores()))
+    run_in_parallel([partial(function, chunk) for chunk in chunks], threads, cores)
 
 
-def copy_into(target: Matrix, source: Matrix, threads: int | None = None) -> None:
+def copy_into(target: Matrix, source: Matrix, cores: Collection[int] = ()) -> None:
     if not runs_along_rows(target):
         target, source = target.T, source.T
-    for_row_chunks(target, lambda rows: np.copyto(target[rows], source[rows]), threads)
+    for_row_chunks(target, lambda rows: np.copyto(target[rows], source[rows]), cores)
 
 
-def scale(c: Matrix, beta: float, threads: int) -> None:
+def scale(c: Matrix, beta: float, cores: Collection[int]) -> None:
     """c = beta * c: all that there is to do when alpha or k is 0."""
 
     def scale_rows(rows: slice) -> None:
@@ -45,4 +45,4 @@ def scale(c: Matrix, beta: float, threads: int) -> None:
                 c[rows] *= beta
 
     if beta != 1 and c.size:
-        for_row_chunks(c, scale_rows, threads)
+        for_row_chunks(c, scale_rows, cores)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -80,7 +81,7 @@ class DgemmCall:
     c: Matrix | None
     overwrite_c: bool
 
-    def start(self, threads: int) -> tuple[Problem, Matrix]:
+    def start(self, cores: Collection[int]) -> tuple[Problem, Matrix]:
         """The product to compute, and the array to return when it is done."""
         if self.c is None:
             result = np.empty((self.a.shape[0], self.b.shape[1]))
@@ -89,7 +90,7 @@ class DgemmCall:
         else:
             result = np.empty_like(self.c, dtype=np.float64, subok=False)
             if self.beta != 0:
-                copy_into(result, self.c, threads)
+                copy_into(result, self.c, cores)
         beta = 0.0 if self.c is None else self.beta
         is_new = beta == 0 and result is not self.c
         return Problem.of(self.alpha, self.a, self.b, beta, np.asarray(result), is_new), result

@@ -59,7 +59,7 @@ class Scheduler:
 
     def compute(self, problem: Problem, tally: Tally) -> None:
         if problem.alpha == 0 or not problem.flops:
-            scale(problem.c, problem.beta, self.strategy.threads)
+            scale(problem.c, problem.beta, self.strategy.cores)
             return
         parts = [problem]
         damaged: list[Problem] = []

@@ -12,6 +12,7 @@ from caldgemm import host
 from caldgemm.config import Config, Placement, forces_planning, is_repeatable
 from caldgemm.errors import ConfigError
 from caldgemm.execution.blas_library import BLAS_THREADS
+from caldgemm.planning import idle
 from caldgemm.planning.blas_pieces import PIECE_FLOPS_PER_THREAD
 from caldgemm.planning.facts import DeviceFacts, HostRates, Machine, Operand, Shape
 from caldgemm.planning.plan import Plan
@@ -58,11 +59,12 @@ class Strategy:
         """All that planning still does is to cut long calls short, for Ctrl-C."""
         self.flop_floor = PIECE_FLOPS_PER_THREAD
 
-    def wants_measured_rates(self, shape: Shape) -> bool:
-        if self._config.balancing == "speed":
+    def wants_measured_rates(self, shape: Shape, device_count: int) -> bool:
+        config = self._config
+        if config.balancing == "speed" and config.strips is not False and device_count > 1:
             return True
         # Measurements differ between runs, and so would the tiling and the rounding.
-        return shape.flops >= FLOP_FLOOR and not is_repeatable(self._config)
+        return shape.flops >= FLOP_FLOOR and not is_repeatable(config)
 
     def plan(
         self,
@@ -72,9 +74,29 @@ class Strategy:
         everywhere: bool = False,
     ) -> Plan:
         """With `everywhere`, the devices take part even where BLAS alone would be faster."""
+        plan = self._choose(shape, devices, profile, everywhere)
+        # Of the user's own settings, not of those that a profile filled in.
+        notes = idle.notes_on(plan, self._config)
+        return replace(plan, notes=notes) if notes else plan
+
+    def preallocated_shape(self, devices: Sequence[DeviceFacts]) -> Shape:
+        tile, k_tile = preallocated_tiling(devices, self._config)
+        edge = tile * (self._config.preallocate or 1)
+        return Shape(edge, edge, k_tile, reads_c=True)
+
+    def learn(self, plan: Plan, reports: Sequence[WorkerReport]) -> None:
+        if not is_repeatable(self._config):
+            if plan.shape.reads_c:
+                self._learn_add_rate(reports[0])
+            if len(plan.workers) > 1:
+                self._learn_speeds(plan, reports)
+
+    def _choose(
+        self, shape: Shape, devices: Sequence[DeviceFacts], profile: Profile, everywhere: bool
+    ) -> Plan:
         blas_threads = min(self.threads, BLAS_THREADS.current())
         rates = calibration.NOMINAL_HOST_RATES
-        if devices and self.wants_measured_rates(shape):
+        if devices and self.wants_measured_rates(shape, len(devices)):
             measure = functools.partial(calibration.measure_host, self.threads, blas_threads)
             record = calibration.host_record(self.threads, blas_threads)
             rates = calibration.remembered(record, HostRates, measure)
@@ -104,18 +126,6 @@ class Strategy:
             with suppress(ConfigError):
                 return _cached_plan(shape, tuned, machine, factors, insist)
         return _cached_plan(shape, config, machine, factors, insist)
-
-    def preallocated_shape(self, devices: Sequence[DeviceFacts]) -> Shape:
-        tile, k_tile = preallocated_tiling(devices, self._config)
-        edge = tile * (self._config.preallocate or 1)
-        return Shape(edge, edge, k_tile, reads_c=True)
-
-    def learn(self, plan: Plan, reports: Sequence[WorkerReport]) -> None:
-        if not is_repeatable(self._config):
-            if plan.shape.reads_c:
-                self._learn_add_rate(reports[0])
-            if len(plan.workers) > 1:
-                self._learn_speeds(plan, reports)
 
     def _learn_add_rate(self, report: WorkerReport) -> None:
         """A host that others keep busy should be given less of C to merge."""

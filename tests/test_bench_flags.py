@@ -74,6 +74,12 @@ def test_the_problem(line, expected):
         ("-c -g -j -0.7", {"use_blas": True, "gpu_ratio": 0.7, "dynamic": False}),
         ("-c -g -j 0.9 -jm 0.6 -s", {"use_blas": True, "gpu_ratio": 0.6, "dynamic": True}),
         ("-c -g -s -S", {"use_blas": True, "gpu_ratio": 1, "small_tiles": 1, "dynamic": False}),
+        (
+            "-c -g -S -j 0.5 -J 0 -s",
+            {"use_blas": True, "gpu_ratio": 0.5, "small_tiles": False, "dynamic": True},
+        ),
+        ("-c -g -j 0.2 -jm 0.6", {"use_blas": True, "gpu_ratio": 0.2, "dynamic": False}),
+        ("-c -g -j 0.2 -jm 1", {"use_blas": True, "gpu_ratio": 0.2}),
         ("-z 0", {"devices": "nvidia:gpu:0", "dynamic": False, "copy_threads": 1}),
         ("--auto", {"use_blas": None}),
         ("-c -- 2", {"overlap": True, "placement": Placement(interleave=True)}),

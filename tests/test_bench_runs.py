@@ -148,6 +148,7 @@ def test_caps_bound_what_the_planner_chooses():
     assert tiles("-l -h 4096") == tiles("")
     assert tiles("-l -h 16") == {"opencl": 64}
     assert tiles("-c -g -h 32 -jm 0") == {"blas": 16}
+    assert tiles("-c -g -h 32 -j 0.125 -jm 0.25") == {"opencl": 2, "blas": 14}
 
 
 def test_the_matrices_are_caldgemms(products):

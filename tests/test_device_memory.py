@@ -4,11 +4,13 @@ from itertools import product
 
 import numpy as np
 import pytest
+from machines import gpu
 from support import checked_run, opencl_engine, operands
 
-from caldgemm import ConfigError
+from caldgemm import Config, ConfigError
 from caldgemm.engine import stations_of
 from caldgemm.opencl.packing import Packer
+from caldgemm.planning.search import preallocated_tiling
 
 
 def test_fewer_bbuffers_mean_exactly_the_planned_extra_uploads(device):
@@ -90,6 +92,20 @@ def test_plans_and_reservations_hold_for_any_storage_order(m, n, order):
 def test_preallocation_fits_what_is_unset_to_the_budget(fixed):
     with opencl_engine(preallocate=2, device_memory=1 << 20, **fixed) as engine:
         assert checked_run(engine, 300, 300, 300).peak_device_bytes <= 1 << 20
+
+
+def test_preallocation_stops_shrinking_tiles_at_the_kernels_padding():
+    cramped = gpu(budget_bytes=300_000)  # one padded tile of 128 x 128 takes 131,072
+    assert preallocated_tiling([cramped], Config()) == (128, 32)
+
+
+def test_growth_of_staging_alone_shows_in_the_note():
+    a, b, c = operands(64, 64, 40)
+    with opencl_engine(tile=32) as engine:
+        engine.matmul(a, b, c)
+        engine.matmul(a.astype(">f8"), b, c)
+        report = engine.last_report
+    assert report.notes[-1].endswith(f" and {report.peak_host_bytes} for staging")
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(700, 700, 700), (4, 4, 300_000), (1500, 900, 40)])

@@ -95,6 +95,22 @@ def test_placement_binds_threads_and_first_touch(monkeypatch):
     assert os.sched_getaffinity(0) == {first, second, *rest}
 
 
+@pytest.mark.skipif(len(host.allowed_cores()) < 2, reason="needs two cores")
+def test_background_calls_and_passes_over_c_keep_off_avoided_cores(monkeypatch):
+    first, *others = host.allowed_cores()
+    bound, bind = {}, host.bind_thread
+
+    def spy(cores):
+        bind(cores)
+        bound[threading.current_thread().name] = os.sched_getaffinity(0)
+
+    monkeypatch.setattr(host, "bind_thread", spy)
+    a, c = np.ones((2100, 1)), np.ones((2100, 2100))
+    with Engine(Config(devices="none", placement=Placement(avoid_cores=[first]))) as engine:
+        assert (engine.submit(1.0, a, a.T, 2.0, c).result() == 3).all()
+    assert bound == {"caldgemm-submit": set(others), "caldgemm-pass": set(others)}
+
+
 def test_interleaving_sets_the_memory_policy():
     array = np.empty(1 << 23)
     if not host.interleave(array):

@@ -249,11 +249,3 @@ def test_a_tile_over_the_largest_allocation_is_refused():
 def test_plans_stay_coarse_at_ten_times_the_usual_size():
     plan = make_plan(shape(327_680, 327_680, 327_680), Config(), machine(gpu()))
     assert plan.seconds / (plan.tiles * plan.tiling.slices) > 1e-3  # against microseconds to plan
-
-
-def test_a_share_for_devices_that_are_not_there_is_noted():
-    def notes(ratio):
-        return make_plan(shape(900, 900, 900), Config(gpu_ratio=ratio), machine()).notes
-
-    assert notes(0.5) == ("gpu_ratio has no effect without a device",)
-    assert notes(0) == notes(None) == ()

@@ -142,7 +142,7 @@ def test_four_processes_share_an_empty_cache_and_then_a_damaged_one(cpu):
     code = """
         from support import checked_run, opencl_engine
         # Balancing by speed has even a small product measure and store its rates.
-        checked_run(opencl_engine(balancing="speed", device_memory=1 << 20), 64, 64, 64)
+        checked_run(opencl_engine("cpu", balancing="speed", device_memory=1 << 20), 64, 64, 64)
     """
 
     def complaints():

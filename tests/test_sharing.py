@@ -8,6 +8,7 @@ from support import (
     checked_run,
     mixed_engine,
     opencl_engine,
+    run_python,
 )
 
 import caldgemm
@@ -102,6 +103,27 @@ def test_small_tiles_by_the_model_gives_blas_the_slivers_first():
     assert [batch[0].area < 32 * 32 for batch in blas.batches] == [True] * 7
 
 
-def test_a_setting_without_effect_says_so():
-    with opencl_engine(strips=False, balancing="area") as engine:
-        assert checked_run(engine, 9, 9, 9).notes == ("balancing has no effect without strips",)
+def test_a_full_share_leaves_blas_the_remainders_without_being_told_to_use_it():
+    with mixed_engine("cpu:0", use_blas=None, dynamic=None, gpu_ratio=1, small_tiles=False) as e:
+        assert tile_counts(checked_run(e, 100, 100, 20)) == [9, 7]
+
+
+@pytest.mark.parametrize(("alpha", "library"), [(1.0, "NumPy's"), (2.0, "SciPy's")])
+def test_blas_multiplies_without_the_gil(alpha, library):
+    run_python(
+        f"""
+        import sys, threading, time
+        import numpy as np
+        from caldgemm.execution.blas_library import gemm
+
+        a, c = np.ones((2, 400, 400))
+        gemm({alpha}, a, a, 0.0, c)
+        sys.setswitchinterval(1000)  # from here on, only a thread that lets go loses the GIL
+        seen = []
+        threading.Thread(target=lambda: (time.sleep(0.01), seen.append(True))).start()
+        for _ in range(1000):
+            if not seen:
+                gemm({alpha}, a, a, 0.0, c)
+        assert seen, "{library} BLAS kept the GIL"
+        """
+    )

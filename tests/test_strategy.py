@@ -29,6 +29,20 @@ def test_the_merging_rate_that_a_call_shows_steers_the_next():
     assert strategy._add_rate == pytest.approx(1e8, rel=0.15)
 
 
+@pytest.mark.parametrize(
+    ("settings", "device_count", "is_measured"),
+    [
+        ({}, 2, False),
+        ({"balancing": "speed"}, 2, True),
+        ({"balancing": "speed"}, 1, False),
+        ({"balancing": "speed", "strips": False}, 2, False),
+    ],
+)
+def test_repeatable_runs_measure_only_to_balance_by_speed(settings, device_count, is_measured):
+    strategy = Strategy(Config(dynamic=False, gpu_ratio=0.7, **settings))
+    assert strategy.wants_measured_rates(shape(4096, 4096, 4096), device_count) is is_measured
+
+
 def test_calibration_is_stored_and_steers_the_plan(tmp_path):
     require_device("cpu")
     code = """

@@ -98,6 +98,10 @@ class Station:
     def held_bytes(self) -> int:
         return self._pools.held_bytes
 
+    @property
+    def staging_bytes(self) -> int:
+        return self._staging.nbytes
+
     def call(self, function: Callable[[], T]) -> T:
         """Run on the feeder thread and wait, with OpenCL's errors as ours."""
         try:

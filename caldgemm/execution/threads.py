@@ -161,10 +161,12 @@ class Pool:
         return False
 
 
-def run_in_parallel(functions: Sequence[Callable[[], object]], threads: int) -> None:
+def run_in_parallel(
+    functions: Sequence[Callable[[], object]], threads: int, cores: Collection[int]
+) -> None:
     """For one-off passes over large arrays. Nothing is still running when this returns."""
     abandoned = threading.Event()
-    pool = Pool("caldgemm-pass", max(1, min(threads, len(functions))))
+    pool = Pool("caldgemm-pass", max(1, min(threads, len(functions))), cores)
 
     def unless_abandoned(function: Callable[[], object]) -> Callable[[], object]:
         return lambda: abandoned.is_set() or function()

@@ -116,10 +116,11 @@ class Member:
                 config = ranks.share_of_threads(config, 1, node_size)
             self.engine = Engine(config)
             has_gpu = any(device.type != "cpu" for device in chosen_devices(config))
-            threads = host.thread_budget(host.usable_cores(config.placement or Placement()))
+            cores = host.usable_cores(config.placement or Placement())
+            copy_threads = config.copy_threads or host.thread_budget(cores)
             self.memory_bytes = host_memory.total_bytes() // node_size
         self.any_gpu: bool = comm.allreduce(has_gpu, MPI.LOR)
-        self.network = Network(comm, places, config.copy_threads or threads)
+        self.network = Network(comm, places, copy_threads, cores)
         self._buffers: list[Matrix] = []
 
     def buffers(self, sizes: Sequence[int]) -> list[Matrix]:

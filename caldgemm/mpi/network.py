@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import zip_longest
@@ -58,14 +58,16 @@ class Piece:
 class Network:
     """A grid's communicators. They are private, so no message of the caller's can match ours."""
 
-    def __init__(self, comm: MPI.Intracomm, places: list[Pair], copy_threads: int) -> None:
+    def __init__(
+        self, comm: MPI.Intracomm, places: list[Pair], copy_threads: int, cores: Collection[int]
+    ) -> None:
         self.comm = comm.Dup()
         self.agreement = Agreement(self.comm)
         self.places = places  # each rank's row and column
         self.place = row, column = places[comm.rank]
         # lines[0] joins the ranks of this one's row, and lines[1] those of its column.
         self.lines = self.comm.Split(row, column), self.comm.Split(column, row)
-        self._copy_threads = copy_threads
+        self._copy_threads, self._cores = copy_threads, cores
         self._outbox, self._inbox = np.empty((2, PARCEL_ELEMENTS))
 
     def broadcast(self, line: int, rows: Matrix, root: int) -> None:
@@ -100,7 +102,7 @@ class Network:
             bands = list(cuts(source.rows.size, _COPY_EDGE))
             if len(bands) > 1:
                 jobs = [partial(_copy_band, target, source, band) for band in bands]
-                run_in_parallel(jobs, self._copy_threads)
+                run_in_parallel(jobs, self._copy_threads, self._cores)
             elif bands:
                 _copy_band(target, source, bands[0])
 

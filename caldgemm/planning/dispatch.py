@@ -10,7 +10,7 @@ from caldgemm.planning.tiling import Batch, Tile
 
 # BLAS shares its cores with whatever else runs, so its promises are taken with some doubt.
 _BLAS_DOUBT = 1.3
-# Claimed tiles cannot be stolen, so where it is free a batch allows for paces that are this far off.
+# Claimed tiles cannot be stolen. Where cutting a batch is free, allow for paces this far off.
 _BATCH_DOUBT = 2.0
 
 

@@ -33,9 +33,7 @@ def plan_on_blas(shape: Shape, config: Config, machine: Machine) -> Plan:
     tiling = Tiling(m, n, k, max(1, min(edge, m)), max(1, min(edge, n)), max(1, k))
     check_size(tiling)
     worker = _plan_blas(shape, tiling.tiles(), threads, machine.rates, speed_factor=1.0)
-    is_idle = config.gpu_ratio and shape.flops and not machine.devices
-    notes = ("gpu_ratio has no effect without a device",) if is_idle else ()
-    return Plan(shape=shape, tiling=tiling, workers=(worker,), notes=notes)
+    return Plan(shape=shape, tiling=tiling, workers=(worker,))
 
 
 def make_plan(
@@ -88,7 +86,7 @@ def make_plan(
     if with_blas:
         factor = factors.get(BLAS_NAME, 1.0)
         share = factor * blas_flops / (factor * blas_flops + sum(speeds))
-        is_given = config.gpu_ratio is not None and not (factors and _steals(config))
+        is_given = config.gpu_ratio is not None and not (factors and _steals(config, with_blas))
         if config.gpu_ratio is not None and is_given:
             share = 1 - config.gpu_ratio
         tiles, own = sharing.split_off_blas(tiling, tiles, share, config.small_tiles, not is_given)
@@ -103,8 +101,8 @@ def make_plan(
         for setting, part, speed in zip(settings, parts, speeds, strict=True)
     ]
     workers = (*devices, *blas)
-    dynamic = len(workers) > 1 and _steals(config)
-    return Plan(shape=shape, tiling=tiling, workers=workers, dynamic=dynamic, notes=_notes(config))
+    dynamic = len(workers) > 1 and _steals(config, bool(blas))
+    return Plan(shape=shape, tiling=tiling, workers=workers, dynamic=dynamic)
 
 
 def _blas_allowed(config: Config) -> bool:
@@ -124,15 +122,15 @@ def _blas_is_wanted(config: Config, machine: Machine) -> bool | None:
     if config.use_blas is not None:
         return config.use_blas
     if config.gpu_ratio is not None:
-        return config.gpu_ratio < 1
+        return config.gpu_ratio < 1 or config.small_tiles is False
     competes = any(device.is_cpu for device in machine.devices)
     return False if competes or config.plugin is not None else None
 
 
-def _steals(config: Config) -> bool:
+def _steals(config: Config, with_blas: bool) -> bool:
     if config.dynamic is not None:
         return config.dynamic
-    return not (config.gpu_ratio == 1 and config.use_blas)
+    return not (config.gpu_ratio == 1 and with_blas)
 
 
 def _settings(
@@ -190,14 +188,3 @@ def _plan_blas(
         threads=threads,
         peak_host_bytes=scratch_bytes(shape, threads),
     )
-
-
-def _notes(config: Config) -> tuple[str, ...]:
-    idle = {
-        "balancing has no effect without strips": config.strips is False and config.balancing,
-        "gpu_ratio has no effect without BLAS": not _blas_allowed(config)
-        and config.gpu_ratio not in (None, 1),
-        "plugin_transpose has no effect without a plugin": config.plugin_transpose
-        and config.plugin is None,
-    }
-    return tuple(note for note, applies in idle.items() if applies)

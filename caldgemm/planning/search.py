@@ -65,8 +65,10 @@ def preallocated_tiling(devices: Sequence[DeviceFacts], config: Config) -> tuple
         sizes = SlotSizes.of(Tiling(tile, tile, depth, tile, tile, depth), device.kernel)
         return Room(device, sizes, "b", None, overlap=True).holds_one_tile()
 
+    # A tile below the kernels' padding would take the same memory, and many more launches.
+    narrowest = min(min(d.kernel.row_multiple, d.kernel.column_multiple) for d in devices)
     while not all(map(fits, devices)):
-        may_narrow, may_thin = not config.tile and tile > 1, not config.k_tile and depth > 1
+        may_narrow, may_thin = not config.tile and tile > narrowest, not config.k_tile and depth > 1
         if may_narrow and (tile >= depth or not may_thin):
             tile = ceil_div(tile, 2)
         elif may_thin:

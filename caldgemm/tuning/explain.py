@@ -61,7 +61,8 @@ def explain(plan: Plan, report: Report, config: Config) -> str:
         f"{_time(seconds)}, not counting {_time(report.setup_seconds)} of set-up"
     )
     budget = config.device_memory or LEAST_BUDGET_BYTES
-    if not Strategy(config).wants_measured_rates(plan.shape) or budget < LEAST_BUDGET_BYTES:
+    is_measured = Strategy(config).wants_measured_rates(plan.shape, len(plan.devices))
+    if not is_measured or budget < LEAST_BUDGET_BYTES:
         lines.append("  The bound rests on nominal rates: none are measured for a call like this.")
     elif share > 1.05:
         lines.append("  The stored rates are too low; `caldgemm tune` measures them again.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import time
 from collections.abc import Iterator, Sequence
@@ -11,6 +12,8 @@ from caldgemm.tuning.axes import Point
 from caldgemm.tuning.child import Child, TrialError
 from caldgemm.tuning.results import PointResult
 from caldgemm.tuning.rig import Rig, Visit
+
+_log = logging.getLogger(__name__)
 
 # Without a limit from the user, a point has hung after this much, plus a time for its arithmetic:
 _PATIENCE_SECONDS = 60.0
@@ -55,6 +58,8 @@ def race(
                 )
                 visit = child.call(Rig.visit, point, with_energy, is_last, seconds=limit)
                 results[index] = _with_visit(before, visit, is_last)
+                for note in visit.steady_call.notes if visit.opening else ():
+                    _log.warning("%s", note)
             except TrialError as error:
                 if time.monotonic() >= deadline:
                     return

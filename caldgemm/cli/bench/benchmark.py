@@ -70,6 +70,9 @@ class Benchmark:
             meter = EnergyMeter([worker.name for worker in plan.workers])
         for line in results.running_on_lines(plan):
             self._console.engine(line)
+        if not any(worker.threads for worker in plan.workers if worker.device):
+            for flag in options.typed("copy_threads"):
+                self._console.notice(f"{flag} has no effect where no host thread copies")
 
         self._activity, start = "Filling the matrices", perf_counter()
         matrices.fill_operands(inputs, whole)

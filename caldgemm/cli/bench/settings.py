@@ -21,6 +21,12 @@ def configure(options: Options, workload: Workload) -> Config:
     if workers.use_blas is False:
         idle = ("share", "most_share", "slow_cpu", "blas_threads")
         options.disregard("without -c", *idle)
+    if not workers.count:
+        options.disregard("on CPU BLAS", "most_share", "stages")
+    if options.stages and options.settings.get("overlap"):
+        options.disregard("with -v", "overlap")
+    if not options.threaded and options.settings.get("dynamic"):
+        options.disregard("with -z 0", "dynamic")
     settings: dict[str, Any] = options.settings | {
         "devices": workers.devices,
         "use_blas": workers.use_blas,
@@ -29,15 +35,15 @@ def configure(options: Options, workload: Workload) -> Config:
     }
     if workers.count:
         _emulate_backend(options, settings)
-        _share_work(options, settings)
-    if not options.threaded:
+    _share_work(options, settings)
+    if workers.count and not options.threaded:
         settings |= {"dynamic": False, "copy_threads": settings.get("copy_threads") or 1}
     if options.stages:
         settings["overlap"] = False
-    config = _within_caps(options, workload, Config(**settings))
+    config = _within_tile_cap(options, workload, Config(**settings))
     if workers.count and workers.use_blas and not (options.sweep or options.mpi):
-        return _on_both(workload, config)
-    return config
+        config = _on_both(workload, config)
+    return _within_share_cap(options, workload, config)
 
 
 def device_share(plan: Plan) -> float:
@@ -63,27 +69,33 @@ def _emulate_backend(options: Options, settings: dict[str, Any]) -> None:
 
 def _share_work(options: Options, settings: dict[str, Any]) -> None:
     if options.slow_cpu:
-        settings |= {"gpu_ratio": 1.0, "small_tiles": True, "dynamic": False}
-    elif options.share is not None and options.share != -1:
+        for name, value in {"gpu_ratio": 1.0, "small_tiles": True, "dynamic": False}.items():
+            settings.setdefault(name, value)
+    if options.share == -1:
+        settings["gpu_ratio"] = None
+    elif options.share is not None:
         settings["gpu_ratio"] = min(1.0, abs(options.share))
         if options.share < 0:  # the share may never fall, and stealing could lower it
             settings.setdefault("dynamic", False)
 
 
-def _within_caps(options: Options, workload: Workload, config: Config) -> Config:
-    """-l and -jm leave a choice to the planner but bound it, so they ask what it would choose."""
-    if options.automatic_tile and config.tile is not None:
-        free = replace(config, tile=None)
-        tiling = _trial_plan(workload, free).tiling
-        if max(tiling.tile_rows, tiling.tile_columns) <= config.tile:
-            config = free
-    if options.most_share is not None:
-        share = config.gpu_ratio
-        if share is None:
-            share = device_share(_trial_plan(workload, config))
-        if share > options.most_share:
-            config = replace(config, gpu_ratio=options.most_share, dynamic=bool(config.dynamic))
-    return config
+def _within_tile_cap(options: Options, workload: Workload, config: Config) -> Config:
+    """-l leaves the tile to the planner but bounds it, so it asks what that would choose."""
+    if not options.automatic_tile or config.tile is None:
+        return config
+    free = replace(config, tile=None)
+    tiling = _trial_plan(workload, free).tiling
+    return free if max(tiling.tile_rows, tiling.tile_columns) <= config.tile else config
+
+
+def _within_share_cap(options: Options, workload: Workload, config: Config) -> Config:
+    """Even a share below -jm is held, since stealing and later calls could raise it."""
+    if options.most_share is None or options.most_share == 1:
+        return config
+    share = config.gpu_ratio
+    if share is None:
+        share = device_share(_trial_plan(workload, config))
+    return replace(config, gpu_ratio=min(share, options.most_share), dynamic=bool(config.dynamic))
 
 
 def _on_both(workload: Workload, config: Config) -> Config:
