@@ -18,15 +18,7 @@ _CAL, _CUDA = 0, 2
 
 def configure(options: Options, workload: Workload) -> Config:
     workers = choose_workers(options, workload)
-    if workers.use_blas is False:
-        idle = ("share", "most_share", "slow_cpu", "blas_threads")
-        options.disregard("without -c", *idle)
-    if not workers.count:
-        options.disregard("on CPU BLAS", "most_share", "stages")
-    if options.stages and options.settings.get("overlap"):
-        options.disregard("with -v", "overlap")
-    if not options.threaded and options.settings.get("dynamic"):
-        options.disregard("with -z 0", "dynamic")
+    _set_aside_idle_flags(options, workers)
     settings: dict[str, Any] = options.settings | {
         "devices": workers.devices,
         "use_blas": workers.use_blas,
@@ -49,6 +41,18 @@ def configure(options: Options, workload: Workload) -> Config:
 def device_share(plan: Plan) -> float:
     on_devices = sum(worker.flops for worker in plan.workers if worker.device)
     return on_devices / max(1, plan.shape.flops)
+
+
+def _set_aside_idle_flags(options: Options, workers: Workers) -> None:
+    if workers.use_blas is False:
+        idle = ("share", "most_share", "slow_cpu", "blas_threads")
+        options.disregard("without -c", *idle)
+    if not workers.count:
+        options.disregard("on CPU BLAS", "most_share", "stages")
+    if options.stages and options.settings.get("overlap"):
+        options.disregard("with -v", "overlap")
+    if not options.threaded and options.settings.get("dynamic"):
+        options.disregard("with -z 0", "dynamic")
 
 
 def _tile(options: Options) -> int | None:
