@@ -71,13 +71,15 @@ def test_exclude_cpu_from_context(exclude, members):
 def test_placement_binds_threads_and_first_touch(monkeypatch):
     first, second, *rest = host.allowed_cores()
     touched_on, allocate = [], pinning.pinned_doubles
+    before = set(threading.enumerate())  # other tests' engines may still have theirs
 
     def spy(count, device, context, interleave):
         touched_on.append((os.sched_getaffinity(0), interleave))
         return allocate(count, device, context, interleave)
 
     def affinities(name):
-        return [os.sched_getaffinity(t.native_id) for t in threading.enumerate() if t.name == name]
+        started = set(threading.enumerate()) - before
+        return [os.sched_getaffinity(t.native_id) for t in started if t.name == name]
 
     monkeypatch.setattr(pinning, "pinned_doubles", spy)
     placement = Placement(

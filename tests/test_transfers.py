@@ -28,11 +28,12 @@ def pinned_run(engine, m, n, k):
 
 
 def test_gpu_c_on_pinned_memory_needs_no_host_buffer_or_thread(device):
+    before = set(threading.enumerate())  # other tests' engines may still have theirs
     with opencl_engine(device, tile=32, gpu_c=True) as engine:
         plan = engine.plan(70, 90, 50, beta=-1.0, pinned=True)
         report = pinned_run(engine, 70, 90, 50)
         copying = "caldgemm-copy", "caldgemm-upload", "caldgemm-download"
-        assert not any(thread.name in copying for thread in threading.enumerate())
+        assert not any(thread.name in copying for thread in set(threading.enumerate()) - before)
     assert report.bytes_to_device == plan.bytes_to_device == 8 * (70 * 50 + 50 * 90 + 70 * 90)
     assert plan.peak_host_bytes == report.peak_host_bytes == 0
     assert report.workers[0].bytes_staged == report.workers[0].threads == 0
