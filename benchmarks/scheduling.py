@@ -63,7 +63,7 @@ def balanced_pair(size: int) -> None:
         "PoCL": Config(devices="cpu", use_blas=False),
         "both": Config(devices="cpu", use_blas=True, blas_threads=half, placement=apart),
     }
-    timings = _race(Workload(m=size, n=size, k=size, alpha=1.0, beta=0.0), configs, rounds=2)
+    timings = _race(Workload(m=size, n=size, k=size, alpha=1.0, beta=0.0), configs, rounds=5)
     together = timings["both"].teraflops / (timings["BLAS"].teraflops + timings["PoCL"].teraflops)
     print_header([f"BLAS, {half} cores", f"PoCL, {half} cores", "Both", "To their sum"])
     print_row([*timings.values(), against(together, 0.85)])
