@@ -4,11 +4,12 @@ import argparse
 import os
 import subprocess
 import sys
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import numpy as np
-from harness import Arena, Referee, Timing, against, multiply, print_header, print_row, run_script
+from harness import Arena, Referee, against, multiply, print_header, print_row, run_script
 from simulation import simulate
 
 from caldgemm import Config, Engine, Placement, host
@@ -16,10 +17,12 @@ from caldgemm.planning.facts import DeviceFacts, DeviceRates, Machine, Shape
 from caldgemm.planning.planner import make_plan
 from caldgemm.plugins import KernelFacts
 from caldgemm.tuning.calibration import NOMINAL_HOST_RATES
-from caldgemm.workload import Workload
+from caldgemm.views import Matrix
+from caldgemm.workload import Operands, Workload
 
 PARTS = ("simulated", "pair", "gpu")
 _TRIALS = 40
+_SECONDS_EACH = 10.0
 
 
 def simulated() -> None:
@@ -39,7 +42,7 @@ def simulated() -> None:
 
 
 def balanced_pair(size: int) -> None:
-    """BLAS on some cores and PoCL on as many others, alone and together."""
+    """BLAS on some cores and PoCL on as many others: alone, scheduled, and split by hand."""
     cores = host.allowed_cores()
     if len(cores) >= 8:  # the upper half may be hardware threads of the lower, even unannounced
         cores = cores[: len(cores) // 2]
@@ -59,14 +62,34 @@ def balanced_pair(size: int) -> None:
             os.sched_setaffinity(int(thread), cores[half:])
     apart = Placement(avoid_cores=tuple(set(host.allowed_cores()) - set(cores[half:])))
     configs = {
-        "BLAS": Config(devices="none", blas_threads=half),
+        "BLAS": Config(devices="none", blas_threads=half, placement=apart),
         "PoCL": Config(devices="cpu", use_blas=False),
         "both": Config(devices="cpu", use_blas=True, blas_threads=half, placement=apart),
     }
-    timings = _race(Workload(m=size, n=size, k=size, alpha=1.0, beta=0.0), configs, rounds=5)
-    together = timings["both"].teraflops / (timings["BLAS"].teraflops + timings["PoCL"].teraflops)
-    print_header([f"BLAS, {half} cores", f"PoCL, {half} cores", "Both", "To their sum"])
-    print_row([*timings.values(), against(together, 0.85)])
+    workload = Workload(m=size, n=size, k=size, alpha=1.0, beta=0.0)
+    operands = Arena([workload], pinned=False).operands(workload)
+    with _engines(configs) as engines:
+        by_hand = partial(_split_by_hand, engines["BLAS"], engines["PoCL"], operands)
+        runs = _runs(engines, operands) | {"by hand": by_hand}
+        blas, pocl, both, split = Referee(operands).race(runs, _SECONDS_EACH).values()
+    summed = blas.teraflops + pocl.teraflops
+    alone = [f"BLAS, {half} cores", f"PoCL, {half} cores"]
+    print_header([*alone, "Both", "To their sum", "Split by hand", "To their sum"])
+    verdict = against(both.teraflops / summed, 0.85)
+    print_row([blas, pocl, both, verdict, split, f"{split.teraflops / summed:.2f}×"])
+
+
+def _split_by_hand(blas: Engine, pocl: Engine, operands: Operands) -> Matrix:
+    """One cut by the rates alone, and no scheduler: this shows whether the cores add up at all."""
+    on_blas, on_pocl = (alone.gflops for alone in (blas.last_report, pocl.last_report) if alone)
+    cut = 64 * round(len(operands.c) * on_blas / (on_blas + on_pocl) / 64)
+    parts = [
+        engine.submit(1.0, operands.a[rows], operands.b, 0.0, operands.c[rows], overwrite_c=True)
+        for engine, rows in ((blas, slice(cut)), (pocl, slice(cut, None)))
+    ]
+    for part in parts:
+        part.result()
+    return operands.c
 
 
 def on_gpu(scale: int) -> None:
@@ -84,23 +107,26 @@ def on_gpu(scale: int) -> None:
     for workload in workloads:
         largest = workload.m == 32768 // scale
         configs = {"alone": alone, "with": with_cpu} | ({"cramped": cramped} if largest else {})
-        base, *others = _race(
-            workload, configs, 3 if largest else 7, arenas[workload.pinned]
-        ).values()
+        operands = arenas[workload.pinned].operands(workload)
+        with _engines(configs) as engines:
+            # A shared host moves a short call by several percent, and the aim is within two.
+            rounds = 3 if largest else 25
+            timings = Referee(operands).race(_runs(engines, operands), _SECONDS_EACH, rounds)
+        base, *others = timings.values()
         cells: list[object] = [workload.m, "pinned" if workload.pinned else "plain", base]
         for timing, target in zip(others, (0.98, 0.85), strict=False):
             cells += [timing, against(base.seconds / timing.seconds, target)]
         print_row(cells + ["-"] * (7 - len(cells)))
 
 
-def _race(
-    workload: Workload, configs: dict[str, Config], rounds: int, arena: Arena | None = None
-) -> dict[str, Timing]:
-    operands = (arena or Arena([workload], workload.pinned)).operands(workload)
+@contextmanager
+def _engines(configs: dict[str, Config]) -> Iterator[dict[str, Engine]]:
     with ExitStack() as stack:
-        engines = {name: stack.enter_context(Engine(config)) for name, config in configs.items()}
-        runs = {name: partial(multiply, engine, operands) for name, engine in engines.items()}
-        return Referee(operands).race(runs, seconds_each=10.0, rounds=rounds)
+        yield {name: stack.enter_context(Engine(config)) for name, config in configs.items()}
+
+
+def _runs(engines: dict[str, Engine], operands: Operands) -> dict[str, Callable[[], Matrix]]:
+    return {name: partial(multiply, engine, operands) for name, engine in engines.items()}
 
 
 def _imagined_machine(speeds: list[float]) -> Machine:
