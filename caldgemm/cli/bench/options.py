@@ -13,7 +13,7 @@ class Options:
 
     settings: dict[str, Any] = field(default_factory=dict)  # fields of Config
     cores: dict[str, dict[int, int | None]] = field(default_factory=dict)  # of Placement, by device
-    given: dict[str, str] = field(default_factory=dict)  # the flag as typed, by its target
+    given: dict[str, str] = field(default_factory=dict)  # the flag as typed, by target, in order
     remarks: list[str] = field(default_factory=list)  # on flags that have no effect
 
     m: int | None = None
@@ -95,6 +95,10 @@ class Options:
             for target in dict.fromkeys(targets)
             if target in self.given and getattr(self, target, None) is not False
         ]
+
+    def targets_after(self, target: str) -> list[str]:
+        order = list(self.given)
+        return order[order.index(target) + 1 :]
 
     def disregard(self, reason: str, *targets: str) -> None:
         """Say that these flags have no effect, and see that they have none."""

@@ -63,6 +63,7 @@ def parse(arguments: Sequence[str]) -> Options:
             if flag.target == "torture":
                 squares = {}
             squares.pop(flag.target, None)
+            options.given.pop(flag.target, None)  # so that it moves to the end
             options.given[flag.target] = name
             _set(options, flag.target, value, device)
     for target, square in squares.items():
@@ -127,10 +128,6 @@ def _set(options: Options, target: str, value: Any, device: int | None) -> None:
         options.sweep.append(value)
     else:
         setattr(options, target, value)
-    if target == "slow_cpu" and value:  # it overrides earlier flags, and later ones override it
-        options.share = None
-        for name in ("small_tiles", "dynamic"):
-            options.settings.pop(name, None)
     if target == "torture":  # it stands for these flags, so later ones override them
         options.m = options.n = _TORTURE_EDGE
         options.repeats = value

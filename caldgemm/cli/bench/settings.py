@@ -72,14 +72,15 @@ def _emulate_backend(options: Options, settings: dict[str, Any]) -> None:
 
 
 def _share_work(options: Options, settings: dict[str, Any]) -> None:
+    share = options.share
     if options.slow_cpu:
-        for name, value in {"gpu_ratio": 1.0, "small_tiles": True, "dynamic": False}.items():
-            settings.setdefault(name, value)
-    if options.share == -1:
-        settings["gpu_ratio"] = None
-    elif options.share is not None:
-        settings["gpu_ratio"] = min(1.0, abs(options.share))
-        if options.share < 0:  # the share may never fall, and stealing could lower it
+        later = options.targets_after("slow_cpu")
+        share = share if "share" in later else 1.0
+        implied = {"small_tiles": True, "dynamic": False}
+        settings |= {name: value for name, value in implied.items() if name not in later}
+    if share is not None and share != -1:
+        settings["gpu_ratio"] = min(1.0, abs(share))
+        if share < 0:  # the share may never fall, and stealing could lower it
             settings.setdefault("dynamic", False)
 
 
