@@ -1,6 +1,10 @@
 import os
+import re
 import shutil
+import sys
 import tempfile
+from collections import Counter
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -10,6 +14,9 @@ os.environ.setdefault("POCL_DEVICES", "pthread pthread pthread")
 os.environ.setdefault("POCL_MAX_PTHREAD_COUNT", "2")
 for variable in ("CALDGEMM_DEVICES", "CALDGEMM_DRIVERS"):
     os.environ.pop(variable, None)
+# Where `make test` puts the OpenCL headers, if the system has none.
+_include_path = [str(Path(sys.prefix, "include")), os.environ.get("CPATH")]
+os.environ["CPATH"] = os.pathsep.join(filter(None, _include_path))
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
@@ -21,6 +28,22 @@ def pytest_configure(config):
     # The user's profiles must not steer the tests, nor the tests leave any behind.
     cache = os.environ["CALDGEMM_CACHE_DIR"] = tempfile.mkdtemp(prefix="caldgemm-tests-")
     config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+
+
+def pytest_unconfigure(config):
+    """After pytest's own last line, say what was skipped and how to get it."""
+    terminal = config.pluginmanager.get_plugin("terminalreporter")
+    if terminal is None or not (skipped := terminal.stats.get("skipped")):
+        return
+    reasons = [report.longrepr[2].removeprefix("Skipped: ") for report in skipped]
+    counts = Counter(re.split(r": | \(apt ", reason)[0] for reason in reasons)
+    terminal.line("Skipped: " + ", ".join(f"{why} ({n})" for why, n in counts.most_common()) + ".")
+    packages = " ".join(re.findall(r"\(apt install (.*)\)", "\n".join(reasons))).split()
+    remedies = [f"`apt install {' '.join(sorted(set(packages)))}`"] if packages else []
+    if "needs a GPU" in counts:
+        remedies.append("the GPU driver that `caldgemm devices` names")
+    if remedies:
+        terminal.line(f"To run more of them: {', and '.join(remedies)}.")
 
 
 @pytest.fixture(scope="session", params=["cpu:0", "gpu:0"])

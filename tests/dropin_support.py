@@ -53,8 +53,8 @@ def warnings(result):
 
 
 def compiled(output, source, *flags, compiler="cc"):
-    command = [require(shutil.which(compiler), compiler), "-o", output, PROGRAMS / source, *flags]
-    subprocess.run(command, check=True)
+    require(shutil.which(compiler), compiler, "gcc" if compiler == "cc" else compiler)
+    subprocess.run([compiler, "-o", output, PROGRAMS / source, *flags], check=True)
     return output
 
 
@@ -63,4 +63,5 @@ def own_blas(folder, bias=0):
 
 
 def netlib_file(name):
-    return require(next(Path("/usr/lib").glob(f"*/blas/{name}"), None), f"netlib's {name}")
+    found = next(Path("/usr/lib").glob(f"*/blas/{name}"), None)
+    return require(found, f"netlib's BLAS: {name} is missing", "libblas-test")

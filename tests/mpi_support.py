@@ -2,14 +2,12 @@
 
 import importlib.metadata
 import importlib.util
-import os
 import shutil
 import sys
 import traceback
 from pathlib import Path
 
-import pytest
-from support import run_python
+from support import require, run_python
 
 _OPEN_MPI_OPTIONS = (
     "--allow-run-as-root --oversubscribe --bind-to none --mca mpi_yield_when_idle 1 "
@@ -22,20 +20,15 @@ _ENVIRONMENT = {"MPIEXEC_TIMEOUT": "100", "UCX_TLS": "self,sm", "OPENBLAS_NUM_TH
 _ENVIRONMENT["HWLOC_COMPONENTS"] = "-opencl"
 
 
-def missing(reason):
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
-
-
 def launcher(ranks):
-    if importlib.util.find_spec("mpi4py") is None:
-        missing("mpi4py is not installed")
+    require(importlib.util.find_spec("mpi4py"), "mpi4py")
     own = Path(sys.executable).with_name("mpiexec.hydra")
     if own.exists() and any(importlib.metadata.distributions(name="mpich")):
         return [str(own), "-launcher", "fork", "-hosts", "127.0.0.1", "-n", str(ranks)]
     if info := shutil.which("ompi_info"):
         system = shutil.which("mpiexec.openmpi") or Path(info).with_name("mpiexec")
         return [str(system), *_OPEN_MPI_OPTIONS.split(), "-n", str(ranks)]
-    return missing("there is no mpiexec: pip install mpich")
+    return require(False, "mpiexec", "openmpi-bin")
 
 
 def run_ranks(ranks, code, env=None, check=True):

@@ -44,7 +44,7 @@ def _can_compile():
 
 
 def run_build(*command):
-    require(_can_compile(), "cc, make and the OpenCL headers")
+    require(_can_compile(), "cc and the OpenCL headers", "gcc make opencl-c-headers")
     build = subprocess.run(list(map(str, command)), capture_output=True, text=True)
     assert build.returncode == 0, build.stdout + build.stderr
 

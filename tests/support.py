@@ -14,6 +14,8 @@ import caldgemm
 from caldgemm import Config, Engine
 
 ROOT = Path(__file__).parents[1]
+# For a machine that should have everything but a GPU: a test that lacks something fails.
+STRICT = bool(os.environ.get("CALDGEMM_TESTS_STRICT"))
 
 
 def integers(rows, columns, seed=0):
@@ -25,10 +27,11 @@ def operands(m, n, k):
     return integers(m, k, 1), integers(k, n, 2), integers(m, n, 3)
 
 
-def require(found, what):
-    """Skips without an outside program, except that CI must have them all."""
+def require(found, what, packages=None):
+    """Skips a test that lacks something, which these Debian packages would bring."""
     if not found:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+        advice = f" (apt install {packages})" if packages else ""
+        (pytest.fail if STRICT else pytest.skip)(f"needs {what}{advice}")
     return found
 
 
@@ -42,11 +45,10 @@ def _missing(device_filter):
 
 
 def require_device(device_filter):
-    """Skips without the device, except that CI must have the CPU devices."""
     if reason := _missing(device_filter):
-        if os.environ.get("CI") and "gpu" not in device_filter:
-            pytest.fail(reason)
-        pytest.skip(reason)
+        if "gpu" in device_filter:
+            pytest.skip(f"needs a GPU: {reason}")
+        require(False, f"PoCL: {reason}", "pocl-opencl-icd")
     return device_filter
 
 

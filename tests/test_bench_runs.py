@@ -2,9 +2,7 @@
 
 import io
 import json
-import os
 import re
-import shutil
 import subprocess
 import sys
 import time
@@ -12,6 +10,7 @@ import time
 import numpy as np
 import pytest
 from bench_support import SMALL, bench, on_pocl, refusal, tiles_by_kind
+from plugin_support import c_example
 from support import ROOT, require_device, run_python
 
 from caldgemm import Engine, host, host_memory
@@ -283,12 +282,7 @@ def test_copies_under_a_launcher_take_a_device_each(monkeypatch):
 
 @pytest.fixture(scope="module")
 def plugin(tmp_path_factory):
-    if not (shutil.which("make") and shutil.which("cc")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("there is no C toolchain")
-    folder = tmp_path_factory.mktemp("plugin")
-    example = ROOT / "thirdparty_plugins/c_example"
-    subprocess.run(["make", "-s", "-C", example, f"OUT={folder}"], check=True)
-    return folder / "example_kernel.so"
+    return c_example(tmp_path_factory.mktemp("plugin"))
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """Choosing devices: filters, the two variables, awkward machines, and `caldgemm devices`."""
 
 import json
-import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import pytest
 from bench_support import SMALL, bench, refusal, tiles_by_kind
 from mock_platforms import AMD, INTEL, NVIDIA, card, install, platform, processor
 from mock_platforms import install_four_gpus_and_a_cpu as install_five
-from support import checked_run, require_device, run_python
+from support import STRICT, checked_run, require_device, run_python
 
 import caldgemm
 from caldgemm import Config, ConfigError, DeviceError, Engine
@@ -221,7 +220,7 @@ def test_a_pocl_that_aborts_gives_blas_and_a_reason(tmp_path):
     )
     result = json.loads(child.stdout)
     assert result["verified"] and "imported from here" not in child.stderr
-    if tiles_by_kind(result).keys() == {"opencl"} and not os.environ.get("CI"):
+    if tiles_by_kind(result).keys() == {"opencl"} and not STRICT:
         pytest.skip("this PoCL needs no linker on the PATH")
     assert "running on CPU BLAS" in child.stderr and "install binutils" in child.stderr
 

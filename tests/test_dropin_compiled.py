@@ -23,7 +23,7 @@ RETURNED = 7  # by caller.c's main
 
 @pytest.fixture(scope="module")
 def caller(tmp_path_factory):
-    require(libpython().exists(), "libpython")
+    require(libpython().exists(), "libpython", "python3-dev")
     folder = tmp_path_factory.mktemp("caller")
     return compiled(folder / "caller", "caller.c", own_blas(folder), "-pthread", "-ldl", "-lm")
 
@@ -96,7 +96,7 @@ def test_without_an_engine_the_programs_blas_does_the_work(caller, options, vari
 
 
 def test_a_fortran_program_that_traps_floating_point_errors(tmp_path):
-    require(libpython().exists(), "libpython")
+    require(libpython().exists(), "libpython", "python3-dev")
     flags = netlib_file("libblas.so.3"), "-ffpe-trap=invalid,zero,overflow"
     result = run(
         on_opencl(512), compiled(tmp_path / "f", "caller.f90", *flags, compiler="gfortran")

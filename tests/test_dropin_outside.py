@@ -52,8 +52,8 @@ def test_netlib_cblas(tmp_path):
 
 @pytest.mark.parametrize("edge", [1, 2])
 def test_hpl(tmp_path, edge):
-    require(shutil.which("hpcc") and HPCC_EXAMPLE.exists(), "hpcc")
-    mpirun = require(shutil.which("mpirun.openmpi"), "Open MPI")
+    require(shutil.which("hpcc") and HPCC_EXAMPLE.exists(), "HPL", "hpcc")
+    mpirun = require(shutil.which("mpirun.openmpi"), "Open MPI", "openmpi-bin")
     problem = {"Ns": 200, "NBs": 32, "Ps": edge, "Qs": edge}
     (tmp_path / "hpccinf.txt").write_text(with_values(HPCC_EXAMPLE.read_text(), problem))
     ranks = edge * edge

@@ -1,13 +1,12 @@
 """Each built-in kernel on its own: its indexing, its launch geometry, and its memory safety."""
 
-import os
 import shutil
 from dataclasses import dataclass
 
 import numpy as np
 import pyopencl as cl
 import pytest
-from support import checked_run, integers, opencl_engine, require_device, run_python
+from support import checked_run, integers, opencl_engine, require, require_device, run_python
 
 from caldgemm import ConfigError
 from caldgemm.opencl import builtin, selection
@@ -150,8 +149,7 @@ def test_unrounded_ranges_give_the_right_product(device):
 
 
 def oclgrind_log(tmp_path, code):
-    if not shutil.which("oclgrind"):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("oclgrind is not installed")
+    require(shutil.which("oclgrind"), "Oclgrind", "oclgrind")
     log = tmp_path / "oclgrind.log"
     run_python(code, launcher=["oclgrind", "--data-races", "--log", str(log)], timeout=250)
     return log.read_text()
@@ -160,7 +158,7 @@ def oclgrind_log(tmp_path, code):
 def test_every_kernel_is_clean_under_oclgrind(tmp_path):
     code = """
         import numpy as np
-        from support import integers
+        from support import require, integers
         from test_kernels import *
         from caldgemm.opencl.link import Link
         from caldgemm.opencl.resident import ResidentProduct

@@ -3,8 +3,8 @@
 import ctypes.util
 
 import pytest
-from mpi_support import launcher, missing, run_cases, run_ranks
-from support import require_device
+from mpi_support import launcher, run_cases, run_ranks
+from support import require, require_device
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (1, 3), (2, 2)], ids=str)
@@ -30,6 +30,6 @@ def test_two_ranks_share_a_gpu():
 
 def test_scalapack_agrees():
     flavour = "mpich" if launcher(1)[0].endswith("hydra") else "openmpi"
-    if not ctypes.util.find_library(f"scalapack-{flavour}"):
-        missing(f"libscalapack-{flavour} is not installed")
+    library = ctypes.util.find_library(f"scalapack-{flavour}")
+    require(library, "ScaLAPACK", f"libscalapack-{flavour}-dev")
     assert run_cases((2, 2), "mpi_scalapack_cases") == ["case_scalapack_agrees"]

@@ -43,7 +43,7 @@ def test_clblast(device):
     try:
         ctypes.CDLL(clblast_plugin.LIBRARY)
     except OSError as error:
-        require(False, str(error))
+        require(False, f"CLBlast: {error}", "libclblast1")
     plugin = EXAMPLES / "clblast_plugin.py"
     with opencl_engine(device, plugin=plugin, tile=130, k_tile=40, gpu_c=True) as engine:
         check_storage_orders(engine, 140, 131, 70)

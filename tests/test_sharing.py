@@ -8,6 +8,7 @@ from support import (
     checked_run,
     mixed_engine,
     opencl_engine,
+    require_device,
     run_python,
 )
 
@@ -64,6 +65,7 @@ def test_the_share_is_refined_from_call_to_call(slow_blas):
 
 
 def test_devices_of_two_platforms_share_a_product():
+    require_device("cpu:0")
     first, *others = [info.filter for info in caldgemm.devices() if info.filter]
     other = next((one for one in others if one.split(":")[0] != first.split(":")[0]), None)
     if other is None:
