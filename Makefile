@@ -2,14 +2,19 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Arguments for pytest, such as the files to run.
+TESTS ?=
 
 .PHONY: demo test lint packages clean
+.NOTPARALLEL:
 
 demo: $(VENV)/.has-pocl
+	$(BIN)/python scripts/set_up_opencl.py demo
 	$(BIN)/dgemm_bench -m 2048 -n 2048 -e
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
+	$(BIN)/python scripts/set_up_opencl.py test
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(TESTS)
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .
@@ -26,5 +31,5 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/pip
-	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	$(BIN)/python -m pip install --quiet --no-input --editable '.[$*]'
 	@touch $@
