@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from bench_support import SMALL, bench, on_pocl
 from machines import gpu, shape
-from support import checked_run, opencl_engine
+from support import checked_run, opencl_engine, require_device
 
 from caldgemm import Config, Engine, Placement, host
 from caldgemm.strategy import Strategy
@@ -86,7 +86,8 @@ def test_dgemm_bench_says_it_once(flags, notice):
 
 @pytest.mark.parametrize("flags", ["-z 0", "-z 0 -c", "-c -g -S", "-Oc 0 -= 2", "-v", "-- 1"])
 def test_what_a_flag_implies_gets_no_notice(flags):
-    assert "no effect" not in on_pocl(f"{flags} {SMALL}").err
+    require_device("cpu:0")
+    assert "no effect" not in bench(f"{flags} {SMALL}").err
 
 
 def test_auto_without_a_device(monkeypatch):
