@@ -14,8 +14,9 @@ from harness import Arena, run_script
 from on_device import race_kernels
 from roofline import Ceilings
 
-from caldgemm import Config, host
-from caldgemm.hardware import chosen_devices
+from caldgemm import Config
+from caldgemm.backends.discovery import chosen_devices
+from caldgemm.system import topology
 
 ROWS = ("8192", "16384", "32768", "update", "deep", "tall")
 PARTS = ("small", "kernels", "memory", *ROWS, "resident", "shapes")
@@ -43,7 +44,7 @@ def main() -> None:
         return
     device = chosen_devices(Config(use_blas=False))[0]
     ceilings = Ceilings.measure(device)
-    cores = host.thread_budget(host.allowed_cores())
+    cores = topology.thread_budget(topology.allowed_cores())
     print(f"\n{device.name}, driver {device.driver}, {cores} cores: {ceilings}")
 
     kinds = [

@@ -43,7 +43,7 @@ for _ in range(repeats):
 # The script has ended, and taken its times, before it hears of caldgemm.
 _VERIFY = """
 import json
-from caldgemm.verification import QuickCheck
+from caldgemm.diagnostics.verification import QuickCheck
 
 quick = QuickCheck(1.0, a, b)
 if not all(quick.check(c).passed for c in products):

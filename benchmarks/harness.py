@@ -11,9 +11,9 @@ from typing import NoReturn
 import numpy as np
 
 import caldgemm
-from caldgemm.verification import QuickCheck, fill_random
-from caldgemm.views import Matrix
-from caldgemm.workload import Operands, Workload
+from caldgemm.arrays import Matrix
+from caldgemm.diagnostics.verification import QuickCheck, fill_random
+from caldgemm.diagnostics.workload import Operands, Workload
 
 _ARENA_ROW = 4096
 # Narrower than any tile, so that a tile which is never written keeps some NaN.

@@ -11,8 +11,8 @@ from harness import Arena, Referee, Timing, against, multiply, print_header, pri
 from roofline import Ceilings
 
 import caldgemm
-from caldgemm.views import Matrix
-from caldgemm.workload import Operands, Workload
+from caldgemm.arrays import Matrix
+from caldgemm.diagnostics.workload import Operands, Workload
 
 PEERS = ("cuBLASXt", "PyTorch", "CuPy", "NumPy")
 _NUMPY_MOST_FLOPS = 2 * 8192**3

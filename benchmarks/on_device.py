@@ -11,12 +11,12 @@ import pyopencl as cl
 from harness import Referee, Timing, against, print_header, print_row
 
 from caldgemm import PluginError
-from caldgemm.opencl.builtin import default_variants
-from caldgemm.opencl.devices import Device, context_for
-from caldgemm.opencl.resident import ResidentProduct, link_to
-from caldgemm.opencl.variants import TensorCore
-from caldgemm.views import Matrix
-from caldgemm.workload import Operands
+from caldgemm.arrays import Matrix
+from caldgemm.backends.opencl.devices import Device, context_for
+from caldgemm.diagnostics.workload import Operands
+from caldgemm.families.base import TensorCore
+from caldgemm.families.defaults import default_variants
+from caldgemm.families.standalone import ResidentProduct, link_to
 
 _CLBLAST_PLUGIN = Path(__file__).parents[1] / "thirdparty_plugins" / "clblast_plugin.py"
 # At its power cap a GPU's clock follows the last second's work, so turns are long and alternate.

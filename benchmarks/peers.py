@@ -13,8 +13,8 @@ from typing import Any
 
 from harness import Referee
 
-from caldgemm.views import Matrix
-from caldgemm.workload import Operands
+from caldgemm.arrays import Matrix
+from caldgemm.diagnostics.workload import Operands
 
 _XT_BLOCKS = (16384, 8192, 4096, 2048, 1024)
 

@@ -4,15 +4,15 @@ import statistics
 from dataclasses import astuple, dataclass
 from functools import partial
 
-from caldgemm import host
-from caldgemm.execution.blas_library import BLAS_THREADS
-from caldgemm.opencl.builtin import Builtin
-from caldgemm.opencl.devices import Device
-from caldgemm.opencl.pinning import pinned_doubles
-from caldgemm.opencl.resident import link_to
-from caldgemm.tuning import calibration
-from caldgemm.views import DOUBLE_BYTES
-from caldgemm.workload import Workload
+from caldgemm.arrays import DOUBLE_BYTES
+from caldgemm.backends.opencl.devices import Device
+from caldgemm.backends.opencl.pinning import pinned_doubles
+from caldgemm.cpu.blas import BLAS_THREADS
+from caldgemm.diagnostics.workload import Workload
+from caldgemm.engine import calibration
+from caldgemm.families.defaults import Builtin
+from caldgemm.families.standalone import link_to
+from caldgemm.system import topology
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Ceilings:
 
     @classmethod
     def measure(cls, device: Device) -> "Ceilings":
-        link, threads = link_to(device, Builtin()), host.thread_budget(host.allowed_cores())
+        link, threads = link_to(device, Builtin()), topology.thread_budget(topology.allowed_cores())
         pinned = partial(pinned_doubles, device=device)
         rates = [calibration.measure_device(link, pinned, device.memory_bytes) for _ in range(3)]
         typical = [statistics.median(column) for column in zip(*map(astuple, rates), strict=True)]

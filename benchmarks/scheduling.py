@@ -12,13 +12,14 @@ import numpy as np
 from harness import Arena, Referee, against, multiply, print_header, print_row, run_script
 from simulation import simulate
 
-from caldgemm import Config, Engine, Placement, host
+from caldgemm import Config, Engine, Placement
+from caldgemm.arrays import Matrix
+from caldgemm.diagnostics.workload import Operands, Workload
+from caldgemm.engine.calibration import NOMINAL_HOST_RATES
 from caldgemm.planning.facts import DeviceFacts, DeviceRates, Machine, Shape
 from caldgemm.planning.planner import make_plan
 from caldgemm.plugins import KernelFacts
-from caldgemm.tuning.calibration import NOMINAL_HOST_RATES
-from caldgemm.views import Matrix
-from caldgemm.workload import Operands, Workload
+from caldgemm.system import topology
 
 PARTS = ("simulated", "pair", "gpu")
 _TRIALS = 40
@@ -43,7 +44,7 @@ def simulated() -> None:
 
 def balanced_pair(size: int) -> None:
     """BLAS on some cores and PoCL on as many others: alone, scheduled, and split by hand."""
-    cores = host.allowed_cores()
+    cores = topology.allowed_cores()
     if len(cores) >= 8:  # the upper half may be hardware threads of the lower, even unannounced
         cores = cores[: len(cores) // 2]
     half = len(cores) // 2
@@ -60,7 +61,7 @@ def balanced_pair(size: int) -> None:
     for thread in os.listdir("/proc/self/task"):  # noqa: PTH208
         if int(thread) != os.getpid():
             os.sched_setaffinity(int(thread), cores[half:])
-    apart = Placement(avoid_cores=tuple(set(host.allowed_cores()) - set(cores[half:])))
+    apart = Placement(avoid_cores=tuple(set(topology.allowed_cores()) - set(cores[half:])))
     configs = {
         "BLAS": Config(devices="none", blas_threads=half, placement=apart),
         "PoCL": Config(devices="cpu", use_blas=False),

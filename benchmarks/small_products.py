@@ -12,8 +12,8 @@ import numpy as np
 from harness import print_header, print_row
 
 import caldgemm
-from caldgemm.verification import QuickCheck, fill_random
-from caldgemm.views import Matrix
+from caldgemm.arrays import Matrix
+from caldgemm.diagnostics.verification import QuickCheck, fill_random
 
 SIZES = (16, 32, 64, 128, 256, 512, 768, 896, 1024, 1280, 1536, 2048, 3072, 4096)
 _SECONDS_EACH = 0.15

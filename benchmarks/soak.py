@@ -13,8 +13,8 @@ import numpy as np
 from harness import run_script
 
 import caldgemm
-from caldgemm.verification import QuickCheck, fill_random
-from caldgemm.views import Matrix
+from caldgemm.arrays import Matrix
+from caldgemm.diagnostics.verification import QuickCheck, fill_random
 
 _CALLS_PER_ENGINE = 6
 _SWITCH = (False, True)

@@ -21,19 +21,20 @@ from typing import Any
 from harness import run_script
 
 from caldgemm import Config, Engine
+from caldgemm.backends.discovery import chosen_devices
+from caldgemm.diagnostics.energy import EnergyMeter
+from caldgemm.diagnostics.explain import explain
+from caldgemm.diagnostics.timeline import draw_timeline
+from caldgemm.diagnostics.verification import QuickCheck
+from caldgemm.engine import calibration
+from caldgemm.engine.profiles import Profile, trying
 from caldgemm.execution.watch import Watch, watching
-from caldgemm.hardware import chosen_devices
-from caldgemm.tuning import Workload, calibration
+from caldgemm.system.child import Child
+from caldgemm.tuning import Workload
 from caldgemm.tuning.axes import Point, grid, label
-from caldgemm.tuning.child import Child
-from caldgemm.tuning.energy import EnergyMeter
-from caldgemm.tuning.explain import explain
-from caldgemm.tuning.profiles import Profile, trying
 from caldgemm.tuning.race import race, unmeasured
 from caldgemm.tuning.results import PointResult, Ranking, SweepResult, score
 from caldgemm.tuning.rig import Matrices, Rig
-from caldgemm.tuning.timeline import draw_timeline
-from caldgemm.verification import QuickCheck
 
 # The most important first, since time may run out.
 PARTS = (
@@ -105,9 +106,9 @@ class Guide:
         yield from _table(self._compare(self._cube(8192), settings))
 
     def stages(self) -> Iterator[str]:
-        from caldgemm.opencl.builtin import Builtin, default_variants
-        from caldgemm.opencl.pinning import pinned_doubles
-        from caldgemm.opencl.resident import link_to
+        from caldgemm.backends.opencl.pinning import pinned_doubles
+        from caldgemm.families.defaults import Builtin, default_variants
+        from caldgemm.families.standalone import link_to
 
         device, size = self.device, self._scaled(8192)
         variant = default_variants(device.handle)[0]

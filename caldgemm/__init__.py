@@ -4,7 +4,7 @@ import logging
 
 from caldgemm.api import devices, dgemm, empty, matmul, pinned
 from caldgemm.config import Config, Placement
-from caldgemm.engine import Engine
+from caldgemm.engine.engine import Engine
 from caldgemm.errors import (
     CaldgemmError,
     CaldgemmWarning,

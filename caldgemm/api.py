@@ -9,11 +9,11 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
+from caldgemm.arrays import Matrix
+from caldgemm.backends.discovery import DeviceInfo, chosen_devices, describe_devices
 from caldgemm.config import Config
-from caldgemm.engine import Engine
-from caldgemm.hardware import DeviceInfo, chosen_devices, describe_devices
-from caldgemm.runtime import RUNTIME
-from caldgemm.views import Matrix
+from caldgemm.engine.engine import Engine
+from caldgemm.system.lifecycle import RUNTIME
 
 _engine: Engine | None = None
 
@@ -59,7 +59,7 @@ def empty_for(config: Config, shape: int | Sequence[int], order: Literal["C", "F
         raise ValueError(f"sizes cannot be negative: {sizes}")
     if not (devices := chosen_devices(config)):
         return np.empty(sizes, order=order)
-    from caldgemm.opencl.pinning import pinned_doubles
+    from caldgemm.backends.opencl.pinning import pinned_doubles
 
     interleave = config.placement is not None and config.placement.interleave
     memory = pinned_doubles(math.prod(sizes), devices[0], interleave=interleave)
@@ -74,8 +74,8 @@ def pinned(*arrays: Matrix) -> Iterator[None]:
             raise TypeError(f"only NumPy arrays can be pinned, not {type(array).__name__}")
     pins = []
     if devices := chosen_devices(Config()):
-        from caldgemm.opencl import pinning
-        from caldgemm.opencl.devices import context_for
+        from caldgemm.backends.opencl import pinning
+        from caldgemm.backends.opencl.devices import context_for
 
         if device := next(filter(pinning.pins_in_place, devices), None):
             pins = pinning.pin_arrays(

@@ -14,7 +14,7 @@ from caldgemm.device_filter import parse_filter
 from caldgemm.errors import ConfigError
 
 if TYPE_CHECKING:
-    from caldgemm.plugins.contract import Plugin
+    from caldgemm.interfaces.kernel import Plugin
 
 Balancing = Literal["count", "area", "speed"]
 Output = Literal["device", "host"]

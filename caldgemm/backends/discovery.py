@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 from caldgemm.config import Config, needs_device
 from caldgemm.device_filter import parse_filter
 from caldgemm.errors import ConfigError, DeviceError
-from caldgemm.runtime import RUNTIME
+from caldgemm.system.lifecycle import RUNTIME
 
 if TYPE_CHECKING:
-    from caldgemm.opencl.devices import Device
+    from caldgemm.backends.opencl.devices import Device
 
 _log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ def chosen_devices(config: Config) -> list[Device]:
         RUNTIME.warn_if_lost()
         return []
     try:
-        from caldgemm.opencl import selection
+        from caldgemm.backends import selection
     except DeviceError as error:
         if text is not None or needs_device(config):
             raise
@@ -80,7 +80,7 @@ def default_filter() -> str | None:
 def why_no_device() -> str | None:
     """None if some OpenCL device can be used, if only a CPU."""
     try:
-        from caldgemm.opencl import selection
+        from caldgemm.backends import selection
     except DeviceError as error:
         return str(error)
     return None if selection.select_default(accept_cpu=True) else selection.inventory()
@@ -91,11 +91,11 @@ def describe_devices() -> list[DeviceInfo]:
         RUNTIME.warn_if_lost()
         return []
     try:
-        from caldgemm.opencl import selection
+        from caldgemm.backends import selection
     except DeviceError as error:
         _log.warning("%s", error)
         return []
-    from caldgemm.opencl.devices import all_devices
+    from caldgemm.backends.opencl.devices import all_devices
 
     return [
         DeviceInfo(
@@ -114,8 +114,8 @@ def describe_devices() -> list[DeviceInfo]:
 
 
 def _kernel_name(device: Device) -> str | None:
-    from caldgemm.opencl.builtin import default_variants
-    from caldgemm.tuning.profiles import load_profile
+    from caldgemm.engine.profiles import load_profile
+    from caldgemm.families.defaults import default_variants
 
     if tuned := load_profile(device).kernel:
         return f"{tuned.facts.name}, tuned"

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from itertools import groupby
 
+from caldgemm.backends.opencl.devices import Device, all_devices
 from caldgemm.device_filter import Term, parse_filter, squeeze
 from caldgemm.errors import DeviceError
-from caldgemm.opencl.devices import Device, all_devices
 
 
 def select(text: str, origin: str = "devices") -> list[Device]:

@@ -4,9 +4,14 @@ import argparse
 import os
 from collections.abc import Iterator, Sequence
 
+from caldgemm.backends.discovery import (
+    DEVICES_VARIABLE,
+    DeviceInfo,
+    chosen_devices,
+    describe_devices,
+)
 from caldgemm.config import Config
 from caldgemm.errors import CaldgemmError
-from caldgemm.hardware import DEVICES_VARIABLE, DeviceInfo, chosen_devices, describe_devices
 
 _VARIABLES = (
     *(DEVICES_VARIABLE, "CALDGEMM_DRIVERS", "CALDGEMM_CACHE_DIR"),
@@ -31,7 +36,7 @@ def main(arguments: Sequence[str]) -> int:
     # First and at once: if a broken driver ends the process, this much has been said.
     in_force = [f"{name}={os.environ[name]}" for name in _VARIABLES if name in os.environ]
     print("Variables in force:", *in_force or ["none"], sep="\n  " if in_force else " ", flush=True)
-    from caldgemm import opencl  # noqa: F401  (says why, if pyopencl cannot be imported)
+    from caldgemm.backends import opencl  # noqa: F401  (says why, if pyopencl cannot be imported)
 
     devices = describe_devices()
     paragraphs = [*map(_entry, devices)] or ["There is no OpenCL device."]
@@ -60,14 +65,14 @@ def _entry(device: DeviceInfo) -> str:
 
 
 def _default_choice() -> str:
-    from caldgemm.opencl.selection import filter_of
+    from caldgemm.backends.selection import filter_of
 
     devices = chosen_devices(Config())
     return f"{filter_of(devices)}, and CPU BLAS where that helps" if devices else "CPU BLAS alone"
 
 
 def _advice(devices: Sequence[DeviceInfo]) -> Iterator[str]:
-    from caldgemm.opencl import drivers
+    from caldgemm.backends.opencl import drivers
 
     if drivers.named_drivers():
         yield "CALDGEMM_DRIVERS hides every driver that it does not name."

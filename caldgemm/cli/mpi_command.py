@@ -14,15 +14,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from caldgemm.api import empty_for
+from caldgemm.arrays import DOUBLE_BYTES
 from caldgemm.cli.bench.results import JSON_VERSION
 from caldgemm.config import Config
+from caldgemm.diagnostics.verification import fill_random
+from caldgemm.diagnostics.workload import Workload
+from caldgemm.engine.node_share import launcher_rank
 from caldgemm.errors import CaldgemmError
-from caldgemm.host_memory import require_memory
-from caldgemm.ranks import launcher_rank
 from caldgemm.report import Report
-from caldgemm.verification import fill_random
-from caldgemm.views import DOUBLE_BYTES
-from caldgemm.workload import Workload
+from caldgemm.system.memory import require_memory
 
 if TYPE_CHECKING:
     from caldgemm.mpi import DistributedMatrix, Grid

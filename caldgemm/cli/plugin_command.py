@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from caldgemm.errors import PluginError
 from caldgemm.plugins.child import run_in_child
 
-_JOB = "caldgemm.plugins.check:check_plugin"
+_JOB = "caldgemm.diagnostics.plugin_check:check_plugin"
 _LONGEST_TIMEOUT_SECONDS = 1e6
 
 

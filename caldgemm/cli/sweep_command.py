@@ -7,16 +7,16 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, cast
 
+from caldgemm.arrays import DOUBLE_BYTES
 from caldgemm.cli.bench.results import JSON_VERSION
 from caldgemm.config import Config
-from caldgemm.host_memory import require_memory
+from caldgemm.diagnostics.pictures import picture_format
+from caldgemm.diagnostics.workload import Workload
+from caldgemm.system.memory import require_memory
 from caldgemm.tuning.axes import format_value, grid, label, parse_axes
-from caldgemm.tuning.pictures import picture_format
 from caldgemm.tuning.results import PointResult, Ranking, SweepResult
 from caldgemm.tuning.sweep_file import figures
 from caldgemm.tuning.sweeps import DEFAULT_REPEATS, sweep
-from caldgemm.views import DOUBLE_BYTES
-from caldgemm.workload import Workload
 
 _MIB = 1 << 20
 # A heading, the figure under it, what to multiply that by, and its format.

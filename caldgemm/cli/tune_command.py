@@ -4,9 +4,9 @@ import argparse
 import sys
 from collections.abc import Iterator, Sequence
 
+from caldgemm.diagnostics.workload import Workload
 from caldgemm.tuning.axes import label
 from caldgemm.tuning.tuner import DEFAULT_SECONDS, TuneResult, tune
-from caldgemm.workload import Workload
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from caldgemm.runtime import RUNTIME
-from caldgemm.views import Matrix, row_pitch, runs_along_rows
+from caldgemm.arrays import Matrix, row_pitch, runs_along_rows
+from caldgemm.system.lifecycle import RUNTIME
 
 
 def gemm(alpha: float, a: Matrix, b: Matrix, beta: float, c: Matrix) -> None:

@@ -1,6 +1,6 @@
 """Threads that make large copies in host memory together: in C where it compiles, else by NumPy.
 
-Memory bandwidth limits every product of unpinned arrays. The C in team/ streams its stores, which
+Memory bandwidth limits every product of unpinned arrays. copiers.c streams its stores, which
 NumPy cannot, and shares out the work without the GIL. Both ways give the same bits.
 """
 
@@ -20,15 +20,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from caldgemm.compiler import CLibrary
+from caldgemm.arrays import Matrix, byte_span, ceil_div, cuts, merge, row_pitch
 from caldgemm.errors import CaldgemmError, ThreadStartError
-from caldgemm.execution.threads import Pool
-from caldgemm.views import Matrix, byte_span, ceil_div, cuts, merge, row_pitch
+from caldgemm.system.c_compiler import CLibrary
+from caldgemm.system.threads import Pool
 
 IS_SUPPORTED = sys.platform == "linux" and platform.machine() == "x86_64"
 LIBRARY = CLibrary(
     name="copying",
-    sources=tuple(Path(__file__).with_name("team").glob("*.[ch]")),
+    sources=tuple(Path(__file__).parent.glob("*.[ch]")),
     options=("-pthread", "-ffp-contract=off"),  # NumPy rounds beta * c before it adds
 )
 # What one thread gives NumPy at a time, in elements: 1 to 4 MiB.
@@ -103,7 +103,7 @@ class Copiers:
 
     def close(self) -> None:
         if self._team is not None:
-            self._team.close()
+            self._copiers.close()
         self._numpy_pool.close()
 
     def _merge_by_numpy(
@@ -127,7 +127,7 @@ class Copiers:
 
 
 class _Team:
-    """A pool whose threads stay inside team.c until it is closed."""
+    """A pool whose threads stay inside copiers.c until it is closed."""
 
     def __init__(self, library: ctypes.CDLL, pool: Pool) -> None:
         self._library, self._pool = library, pool

@@ -5,9 +5,9 @@ from functools import partial
 
 import numpy as np
 
-from caldgemm import host
-from caldgemm.execution.threads import run_in_parallel
-from caldgemm.views import Matrix, cuts, runs_along_rows
+from caldgemm.arrays import Matrix, cuts, runs_along_rows
+from caldgemm.system import topology
+from caldgemm.system.threads import run_in_parallel
 
 _CHUNK_ELEMENTS = 1 << 19
 # Starting threads takes as long as one of them needs for a few chunks.
@@ -24,7 +24,7 @@ def for_row_chunks(
         for chunk in chunks:
             function(chunk)
         return
-    threads = min(worthwhile, host.thread_budget(cores or host.allowed_cores()))
+    threads = min(worthwhile, topology.thread_budget(cores or topology.allowed_cores()))
     run_in_parallel([partial(function, chunk) for chunk in chunks], threads, cores)
 
 

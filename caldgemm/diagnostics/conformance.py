@@ -9,10 +9,10 @@ from functools import partial
 import numpy as np
 import pyopencl as cl
 
+from caldgemm.arrays import DOUBLE_BYTES, Matrix, round_up
+from caldgemm.diagnostics.verification import check_elements
 from caldgemm.errors import PluginError
-from caldgemm.plugins.contract import Kernel, KernelFacts, Panel, Product, RawPanel, Side, Target
-from caldgemm.verification import check_elements
-from caldgemm.views import DOUBLE_BYTES, Matrix, round_up
+from caldgemm.interfaces.kernel import Kernel, KernelFacts, Panel, Product, RawPanel, Side, Target
 
 # The depth at which a CALDGEMM library's specialised kernel runs, if min_k allows it.
 _LINPACK_DEPTH = 1024

@@ -86,7 +86,7 @@ class EnergyMeter:
 def _are_cpus(names: Collection[str]) -> bool:
     if not names:
         return True
-    from caldgemm.opencl.devices import all_devices
+    from caldgemm.backends.opencl.devices import all_devices
 
     return set(names) <= {device.name for device in all_devices() if device.type == "cpu"}
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from caldgemm.arrays import DOUBLE_BYTES
 from caldgemm.config import Config
+from caldgemm.engine.adaptive_planner import Strategy
+from caldgemm.engine.calibration import LEAST_BUDGET_BYTES
 from caldgemm.planning.plan import DevicePlan, Plan, WorkerPlan
 from caldgemm.report import Report
-from caldgemm.strategy import Strategy
-from caldgemm.tuning.calibration import LEAST_BUDGET_BYTES
-from caldgemm.views import DOUBLE_BYTES
 
 KERNEL, LINK, HOST = "kernel", "link", "host memory"
 # What a search of kernel parameters is assumed to gain, when weighed against other changes.

@@ -6,20 +6,20 @@ from typing import Any
 
 import numpy as np
 
+from caldgemm.arrays import Matrix
+from caldgemm.backends.discovery import chosen_devices
+from caldgemm.backends.opencl.devices import context_for
+from caldgemm.backends.opencl.link import Link
 from caldgemm.config import Config
-from caldgemm.engine import Engine
-from caldgemm.hardware import chosen_devices
-from caldgemm.opencl.builtin import Builtin
-from caldgemm.opencl.devices import context_for
-from caldgemm.opencl.link import Link
-from caldgemm.opencl.resident import ResidentProduct
+from caldgemm.diagnostics.conformance import Conformance, NonconformanceError, allowed_sizes
+from caldgemm.diagnostics.verification import QuickCheck, check_elements, fill_random
+from caldgemm.engine.engine import Engine
+from caldgemm.engine.profiles import load_profile
+from caldgemm.families.defaults import Builtin
+from caldgemm.families.standalone import ResidentProduct
+from caldgemm.interfaces.kernel import Kernel, KernelFacts, Plugin, Target
 from caldgemm.plugins.child import Progress
-from caldgemm.plugins.conformance import Conformance, NonconformanceError, allowed_sizes
-from caldgemm.plugins.contract import Kernel, KernelFacts, Plugin, Target
 from caldgemm.plugins.loading import load_plugin
-from caldgemm.tuning.profiles import load_profile
-from caldgemm.verification import QuickCheck, check_elements, fill_random
-from caldgemm.views import Matrix
 
 _CPU_SIZE, _GPU_SIZE = 512, 4096
 _TIMED_SECONDS = 0.2

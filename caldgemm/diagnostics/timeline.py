@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
+from caldgemm.diagnostics.pictures import FAINT_INK, new_figure, save_figure
 from caldgemm.errors import CaldgemmError
 from caldgemm.execution.watch import Span, Stage, Watch, busy_seconds
 from caldgemm.planning.plan import Plan
 from caldgemm.planning.tiling import Tile
 from caldgemm.report import BLAS_NAME
-from caldgemm.tuning.pictures import FAINT_INK, new_figure, save_figure
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

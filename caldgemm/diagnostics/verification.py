@@ -8,10 +8,10 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from caldgemm.execution.blas_library import BLAS_THREADS
-from caldgemm.passes import for_row_chunks
-from caldgemm.runtime import RUNTIME
-from caldgemm.views import Matrix, cuts, runs_along_rows
+from caldgemm.arrays import Matrix, cuts, runs_along_rows
+from caldgemm.cpu.blas import BLAS_THREADS
+from caldgemm.cpu.elementwise import for_row_chunks
+from caldgemm.system.lifecycle import RUNTIME
 
 EPSILON = float(np.finfo(np.float64).eps)
 _BLOCK_EDGE = 2048

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from caldgemm.views import Matrix
+from caldgemm.arrays import Matrix
 
 
 @dataclass(frozen=True, kw_only=True)

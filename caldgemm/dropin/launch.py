@@ -8,10 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 
 import caldgemm
-from caldgemm.compiler import CLibrary
 from caldgemm.config import Config
+from caldgemm.engine.adaptive_planner import FLOP_FLOOR
 from caldgemm.errors import CaldgemmError
-from caldgemm.strategy import FLOP_FLOOR
+from caldgemm.system.c_compiler import CLibrary
 
 SHIM = CLibrary(
     name="shim",

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
+from caldgemm.arrays import DOUBLE_BYTES, Matrix
+from caldgemm.backends.discovery import chosen_devices
 from caldgemm.config import Config
-from caldgemm.engine import Engine
+from caldgemm.engine.engine import Engine
+from caldgemm.engine.node_share import launcher_rank, share_of_node
 from caldgemm.errors import CaldgemmWarning, DeviceError, PartialResultError
 from caldgemm.execution.watch import Watch, watching
-from caldgemm.hardware import chosen_devices
-from caldgemm.ranks import launcher_rank, share_of_node
-from caldgemm.views import DOUBLE_BYTES, Matrix
 
 if TYPE_CHECKING:
     from caldgemm.dropin.bootstrap import Product

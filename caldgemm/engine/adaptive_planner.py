@@ -8,21 +8,21 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from caldgemm import host
+from caldgemm.arrays import DOUBLE_BYTES, INT32_MAX, is_window, runs_along_rows
 from caldgemm.config import Config, Placement, forces_planning, is_repeatable
+from caldgemm.cpu.blas import BLAS_THREADS
+from caldgemm.engine.engine import calibration
+from caldgemm.engine.profiles import Profile
 from caldgemm.errors import ConfigError
-from caldgemm.execution.blas_library import BLAS_THREADS
-from caldgemm.planning import idle
+from caldgemm.execution.problem import Problem
+from caldgemm.planning import unused_settings
 from caldgemm.planning.blas_pieces import PIECE_FLOPS_PER_THREAD
 from caldgemm.planning.facts import DeviceFacts, HostRates, Machine, Operand, Shape
 from caldgemm.planning.plan import Plan
 from caldgemm.planning.planner import make_plan
 from caldgemm.planning.search import preallocated_tiling
-from caldgemm.problem import Problem
 from caldgemm.report import WorkerReport
-from caldgemm.tuning import calibration
-from caldgemm.tuning.profiles import Profile
-from caldgemm.views import DOUBLE_BYTES, INT32_MAX, is_window, runs_along_rows
+from caldgemm.system import topology
 
 # Below this, about 800 cubed, no device has won by enough to be worth starting OpenCL for.
 FLOP_FLOOR = 10**9
@@ -46,8 +46,8 @@ def shape_of(problem: Problem, pinned: Sequence[bool]) -> Shape:
 class Strategy:
     def __init__(self, config: Config) -> None:
         self._config = config
-        self.cores = host.usable_cores(config.placement or Placement())
-        self.threads = host.thread_budget(self.cores)
+        self.cores = topology.usable_cores(config.placement or Placement())
+        self.threads = topology.thread_budget(self.cores)
         self.flop_floor = float(FLOP_FLOOR)  # rises as more becomes known of the machine
         self._add_rate: float | None = None
         self._speed_factors: dict[int, dict[str, float]] = {}
@@ -76,7 +76,7 @@ class Strategy:
         """With `everywhere`, the devices take part even where BLAS alone would be faster."""
         plan = self._choose(shape, devices, profile, everywhere)
         # Of the user's own settings, not of those that a profile filled in.
-        notes = idle.notes_on(plan, self._config)
+        notes = unused_settings.notes_on(plan, self._config)
         return replace(plan, notes=notes) if notes else plan
 
     def preallocated_shape(self, devices: Sequence[DeviceFacts]) -> Shape:

@@ -14,16 +14,16 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from caldgemm.execution.copiers import Copiers, compiled
+from caldgemm.arrays import Matrix
+from caldgemm.cpu.copiers import Copiers, compiled
 from caldgemm.planning.facts import DeviceRates, HostRates
-from caldgemm.runtime import RUNTIME
-from caldgemm.store import Record, UnreadableRecordError
-from caldgemm.views import Matrix
+from caldgemm.system.cache import Record, UnreadableRecordError
+from caldgemm.system.lifecycle import RUNTIME
 
 if TYPE_CHECKING:
-    from caldgemm.opencl.devices import Device
-    from caldgemm.opencl.link import Link
-    from caldgemm.plugins.contract import KernelFacts
+    from caldgemm.backends.opencl.devices import Device
+    from caldgemm.backends.opencl.link import Link
+    from caldgemm.interfaces.kernel import KernelFacts
 
 _log = logging.getLogger(__name__)
 
@@ -107,7 +107,7 @@ def measure_host(threads: int, blas_threads: int) -> HostRates:
 
 
 def measure_device(link: Link, pinned: Callable[[int], Matrix], budget_bytes: int) -> DeviceRates:
-    from caldgemm.opencl.resident import ResidentProduct
+    from caldgemm.families.standalone import ResidentProduct
 
     def multiply(size: int) -> float:
         product = ResidentProduct(link, _noise(size), _noise(size))

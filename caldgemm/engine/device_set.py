@@ -9,18 +9,18 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
+from caldgemm.backends.discovery import chosen_devices
 from caldgemm.config import Config, needs_device
-from caldgemm.hardware import chosen_devices
+from caldgemm.engine.engine import calibration
+from caldgemm.engine.profiles import Profile, load_profile
+from caldgemm.interfaces.kernel import KernelFacts, Plugin
 from caldgemm.planning.facts import DeviceFacts, DeviceRates
-from caldgemm.plugins.contract import KernelFacts, Plugin
-from caldgemm.tuning import calibration
-from caldgemm.tuning.profiles import Profile, load_profile
 
 if TYPE_CHECKING:
-    from caldgemm.execution.station import Station
-    from caldgemm.opencl.devices import Device
-    from caldgemm.opencl.pinning import Pin
-    from caldgemm.views import Matrix
+    from caldgemm.arrays import Matrix
+    from caldgemm.backends.opencl.devices import Device
+    from caldgemm.backends.opencl.pinning import Pin
+    from caldgemm.execution.device_state import Station
 
 # A device that fails this many calls in a row is not asked again.
 _FAILURES_TO_RETIRE = 3
@@ -74,7 +74,7 @@ class Fleet:
         gpus = [station.device for station in self.stations() if station.device.type != "cpu"]
         if not gpus:
             return None
-        from caldgemm.opencl.pinning import pin_covering
+        from caldgemm.backends.opencl.pinning import pin_covering
 
         pins = [pin_covering(array, device) for device in gpus]
         return pins[0] if all(pins) else None
@@ -104,8 +104,8 @@ class Fleet:
             station.close(timeout)
 
     def _open(self, devices: Sequence[Device]) -> list[Station]:
-        from caldgemm.execution.station import Station
-        from caldgemm.opencl.builtin import Builtin
+        from caldgemm.execution.device_state import Station
+        from caldgemm.families.defaults import Builtin
         from caldgemm.plugins.loading import load_plugin
 
         config = self._config

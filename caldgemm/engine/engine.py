@@ -16,24 +16,24 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from caldgemm import stacks
+from caldgemm.arrays import Matrix
 from caldgemm.config import Config, forces_planning
+from caldgemm.engine.adaptive_planner import FLOP_FLOOR, shape_of
+from caldgemm.engine.call_log import Tally
+from caldgemm.engine.engine import stacks
+from caldgemm.engine.scheduler import Scheduler
 from caldgemm.errors import CaldgemmError, DeviceError, PartialResultError
-from caldgemm.execution.threads import Pool
-from caldgemm.planning import idle
+from caldgemm.execution.problem import DgemmCall, Problem, check_dgemm, imagined_problem
+from caldgemm.planning import unused_settings
 from caldgemm.planning.blas_pieces import PIECE_FLOPS_PER_THREAD
 from caldgemm.planning.facts import Shape
 from caldgemm.planning.plan import Plan
-from caldgemm.problem import DgemmCall, Problem, check_dgemm, imagined_problem
 from caldgemm.report import BLAS_NAME, Report, WorkerReport
-from caldgemm.runtime import RUNTIME, abandon
-from caldgemm.scheduler import Scheduler
-from caldgemm.strategy import FLOP_FLOOR, shape_of
-from caldgemm.tally import Tally
-from caldgemm.views import Matrix
+from caldgemm.system.lifecycle import RUNTIME, abandon
+from caldgemm.system.threads import Pool
 
 if TYPE_CHECKING:
-    from caldgemm.execution.station import Station
+    from caldgemm.execution.device_state import Station
 
 _EXIT_WAIT_SECONDS = 10.0
 
@@ -75,7 +75,9 @@ class Engine:
             return last
         flops, seconds = last
         blas = WorkerReport(name=BLAS_NAME, kind="blas", tiles=1, flops=flops, seconds=seconds)
-        return Report(seconds=seconds, workers=(blas,), notes=idle.notes_on_blas(self._config))
+        return Report(
+            seconds=seconds, workers=(blas,), notes=unused_settings.notes_on_blas(self._config)
+        )
 
     def matmul(self, a: ArrayLike, b: ArrayLike, out: Matrix | None = None) -> Any:
         """numpy.matmul, with large float64 products on the engine."""

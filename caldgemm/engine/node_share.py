@@ -10,10 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from caldgemm import host
+from caldgemm.arrays import ceil_div
+from caldgemm.backends.discovery import chosen_devices
 from caldgemm.config import Config, Placement
-from caldgemm.hardware import chosen_devices
-from caldgemm.views import ceil_div
+from caldgemm.system import topology
 
 T = TypeVar("T")
 
@@ -44,7 +44,7 @@ def share_of_node(config: Config, rank: int, size: int) -> Config:
     if size == 1:
         return config
     config = share_of_devices(config, rank, size)
-    own, total = len(host.allowed_cores()), _cores_of_job()
+    own, total = len(topology.allowed_cores()), _cores_of_job()
     if own >= total:
         return share_of_threads(share_of_cores(config, rank, size), 1, size)
     # The launcher has bound the ranks. We can tell how many share these cores, but not which.
@@ -55,8 +55,8 @@ def share_of_devices(config: Config, rank: int, size: int) -> Config:
     """Whole devices if there are enough; otherwise one, with its memory divided."""
     if size == 1 or not (devices := chosen_devices(config)):
         return config
-    from caldgemm.execution.station import memory_budget
-    from caldgemm.opencl.selection import filter_for
+    from caldgemm.backends.selection import filter_for
+    from caldgemm.execution.device_state import memory_budget
 
     positions = _part(range(len(devices)), rank, size)
     sharers = sum(_part(range(len(devices)), other, size) == positions for other in range(size))
@@ -79,7 +79,7 @@ def share_of_devices(config: Config, rank: int, size: int) -> Config:
 def share_of_cores(config: Config, rank: int, size: int) -> Config:
     """For one of `size` ranks that may all run on the same cores: keep off the others' part."""
     placement = config.placement or Placement()
-    cores = sorted(host.usable_cores(placement), key=_location)
+    cores = sorted(topology.usable_cores(placement), key=_location)
     named = (*placement.feed_cores, *placement.merge_cores, *placement.allocation_cores)
     others = set(cores).difference(_part(cores, rank, size), named)
     if not others:
@@ -90,8 +90,10 @@ def share_of_cores(config: Config, rank: int, size: int) -> Config:
 
 def share_of_threads(config: Config, core_sharers: int, node_size: int) -> Config:
     """Fewer threads than cores, where other ranks use those cores or the same CPU quota."""
-    threads = host.thread_budget(host.usable_cores(config.placement or Placement()))
-    node_threads = host.thread_budget(range(max(_cores_of_job(), len(host.allowed_cores()))))
+    threads = topology.thread_budget(topology.usable_cores(config.placement or Placement()))
+    node_threads = topology.thread_budget(
+        range(max(_cores_of_job(), len(topology.allowed_cores())))
+    )
     fair = max(1, min(threads // core_sharers, ceil_div(node_threads, node_size)))
     if fair == threads:
         return config
@@ -117,13 +119,13 @@ def _location(core: int) -> tuple[int, ...]:
 
 def _cores_of_job() -> int:
     """How many cores the node's ranks have between them, before a launcher binds each."""
-    for folder in reversed(host.cgroup_folders()):
+    for folder in reversed(topology.cgroup_folders()):
         with suppress(OSError, ValueError):
             spans = (folder / "cpuset.cpus.effective").read_text().split(",")
             ends = [list(map(int, span.split("-"))) for span in spans]
             return sum(end[-1] - end[0] + 1 for end in ends)
     with suppress(AttributeError, OSError):  # a container's first process has all of its cores
-        if (cores := os.sched_getaffinity(1)).issuperset(host.allowed_cores()):
+        if (cores := os.sched_getaffinity(1)).issuperset(topology.allowed_cores()):
             return len(cores)
     return os.cpu_count() or 1
 

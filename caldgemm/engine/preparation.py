@@ -7,17 +7,17 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from caldgemm.cpu import copiers
+from caldgemm.engine.adaptive_planner import Strategy
+from caldgemm.engine.call_log import Tally
+from caldgemm.engine.device_set import Fleet
 from caldgemm.errors import ConfigError, DeviceError, OutOfDeviceMemoryError
-from caldgemm.execution import copiers
 from caldgemm.execution.watch import current_watch
-from caldgemm.fleet import Fleet
 from caldgemm.planning.facts import DeviceFacts, Shape
 from caldgemm.planning.plan import Plan
-from caldgemm.strategy import Strategy
-from caldgemm.tally import Tally
 
 if TYPE_CHECKING:
-    from caldgemm.execution.station import Equipment, Station
+    from caldgemm.execution.device_state import Equipment, Station
 
 # The stations that a plan uses, in the order of its workers, and what each has made ready.
 Outfit = dict["Station", "Equipment"]

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 from caldgemm.config import Config
 from caldgemm.errors import CaldgemmWarning
-from caldgemm.store import Record, UnreadableRecordError
+from caldgemm.system.cache import Record, UnreadableRecordError
 
 if TYPE_CHECKING:
-    from caldgemm.opencl.devices import Device
-    from caldgemm.opencl.variants import Variant
+    from caldgemm.backends.opencl.devices import Device
+    from caldgemm.families.base import Variant
 
 FORMAT_VERSION = 1
 TUNABLE_SETTINGS = ("tile", "k_tile", "gpu_c", "output", "simple_queuing", "copy_threads")
@@ -94,7 +94,7 @@ def describe_kernel(kernel: Variant | None) -> dict[str, Any] | None:
 
 
 def parse_profile(stored: dict[str, Any]) -> Profile:
-    from caldgemm.opencl.variants import FAMILIES
+    from caldgemm.families.base import FAMILIES
 
     kernel = None
     if stored["kernel"] is not None:

@@ -8,22 +8,22 @@ from functools import partial
 from typing import NamedTuple
 
 from caldgemm.config import Config
+from caldgemm.cpu.blas import BLAS_THREADS
+from caldgemm.cpu.elementwise import scale
+from caldgemm.engine.adaptive_planner import Strategy, shape_of
+from caldgemm.engine.call_log import Tally
+from caldgemm.engine.device_set import Fleet
+from caldgemm.engine.preparation import Muster, Outfit
 from caldgemm.errors import CaldgemmError, DeviceError, PartialResultError, PluginError
-from caldgemm.execution.blas_library import BLAS_THREADS
 from caldgemm.execution.blas_worker import BlasWorker
+from caldgemm.execution.problem import Problem
 from caldgemm.execution.run import Worker, run_workers
-from caldgemm.execution.threads import Pool
 from caldgemm.execution.tile_queue import TileQueue
 from caldgemm.execution.watch import current_watch
-from caldgemm.fleet import Fleet
-from caldgemm.muster import Muster, Outfit
-from caldgemm.passes import scale
 from caldgemm.planning.facts import Shape
 from caldgemm.planning.plan import Plan
-from caldgemm.problem import Problem
-from caldgemm.runtime import RUNTIME
-from caldgemm.strategy import Strategy, shape_of
-from caldgemm.tally import Tally
+from caldgemm.system.lifecycle import RUNTIME
+from caldgemm.system.threads import Pool
 
 
 class _Outcome(NamedTuple):

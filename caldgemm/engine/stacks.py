@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from caldgemm.problem import Problem, apart_from, is_double, overlaps_itself
-from caldgemm.views import Matrix, cuts
+from caldgemm.arrays import Matrix, cuts
+from caldgemm.execution.problem import Problem, apart_from, is_double, overlaps_itself
 
 # Any other subclass may have its own idea of a product.
 _PLAIN_TYPES = (np.ndarray, np.memmap)

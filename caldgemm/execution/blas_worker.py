@@ -5,17 +5,17 @@ from itertools import product
 
 import numpy as np
 
-from caldgemm.execution.blas_library import gemm
+from caldgemm.arrays import Matrix, cuts, merge
+from caldgemm.cpu.blas import gemm
+from caldgemm.execution.problem import Problem
 from caldgemm.execution.tile_queue import TileQueue
 from caldgemm.execution.watch import Span, Watch
 from caldgemm.planning.blas_pieces import needs_scratch, piece_for, scratch_bytes
 from caldgemm.planning.dispatch import Account
 from caldgemm.planning.facts import Shape
 from caldgemm.planning.tiling import Tile
-from caldgemm.problem import Problem
 from caldgemm.report import BLAS_NAME, WorkerReport
-from caldgemm.runtime import RUNTIME
-from caldgemm.views import Matrix, cuts, merge
+from caldgemm.system.lifecycle import RUNTIME
 
 
 class BlasWorker:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from caldgemm.opencl.link import Link, Memory
+from caldgemm.backends.opencl.link import Link, Memory
 from caldgemm.planning.plan import DevicePlan
 
 Kind = Literal["a", "b", "c", "raw"]

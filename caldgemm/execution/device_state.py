@@ -11,21 +11,21 @@ from typing import TypeVar
 import numpy as np
 import pyopencl as cl
 
-from caldgemm import host
+from caldgemm.arrays import DOUBLE_BYTES, Matrix
+from caldgemm.backends.opencl import pinning
+from caldgemm.backends.opencl.devices import Device, context_for
+from caldgemm.backends.opencl.link import Link, Memory, as_device_error
 from caldgemm.config import Config, Placement
-from caldgemm.execution.copiers import Copiers
-from caldgemm.execution.pools import BufferPools, Kind
+from caldgemm.cpu.copiers import Copiers
+from caldgemm.execution.buffers import BufferPools, Kind
 from caldgemm.execution.staging import Direction, StagingThreads
-from caldgemm.execution.threads import Pool
-from caldgemm.opencl import pinning
-from caldgemm.opencl.devices import Device, context_for
-from caldgemm.opencl.link import Link, Memory, as_device_error
-from caldgemm.opencl.packing import PATCH
-from caldgemm.opencl.resident import ResidentProduct
+from caldgemm.families.packing import PATCH
+from caldgemm.families.standalone import ResidentProduct
+from caldgemm.interfaces.kernel import Kernel, Plugin, Target
 from caldgemm.planning.model import MAX_LANES
 from caldgemm.planning.plan import DevicePlan, WorkerPlan
-from caldgemm.plugins.contract import Kernel, Plugin, Target
-from caldgemm.views import DOUBLE_BYTES, Matrix
+from caldgemm.system import topology
+from caldgemm.system.threads import Pool
 
 T = TypeVar("T")
 
@@ -66,7 +66,7 @@ class Station:
             cores[position] if position < len(cores) else None
             for cores in (placement.feed_cores, placement.merge_cores, placement.allocation_cores)
         )
-        self._cores = host.usable_cores(placement)
+        self._cores = topology.usable_cores(placement)
         self.feeder = Pool("caldgemm-feed", cores=self._cores if feed_core is None else [feed_core])
         self._retirer = Pool("caldgemm-retire", cores=self._merge_cores(1))
         self._finisher = Pool("caldgemm-finish", cores=self._merge_cores(1))
@@ -178,7 +178,7 @@ class Station:
     def _staging_chunks(self, count: int, elements: int) -> list[Matrix]:
         if self._staging.size < count * elements:
             self._staging = np.empty(0)
-            with host.running_on(self._allocation_core):
+            with topology.running_on(self._allocation_core):
                 self._staging = self.pinned(count * elements)
                 self._staging.fill(0)
             self._staging_allocations += 1

@@ -18,23 +18,23 @@ from typing import NamedTuple, cast
 
 import pyopencl as cl
 
+from caldgemm.arrays import DOUBLE_BYTES, round_up, runs_along_rows
+from caldgemm.backends.opencl.link import Events, Memory, as_device_error
 from caldgemm.errors import OutOfDeviceMemoryError
-from caldgemm.execution.station import Equipment
+from caldgemm.execution.device_state import Equipment
+from caldgemm.execution.problem import Problem
 from caldgemm.execution.tile_queue import TileQueue
 from caldgemm.execution.timeline import Recorder
 from caldgemm.execution.transfers import Transfers, Upload, Writeback
 from caldgemm.execution.watch import Watch
-from caldgemm.opencl.link import Events, Memory, as_device_error
+from caldgemm.interfaces.kernel import Panel, Product, RawPanel, Side
 from caldgemm.planning.dispatch import Account
 from caldgemm.planning.memory import total_bytes
 from caldgemm.planning.panel_cache import PanelCache, steps
 from caldgemm.planning.plan import DevicePlan
 from caldgemm.planning.tiling import Batch, Tile, Tiling
 from caldgemm.planning.walks import Slots
-from caldgemm.plugins.contract import Panel, Product, RawPanel, Side
-from caldgemm.problem import Problem
 from caldgemm.report import WorkerReport
-from caldgemm.views import DOUBLE_BYTES, round_up, runs_along_rows
 
 
 @dataclass

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import ArrayLike
 
+from caldgemm.arrays import DOUBLE_BYTES, Matrix, runs_along_rows
+from caldgemm.cpu.elementwise import copy_into
 from caldgemm.errors import Block
-from caldgemm.passes import copy_into
-from caldgemm.views import DOUBLE_BYTES, Matrix, runs_along_rows
 
 # Enough for NumPy to prove that two blocks of one array are disjoint.
 _OVERLAP_SEARCH_LIMIT = 100_000

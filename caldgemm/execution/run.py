@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Protocol
 
-from caldgemm.execution.threads import Pool
 from caldgemm.execution.tile_queue import TileQueue
 from caldgemm.report import WorkerReport
+from caldgemm.system.threads import Pool
 
 
 class Worker(Protocol):

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from queue import SimpleQueue
 
-from caldgemm.execution.copiers import Copiers
-from caldgemm.execution.threads import Pool
+from caldgemm.arrays import Matrix, ceil_div, cuts
+from caldgemm.cpu.copiers import Copiers
 from caldgemm.planning.model import chunks_each_way
-from caldgemm.views import Matrix, ceil_div, cuts
+from caldgemm.system.threads import Pool
 
 
 class Direction:

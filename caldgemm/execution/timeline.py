@@ -4,8 +4,8 @@ import time
 
 import pyopencl as cl
 
+from caldgemm.backends.opencl.link import Link
 from caldgemm.execution.watch import Span, Stage, Watch
-from caldgemm.opencl.link import Link
 from caldgemm.planning.tiling import Tile
 
 

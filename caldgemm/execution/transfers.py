@@ -15,13 +15,13 @@ from functools import partial
 
 import pyopencl as cl
 
-from caldgemm.execution.station import Equipment
-from caldgemm.execution.threads import Jobs
+from caldgemm.arrays import DOUBLE_BYTES, Matrix
+from caldgemm.backends.opencl.link import Events
+from caldgemm.execution.device_state import Equipment
 from caldgemm.execution.timeline import Recorder
 from caldgemm.execution.watch import Stage
-from caldgemm.opencl.link import Events
 from caldgemm.planning.tiling import Tile
-from caldgemm.views import DOUBLE_BYTES, Matrix
+from caldgemm.system.threads import Jobs
 
 
 @dataclass(frozen=True)

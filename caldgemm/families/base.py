@@ -11,11 +11,11 @@ from typing import ClassVar
 import numpy as np
 import pyopencl as cl
 
+from caldgemm.arrays import DOUBLE_BYTES
+from caldgemm.backends.opencl.programs import build_builtin, max_work_items, typed_kernel
 from caldgemm.errors import BuildError, ConfigError
-from caldgemm.opencl.packing import Layout, PackedBuffers
-from caldgemm.opencl.programs import build_builtin, max_work_items, typed_kernel
-from caldgemm.plugins.contract import Kernel, KernelFacts, Product, Target
-from caldgemm.views import DOUBLE_BYTES
+from caldgemm.families.packing import Layout, PackedBuffers
+from caldgemm.interfaces.kernel import Kernel, KernelFacts, Product, Target
 
 _POWERS_OF_TWO = (1, 2, 4, 8, 16, 32, 64)
 _ARGUMENT_TYPES = (None, None, None, np.int32, np.int32, np.int32, np.float64, np.float64)

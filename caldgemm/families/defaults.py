@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import pyopencl as cl
 
 from caldgemm.errors import BuildError
-from caldgemm.opencl.variants import Cpu, Portable, TensorCore, Variant
-from caldgemm.plugins.contract import Kernel, Target
+from caldgemm.families.base import Cpu, Portable, TensorCore, Variant
+from caldgemm.interfaces.kernel import Kernel, Target
 
 _log = logging.getLogger(__name__)
 

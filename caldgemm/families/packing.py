@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import pyopencl as cl
 
-from caldgemm.opencl.programs import build_builtin, max_work_items, typed_kernel
-from caldgemm.plugins.contract import Panel, RawPanel, Side, Target
-from caldgemm.views import DOUBLE_BYTES, ceil_div
+from caldgemm.arrays import DOUBLE_BYTES, ceil_div
+from caldgemm.backends.opencl.programs import build_builtin, max_work_items, typed_kernel
+from caldgemm.interfaces.kernel import Panel, RawPanel, Side, Target
 
 PATCH = 32
 _ARGUMENT_TYPES = (None, None, *[np.uint32] * 5)

@@ -5,10 +5,10 @@ import time
 import numpy as np
 import pyopencl as cl
 
-from caldgemm.opencl.devices import Device, context_for
-from caldgemm.opencl.link import Link
-from caldgemm.plugins.contract import Panel, Plugin, Product, RawPanel, Side, Target
-from caldgemm.views import DOUBLE_BYTES, Matrix, round_up, runs_along_rows
+from caldgemm.arrays import DOUBLE_BYTES, Matrix, round_up, runs_along_rows
+from caldgemm.backends.opencl.devices import Device, context_for
+from caldgemm.backends.opencl.link import Link
+from caldgemm.interfaces.kernel import Panel, Plugin, Product, RawPanel, Side, Target
 
 
 def link_to(device: Device, plugin: Plugin) -> Link:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from mpi4py import MPI
 
 from caldgemm.errors import CaldgemmError, ConfigError, DeviceError, PluginError
-from caldgemm.runtime import on_ctrl_c
+from caldgemm.system.lifecycle import on_ctrl_c
 
 # All ranks raise the same one of these, so that an `except` clause takes them all the same way.
 _KINDS: tuple[type[BaseException], ...] = (

@@ -8,17 +8,17 @@ from typing import Literal
 
 from mpi4py import MPI
 
-from caldgemm import host, host_memory, ranks
 from caldgemm.api import empty_for
+from caldgemm.arrays import Matrix
+from caldgemm.backends.discovery import DEVICES_VARIABLE, chosen_devices
 from caldgemm.config import Config, Placement
-from caldgemm.engine import Engine
+from caldgemm.engine.engine import Engine, node_share
 from caldgemm.errors import CaldgemmError
-from caldgemm.hardware import DEVICES_VARIABLE, chosen_devices
 from caldgemm.mpi.agreement import Agreement
 from caldgemm.mpi.layout import Pair, integer_pair, squarest_grid
 from caldgemm.mpi.network import Network
 from caldgemm.report import Report
-from caldgemm.views import Matrix
+from caldgemm.system import memory, topology
 
 # Launchers and wrapper scripts give each rank its own GPU through these.
 _VISIBILITY_VARIABLES = (
@@ -107,18 +107,18 @@ class Member:
         self.node_size = node_size = node.size
         node.Free()
         with Agreement(comm).together():
-            if (launched := ranks.launcher_rank()) and launched[1] > node_size:
+            if (launched := node_share.launcher_rank()) and launched[1] > node_size:
                 # The node has ranks outside this communicator, which only the launcher knows of.
-                config, node_size = ranks.share_of_node(config, *launched), launched[1]
+                config, node_size = node_share.share_of_node(config, *launched), launched[1]
             elif node_size > 1:
-                config = ranks.share_of_devices(config, *same_devices)
-                config = ranks.share_of_cores(config, *same_cores)
-                config = ranks.share_of_threads(config, 1, node_size)
+                config = node_share.share_of_devices(config, *same_devices)
+                config = node_share.share_of_cores(config, *same_cores)
+                config = node_share.share_of_threads(config, 1, node_size)
             self.engine = Engine(config)
             has_gpu = any(device.type != "cpu" for device in chosen_devices(config))
-            cores = host.usable_cores(config.placement or Placement())
-            copy_threads = config.copy_threads or host.thread_budget(cores)
-            self.memory_bytes = host_memory.total_bytes() // node_size
+            cores = topology.usable_cores(config.placement or Placement())
+            copy_threads = config.copy_threads or topology.thread_budget(cores)
+            self.memory_bytes = memory.total_bytes() // node_size
         self.any_gpu: bool = comm.allreduce(has_gpu, MPI.LOR)
         self.network = Network(comm, places, copy_threads, cores)
         self._buffers: list[Matrix] = []
@@ -163,4 +163,4 @@ def _among_alike(node: MPI.Comm, trait: object) -> Pair:
 
 
 def _cores(config: Config) -> set[int]:
-    return set(host.allowed_cores()).difference((config.placement or Placement()).avoid_cores)
+    return set(topology.allowed_cores()).difference((config.placement or Placement()).avoid_cores)

@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from caldgemm.api import empty_for
+from caldgemm.arrays import Matrix
+from caldgemm.execution.problem import is_double, real_matrix
 from caldgemm.mpi.grid import Grid, member_of
 from caldgemm.mpi.layout import Axis, Indices, Pair, integer_pair
 from caldgemm.mpi.network import Piece
-from caldgemm.problem import is_double, real_matrix
-from caldgemm.views import Matrix
 
 # The size of a block affects only the balance between ranks, since a panel gathers many.
 DEFAULT_BLOCK = 512

@@ -10,10 +10,10 @@ from itertools import zip_longest
 import numpy as np
 from mpi4py import MPI
 
-from caldgemm.execution.threads import run_in_parallel
+from caldgemm.arrays import Matrix, cuts
 from caldgemm.mpi.agreement import Agreement
 from caldgemm.mpi.layout import Indices, Pair
-from caldgemm.views import Matrix, cuts
+from caldgemm.system.threads import run_in_parallel
 
 # Before MPI 4 a count is a C int, and some libraries also count the bytes in one.
 BROADCAST_ELEMENTS = 1 << 27

@@ -12,11 +12,11 @@ from itertools import pairwise
 
 import numpy as np
 
+from caldgemm.arrays import Matrix
+from caldgemm.execution.problem import apart_from
 from caldgemm.mpi.layout import Axis, Indices
 from caldgemm.mpi.matrix import DistributedMatrix
 from caldgemm.mpi.network import Network, Piece
-from caldgemm.problem import apart_from
-from caldgemm.views import Matrix
 
 
 class Operand:

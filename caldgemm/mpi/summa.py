@@ -9,14 +9,14 @@ from concurrent.futures import wait
 import numpy as np
 from mpi4py import MPI
 
-from caldgemm.engine import DgemmFuture
+from caldgemm.arrays import DOUBLE_BYTES, Matrix, ceil_div, cuts
+from caldgemm.engine.call_log import Tally
+from caldgemm.engine.engine import DgemmFuture
+from caldgemm.execution.problem import is_transposed, overlaps_itself, real_scalar
 from caldgemm.mpi.grid import Grid, Member, member_of
 from caldgemm.mpi.matrix import DistributedMatrix
 from caldgemm.mpi.panels import Operand, gather_panels
-from caldgemm.problem import is_transposed, overlaps_itself, real_scalar
 from caldgemm.report import Report
-from caldgemm.tally import Tally
-from caldgemm.views import DOUBLE_BYTES, Matrix, ceil_div, cuts
 
 # Every step takes C to the device and back. At this depth a fast GPU's kernel hides that.
 GPU_DEPTH = 8192

@@ -5,10 +5,10 @@ import secrets
 import numpy as np
 from mpi4py import MPI
 
+from caldgemm.arrays import Matrix
+from caldgemm.diagnostics.verification import ProjectionCheck, Verdict, project_rows
 from caldgemm.mpi.grid import member_of
 from caldgemm.mpi.matrix import DistributedMatrix
-from caldgemm.verification import ProjectionCheck, Verdict, project_rows
-from caldgemm.views import Matrix
 
 # A matrix, and whether it is transposed.
 _Operand = tuple[DistributedMatrix, bool]

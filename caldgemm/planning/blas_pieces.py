@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from caldgemm.arrays import DOUBLE_BYTES, ceil_div
 from caldgemm.planning.facts import Shape
-from caldgemm.views import DOUBLE_BYTES, ceil_div
 
 # A BLAS call cannot be interrupted. This is about a third of a second on a modern core.
 PIECE_FLOPS_PER_THREAD = 10**10

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from caldgemm.arrays import DOUBLE_BYTES
 from caldgemm.config import Config
 from caldgemm.planning.memory import total_bytes
 from caldgemm.planning.model import STAGING_CHUNK_BYTES, Setting, chunks_each_way, lanes_for
@@ -10,7 +11,6 @@ from caldgemm.planning.plan import DevicePlan, WorkerPlan
 from caldgemm.planning.search import ample_slots, best_course
 from caldgemm.planning.tiling import Batch, Tile, Tiling
 from caldgemm.planning.walks import Region, Slots
-from caldgemm.views import DOUBLE_BYTES
 
 # Work is enqueued this far ahead: enough to ride out a busy host, and little to undo or wait for.
 _LOOK_AHEAD_SECONDS = 0.2

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from caldgemm.plugins.contract import KernelFacts
+from caldgemm.interfaces.kernel import KernelFacts
 
 
 @dataclass(frozen=True)

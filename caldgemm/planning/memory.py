@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from caldgemm.arrays import INT32_MAX, ceil_div
+from caldgemm.interfaces.kernel import Side
 from caldgemm.planning.facts import DeviceFacts
 from caldgemm.planning.tiling import SlotSizes
 from caldgemm.planning.walks import Bands, Blocks, Region, Shells, Slots, Walk
-from caldgemm.plugins.contract import Side
-from caldgemm.views import INT32_MAX, ceil_div
 
 SMALLEST = Slots(a=1, b=1, c=1, raw=2)
 _RAW_SLOTS = 8

@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from caldgemm.arrays import DOUBLE_BYTES, ceil_div, round_up
 from caldgemm.planning.facts import DeviceFacts, HostRates, Operand, Shape
 from caldgemm.planning.routes import Routes
 from caldgemm.planning.tiling import SlotSizes, Tiling
 from caldgemm.planning.walks import Region, Slots, Walk
-from caldgemm.views import DOUBLE_BYTES, ceil_div, round_up
 
 # Costs that differ little between machines, and so are not calibrated.
 CALL_SECONDS = 400e-6  # waking the threads of a run

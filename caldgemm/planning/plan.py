@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from caldgemm.interfaces.kernel import KernelFacts
 from caldgemm.planning.facts import Shape
 from caldgemm.planning.model import Estimate
 from caldgemm.planning.routes import Routes
 from caldgemm.planning.tiling import Batch, SlotSizes, Tiling
 from caldgemm.planning.walks import Slots, Walk
-from caldgemm.plugins.contract import KernelFacts
 from caldgemm.report import WorkerKind
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from caldgemm.arrays import DOUBLE_BYTES
 from caldgemm.config import Config, needs_device
 from caldgemm.planning import sharing
 from caldgemm.planning.blas_pieces import scratch_bytes
@@ -13,7 +14,6 @@ from caldgemm.planning.routes import choose_routes
 from caldgemm.planning.search import best_tiling, check_size
 from caldgemm.planning.tiling import Tile, Tiling
 from caldgemm.report import BLAS_NAME
-from caldgemm.views import DOUBLE_BYTES
 
 # The model is rough for short calls, where BLAS is the safe choice: devices must win by this much.
 _OFFLOAD_MARGIN = 0.5

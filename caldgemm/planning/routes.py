@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from caldgemm.arrays import DOUBLE_BYTES
 from caldgemm.config import Config, Output
 from caldgemm.planning.facts import DeviceFacts, Operand, Shape
-from caldgemm.views import DOUBLE_BYTES
 
 _MERGE_TAIL_SECONDS = 0.005
 

@@ -6,15 +6,15 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
+from caldgemm.arrays import ceil_div, round_up
 from caldgemm.config import Config
 from caldgemm.errors import ConfigError
+from caldgemm.interfaces.kernel import Side
 from caldgemm.planning.facts import DeviceFacts
 from caldgemm.planning.memory import SMALLEST, Room, total_bytes
 from caldgemm.planning.model import STEP_SECONDS, Estimate, Pipeline, Setting, blas_tile_efficiency
 from caldgemm.planning.tiling import SlotSizes, Tiling
 from caldgemm.planning.walks import Region, Slots, Walk
-from caldgemm.plugins.contract import Side
-from caldgemm.views import ceil_div, round_up
 
 MAX_TILES = 250_000
 MAX_STEPS = 2_000_000

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from caldgemm.plugins.contract import KernelFacts, Side
+from caldgemm.arrays import DOUBLE_BYTES, ceil_div, round_up
+from caldgemm.interfaces.kernel import KernelFacts, Side
 from caldgemm.report import WorkerKind
-from caldgemm.views import DOUBLE_BYTES, ceil_div, round_up
 
 
 class Tile(NamedTuple):

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
+from caldgemm.arrays import ceil_div
+from caldgemm.interfaces.kernel import Side
 from caldgemm.planning.tiling import Batch, Tile
-from caldgemm.plugins.contract import Side
-from caldgemm.views import ceil_div
 
 
 class Region(NamedTuple):

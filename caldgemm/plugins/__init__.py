@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from caldgemm.plugins.contract import Kernel, KernelFacts, Panel, Plugin, Product, RawPanel, Target
+from caldgemm.interfaces.kernel import Kernel, KernelFacts, Panel, Plugin, Product, RawPanel, Target
 
 if TYPE_CHECKING:
     from caldgemm.plugins.source import PlainPanels, SourcePlugin, build_program
@@ -26,5 +26,5 @@ def __getattr__(name: str) -> object:
     """The names that need pyopencl, which importing caldgemm must not load."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    importlib.import_module("caldgemm.opencl")
+    importlib.import_module("caldgemm.backends.opencl")
     return getattr(importlib.import_module("caldgemm.plugins.source"), name)

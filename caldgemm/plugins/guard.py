@@ -11,7 +11,7 @@ from typing import TypeVar
 import pyopencl as cl
 
 from caldgemm.errors import CaldgemmError, ConfigError, OutOfDeviceMemoryError, PluginError
-from caldgemm.plugins.contract import (
+from caldgemm.interfaces.kernel import (
     Kernel,
     KernelFacts,
     Panel,

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 import pyopencl as cl
 
+from caldgemm.arrays import DOUBLE_BYTES
 from caldgemm.errors import ConfigError, PluginError
-from caldgemm.plugins.contract import Product, Target
-from caldgemm.views import DOUBLE_BYTES
+from caldgemm.interfaces.kernel import Product, Target
 
 
 def cleared_if_beta_is_zero(

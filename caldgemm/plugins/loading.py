@@ -9,12 +9,12 @@ from types import ModuleType
 from typing import Any
 
 from caldgemm.errors import PluginError
-from caldgemm.opencl.builtin import Builtin
-from caldgemm.opencl.variants import Variant
-from caldgemm.plugins.contract import Plugin
+from caldgemm.families.base import Variant
+from caldgemm.families.defaults import Builtin
+from caldgemm.interfaces.kernel import Plugin
+from caldgemm.plugins.c_library.adapter import SharedLibraryPlugin
+from caldgemm.plugins.c_library.private_copy import find_on_library_path
 from caldgemm.plugins.guard import GuardedPlugin
-from caldgemm.plugins.private_copy import find_on_library_path
-from caldgemm.plugins.shared_library import SharedLibraryPlugin
 
 ENTRY_POINT_GROUP = "caldgemm.plugins"
 

@@ -6,13 +6,13 @@ But calling one ends the process, so a child goes through the library's life fir
 
 from pathlib import Path
 
+from caldgemm.backends.opencl.devices import all_devices
+from caldgemm.backends.selection import filter_for
 from caldgemm.config import Config
-from caldgemm.engine import Engine
+from caldgemm.engine.engine import Engine
 from caldgemm.errors import PluginError
-from caldgemm.opencl.devices import all_devices
-from caldgemm.opencl.selection import filter_for
+from caldgemm.interfaces.kernel import Target
 from caldgemm.plugins.child import Progress, run_in_child
-from caldgemm.plugins.contract import Target
 
 _TIME_LIMIT_SECONDS = 120.0
 
@@ -28,7 +28,7 @@ def survives_lazy_binding(path: Path, target: Target) -> bool:
 
 
 def rehearse(progress: Progress, path: str, devices: str, transpose: bool) -> None:
-    from caldgemm.plugins.shared_library import SharedLibraryPlugin
+    from caldgemm.plugins.c_library.adapter import SharedLibraryPlugin
 
     progress.begin("rehearsal")
     plugin = SharedLibraryPlugin(Path(path), lazy=True)

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import pyopencl as cl
 
+from caldgemm.backends.opencl import programs
 from caldgemm.errors import ConfigError, PluginError
-from caldgemm.opencl import programs
-from caldgemm.opencl.packing import DEPTH_CONTIGUOUS, EXTENT_CONTIGUOUS, PackedBuffers
-from caldgemm.plugins.contract import Kernel, KernelFacts, Product, Target
+from caldgemm.families.packing import DEPTH_CONTIGUOUS, EXTENT_CONTIGUOUS, PackedBuffers
+from caldgemm.interfaces.kernel import Kernel, KernelFacts, Product, Target
 from caldgemm.plugins.guard import is_pair_of_counts
 from caldgemm.plugins.includes import self_contained
 from caldgemm.plugins.launching import cleared_if_beta_is_zero

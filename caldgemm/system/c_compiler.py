@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from caldgemm.errors import CaldgemmError
-from caldgemm.store import cache_folder, replacing
+from caldgemm.system.cache import cache_folder, replacing
 
 _OPTIONS = (
     *("-std=gnu11", "-O2", "-shared", "-fPIC", "-fvisibility=hidden"),

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from caldgemm import host
 from caldgemm.errors import CaldgemmError
+from caldgemm.system import topology
 
 PROC = Path("/proc")
 _ASSUMED_BYTES = 16 << 30  # where the system does not say
@@ -48,8 +48,8 @@ def _headrooms() -> Iterator[int]:
 
 def _control_groups() -> Iterator[tuple[int, int]]:
     """Each one's limit and use. What it holds as page cache, it can give back."""
-    groups = [(folder / "memory.max", "anon") for folder in host.cgroup_folders()]
-    groups.append((host.CGROUP_ROOT / "memory/memory.limit_in_bytes", "total_rss"))
+    groups = [(folder / "memory.max", "anon") for folder in topology.cgroup_folders()]
+    groups.append((topology.CGROUP_ROOT / "memory/memory.limit_in_bytes", "total_rss"))
     for limit_file, usage in groups:
         with suppress(OSError, ValueError):  # no such controller, or "max"
             limit, used = int(limit_file.read_text()), 0

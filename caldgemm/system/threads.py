@@ -10,8 +10,8 @@ from collections.abc import Callable, Collection, Sequence
 from queue import SimpleQueue
 from typing import TypeVar
 
-from caldgemm import host
 from caldgemm.errors import ThreadStartError
+from caldgemm.system import topology
 
 T = TypeVar("T")
 
@@ -143,7 +143,7 @@ class Pool:
             if threading.current_thread() not in listed:
                 return
         if self._cores:
-            host.bind_thread(self._cores)
+            topology.bind_thread(self._cores)
         if self._on_start is not None:
             self._on_start()
         while self._tickets.get():

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
+from caldgemm.arrays import Matrix, byte_span
 from caldgemm.config import Placement
 from caldgemm.errors import ConfigError
-from caldgemm.views import Matrix, byte_span
 
 _log = logging.getLogger(__name__)
 

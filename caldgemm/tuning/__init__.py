@@ -4,11 +4,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from caldgemm.diagnostics.workload import Workload
     from caldgemm.tuning.results import PointResult, SweepResult
     from caldgemm.tuning.sweep_file import load_sweep
     from caldgemm.tuning.sweeps import sweep
     from caldgemm.tuning.tuner import TuneResult, tune
-    from caldgemm.workload import Workload
 
 __all__ = ["PointResult", "SweepResult", "TuneResult", "Workload", "load_sweep", "sweep", "tune"]
 
@@ -17,7 +17,7 @@ _HOMES = {
     "PointResult": "caldgemm.tuning.results",
     "SweepResult": "caldgemm.tuning.results",
     "TuneResult": "caldgemm.tuning.tuner",
-    "Workload": "caldgemm.workload",
+    "Workload": "caldgemm.diagnostics.workload",
     "load_sweep": "caldgemm.tuning.sweep_file",
     "sweep": "caldgemm.tuning.sweeps",
     "tune": "caldgemm.tuning.tuner",

@@ -15,9 +15,9 @@ from numbers import Integral, Real
 from typing import Any
 
 from caldgemm.config import Config, Placement
+from caldgemm.diagnostics.workload import Workload
+from caldgemm.engine.profiles import Profile
 from caldgemm.errors import ConfigError
-from caldgemm.tuning.profiles import Profile
-from caldgemm.workload import Workload
 
 AUTO = "auto"
 _SIZE = "size"  # m, n and k together

@@ -12,7 +12,7 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from caldgemm.opencl.variants import Variant
+    from caldgemm.families.base import Variant
 
 _GROUP_EDGES = (1, 2, 4, 8, 16, 32, 64)
 # The values that each parameter may take. `Variant.obstacle` rules out combinations.

@@ -8,8 +8,8 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from caldgemm.system.child import Child, TrialError
 from caldgemm.tuning.axes import Point
-from caldgemm.tuning.child import Child, TrialError
 from caldgemm.tuning.results import PointResult
 from caldgemm.tuning.rig import Rig, Visit
 

@@ -10,21 +10,21 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from caldgemm.api import empty_for
+from caldgemm.arrays import Matrix, ceil_div
+from caldgemm.backends.discovery import chosen_devices
 from caldgemm.config import Config
-from caldgemm.engine import Engine, stations_of
+from caldgemm.diagnostics.energy import EnergyMeter
+from caldgemm.diagnostics.verification import QuickCheck, Verdict, fill_random
+from caldgemm.diagnostics.workload import Workload
+from caldgemm.engine.engine import Engine, stations_of
+from caldgemm.engine.profiles import ProfileWarning, trying
 from caldgemm.errors import CaldgemmWarning
-from caldgemm.hardware import chosen_devices
 from caldgemm.report import Report
+from caldgemm.system.child import TrialError
 from caldgemm.tuning.axes import Point
-from caldgemm.tuning.child import TrialError
-from caldgemm.tuning.energy import EnergyMeter
-from caldgemm.tuning.profiles import ProfileWarning, trying
-from caldgemm.verification import QuickCheck, Verdict, fill_random
-from caldgemm.views import Matrix, ceil_div
-from caldgemm.workload import Workload
 
 if TYPE_CHECKING:
-    from caldgemm.opencl.variants import Variant
+    from caldgemm.families.base import Variant
 
 # Engines wait for their next turn with their buffers, up to these limits.
 MOST_ENGINES = 16
@@ -122,7 +122,7 @@ class Rig:
 
     def time_kernel(self, devices: str, variant: Variant, size: int) -> float:
         """FLOP/s on data that is already on the device, packing included."""
-        from caldgemm.opencl.resident import ResidentProduct, link_to
+        from caldgemm.families.standalone import ResidentProduct, link_to
 
         config = Config(devices=devices)
         (device,) = chosen_devices(config)

@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any, cast, get_args
 
 import caldgemm
-from caldgemm import host
 from caldgemm.errors import ConfigError
-from caldgemm.store import UnreadableRecordError, replacing
+from caldgemm.system import topology
+from caldgemm.system.cache import UnreadableRecordError, replacing
 from caldgemm.tuning.axes import Point, format_value, label, parse_value
 from caldgemm.tuning.race import unmeasured
 from caldgemm.tuning.results import PointResult, Ranking, Status, SweepResult
@@ -50,7 +50,7 @@ def fingerprint(point: Point, *circumstances: object) -> str:
     """Differs whenever an earlier measurement of the point would not stand for one made now."""
     settings = {name: format_value(name, v) for name, v in vars(point.config).items()}
     numbers = [float(value) for value in vars(point.workload).values()]
-    machine = _processor(), len(host.allowed_cores()), caldgemm.__version__
+    machine = _processor(), len(topology.allowed_cores()), caldgemm.__version__
     described = label(point.values), numbers, settings, machine, circumstances
     return hashlib.sha256(repr(described).encode() + _code_of(point.config.plugin)).hexdigest()[:16]
 

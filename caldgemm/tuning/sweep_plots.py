@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from caldgemm.diagnostics.pictures import FAINT_INK, new_figure, save_figure
 from caldgemm.errors import CaldgemmError
 from caldgemm.tuning.axes import format_value
-from caldgemm.tuning.pictures import FAINT_INK, new_figure, save_figure
 from caldgemm.tuning.results import PointResult, SweepResult, noise, score
 
 if TYPE_CHECKING:

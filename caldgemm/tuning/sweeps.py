@@ -10,18 +10,18 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, get_args
 
+from caldgemm.backends.discovery import chosen_devices
 from caldgemm.config import Config
+from caldgemm.diagnostics.energy import EnergyMeter
+from caldgemm.diagnostics.workload import Workload
+from caldgemm.engine.profiles import load_profile
 from caldgemm.errors import CaldgemmError, ConfigError, DeviceError
-from caldgemm.hardware import chosen_devices
+from caldgemm.system.child import Child
 from caldgemm.tuning.axes import Point, grid
-from caldgemm.tuning.child import Child
-from caldgemm.tuning.energy import EnergyMeter
-from caldgemm.tuning.profiles import load_profile
 from caldgemm.tuning.race import race, unmeasured
 from caldgemm.tuning.results import PointResult, Ranking, SweepResult
 from caldgemm.tuning.rig import Rig
 from caldgemm.tuning.sweep_file import SweepFile, fingerprint
-from caldgemm.workload import Workload
 
 DEFAULT_REPEATS = 5
 

@@ -12,33 +12,33 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from caldgemm import host_memory
+from caldgemm.arrays import DOUBLE_BYTES
+from caldgemm.backends.discovery import chosen_devices
 from caldgemm.config import Config
-from caldgemm.errors import CaldgemmError, DeviceError
-from caldgemm.execution.blas_library import BLAS_THREADS
-from caldgemm.hardware import chosen_devices
-from caldgemm.strategy import Strategy
-from caldgemm.tuning import calibration
-from caldgemm.tuning.axes import Point, check_workload, label
-from caldgemm.tuning.child import Child, TrialError
-from caldgemm.tuning.kernel_search import climb, leaders
-from caldgemm.tuning.profiles import (
+from caldgemm.cpu.blas import BLAS_THREADS
+from caldgemm.diagnostics.workload import Workload
+from caldgemm.engine.adaptive_planner import Strategy
+from caldgemm.engine.engine import calibration
+from caldgemm.engine.profiles import (
     Profile,
     describe_kernel,
     profile_record,
     save_profile,
     stored_profile,
 )
+from caldgemm.errors import CaldgemmError, DeviceError
+from caldgemm.system import memory
+from caldgemm.system.child import Child, TrialError
+from caldgemm.tuning.axes import Point, check_workload, label
+from caldgemm.tuning.kernel_search import climb, leaders
 from caldgemm.tuning.race import race, unmeasured
 from caldgemm.tuning.results import PointResult, beats, score
 from caldgemm.tuning.rig import Rig
 from caldgemm.tuning.sweeps import check_seconds
-from caldgemm.views import DOUBLE_BYTES
-from caldgemm.workload import Workload
 
 if TYPE_CHECKING:
-    from caldgemm.opencl.devices import Device
-    from caldgemm.opencl.variants import Variant
+    from caldgemm.backends.opencl.devices import Device
+    from caldgemm.families.base import Variant
 
 DEFAULT_SECONDS = 120.0
 # When each stage ends, as a share of the time.
@@ -119,8 +119,8 @@ class _Tuner:
     def __init__(
         self, child: Child[Rig], device: Device, seconds: float, say: Callable[[str], object]
     ) -> None:
-        from caldgemm.opencl.builtin import default_variants
-        from caldgemm.opencl.selection import filter_for
+        from caldgemm.backends.selection import filter_for
+        from caldgemm.families.defaults import default_variants
 
         self._child, self._device, self._say = child, device, say
         self._start, self._seconds = time.monotonic(), seconds
@@ -143,7 +143,7 @@ class _Tuner:
 
     def _size_for(self, flops: float) -> int:
         """The largest square product of at most this much work, of which a dozen matrices fit."""
-        memory_bytes = min(host_memory.total_bytes() // 2, self._device.memory_bytes)
+        memory_bytes = min(memory.total_bytes() // 2, self._device.memory_bytes)
         matrix_bytes = min(memory_bytes // 12, self._device.max_allocation_bytes // 2)
         edge = min((flops / 2) ** (1 / 3), math.sqrt(matrix_bytes / DOUBLE_BYTES))
         return max((size for size in _SIZES if size <= edge), default=_SIZES[0])

@@ -5,16 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from bench_support import SMALL, bench, refusal, tiles_by_kind
-from mock_platforms import AMD, INTEL, NVIDIA, card, install, platform, processor
-from mock_platforms import install_four_gpus_and_a_cpu as install_five
 from support import STRICT, checked_run, require_device, run_python
+from support.bench import SMALL, bench, refusal, tiles_by_kind
+from support.mock_platforms import AMD, INTEL, NVIDIA, card, install, platform, processor
+from support.mock_platforms import install_four_gpus_and_a_cpu as install_five
 
 import caldgemm
 from caldgemm import Config, ConfigError, DeviceError, Engine
+from caldgemm.backends import selection
+from caldgemm.backends.discovery import chosen_devices
+from caldgemm.backends.opencl import devices, drivers
 from caldgemm.cli import main
-from caldgemm.hardware import chosen_devices
-from caldgemm.opencl import devices, drivers, selection
 
 
 def names(text=None, **settings):

@@ -7,8 +7,9 @@ import pytest
 from support import integers, opencl_engine, require_device
 
 import caldgemm
-from caldgemm.opencl import pinning, selection
-from caldgemm.opencl.devices import context_for
+from caldgemm.backends import selection
+from caldgemm.backends.opencl import pinning
+from caldgemm.backends.opencl.devices import context_for
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from bench_support import bench, on_pocl, refusal
 from support import operands
+from support.bench import bench, on_pocl, refusal
 
 from caldgemm import Engine
 

@@ -4,19 +4,19 @@ import re
 import shlex
 from dataclasses import fields, replace
 
-import mock_platforms
 import pytest
-from bench_support import bench, refusal, settled
-from support import ROOT
+from support import ROOT, mock_platforms
+from support.bench import bench, refusal, settled
 
-from caldgemm import Config, Placement, host
+from caldgemm import Config, Placement
+from caldgemm.backends.discovery import chosen_devices
 from caldgemm.cli.bench import flags, usage
 from caldgemm.cli.bench.options import Options
 from caldgemm.cli.bench.parser import parse
-from caldgemm.hardware import chosen_devices
-from caldgemm.workload import Workload
+from caldgemm.diagnostics.workload import Workload
+from caldgemm.system import topology
 
-CORE = max(host.allowed_cores())
+CORE = max(topology.allowed_cores())
 
 
 @pytest.fixture(autouse=True)

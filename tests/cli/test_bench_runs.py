@@ -9,14 +9,15 @@ import time
 
 import numpy as np
 import pytest
-from bench_support import SMALL, bench, on_pocl, refusal, tiles_by_kind
-from plugin_support import c_example
 from support import ROOT, require_device, run_python
+from support.bench import SMALL, bench, on_pocl, refusal, tiles_by_kind
+from support.plugins import c_example
 
-from caldgemm import Engine, host, host_memory
+from caldgemm import Engine
 from caldgemm.cli import bench_main
 from caldgemm.cli.bench import benchmark, console, stages
 from caldgemm.execution.watch import Span
+from caldgemm.system import memory, topology
 
 NUMBER = r"(\d+\.\d+)"
 
@@ -248,11 +249,11 @@ def test_too_large_a_problem_is_refused_with_its_bytes():
 
 
 def test_a_containers_memory_limit_counts(monkeypatch, tmp_path):
-    monkeypatch.setattr(host, "CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(topology, "CGROUP_ROOT", tmp_path)
     (tmp_path / "memory.max").write_text("5000000\n")
     (tmp_path / "memory.stat").write_text("anon 1000000\nfile 3000000\n")
-    assert host_memory.total_bytes() == 5000000
-    host_memory.require_memory(4000000)
+    assert memory.total_bytes() == 5000000
+    memory.require_memory(4000000)
     assert "only 4000000 bytes" in refusal("-c -m 1000 -n 1000")
 
 
@@ -324,7 +325,7 @@ def test_what_a_plugin_prints_stays_out_of_the_json(tmp_path):
     plugin = tmp_path / "chatty.py"
     plugin.write_text(
         "import ctypes\n"
-        "from caldgemm.opencl.builtin import Builtin\n"
+        "from caldgemm.families.defaults import Builtin\n"
         "def build(target):\n"
         "    ctypes.CDLL(None).puts(b'chatter')\n"
         "    return Builtin().build(target)\n"

@@ -15,10 +15,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import integers, require, require_device, run_python
 
+from caldgemm.cpu import copiers as module
+from caldgemm.cpu.copiers import Copiers
 from caldgemm.errors import ThreadStartError
-from caldgemm.execution import copiers as module
-from caldgemm.execution.copiers import Copiers
-from caldgemm.execution.threads import Pool
+from caldgemm.system.threads import Pool
 
 
 @pytest.fixture(scope="module")

@@ -8,11 +8,12 @@ import pytest
 from support import require_device
 
 from caldgemm import CaldgemmError, Config
-from caldgemm.hardware import chosen_devices
+from caldgemm.backends.discovery import chosen_devices
+from caldgemm.diagnostics import energy
+from caldgemm.diagnostics.energy import EnergyMeter
 from caldgemm.report import BLAS_NAME
-from caldgemm.tuning import Workload, energy, load_sweep, rig, sweep
+from caldgemm.tuning import Workload, load_sweep, rig, sweep
 from caldgemm.tuning.axes import Point
-from caldgemm.tuning.energy import EnergyMeter
 
 RANGE_MICROJOULES = 262_143_000_000
 

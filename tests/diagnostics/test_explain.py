@@ -1,12 +1,12 @@
 """What --explain says of calls on an imagined GPU."""
 
 import pytest
-from machines import gpu, machine, shape
+from support.machines import gpu, machine, shape
 
 from caldgemm import Config
+from caldgemm.diagnostics.explain import explain
 from caldgemm.planning.planner import make_plan
 from caldgemm.report import Report, WorkerReport
-from caldgemm.tuning.explain import explain
 
 CUBE = shape(16384, 16384, 16384)
 

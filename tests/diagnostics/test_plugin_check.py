@@ -3,15 +3,15 @@
 from dataclasses import replace
 
 import pytest
-from plugin_support import FIXTURE_SOURCE, c_example, c_plugin
 from support import require_device
+from support.plugins import FIXTURE_SOURCE, c_example, c_plugin
 
+from caldgemm.backends.opencl.devices import context_for
+from caldgemm.backends.selection import select
 from caldgemm.cli import main
-from caldgemm.opencl.builtin import Builtin
-from caldgemm.opencl.devices import context_for
-from caldgemm.opencl.selection import select
+from caldgemm.diagnostics.conformance import Conformance, NonconformanceError
+from caldgemm.families.defaults import Builtin
 from caldgemm.plugins import Target
-from caldgemm.plugins.conformance import Conformance, NonconformanceError
 from caldgemm.plugins.loading import load_plugin
 from thirdparty_plugins.python_example import SOURCE
 from thirdparty_plugins.python_example import plugin as example

@@ -9,9 +9,9 @@ import pytest
 from support import checked_run, opencl_engine, operands
 
 from caldgemm import CaldgemmError, ConfigError
+from caldgemm.diagnostics import pictures, timeline
 from caldgemm.execution.watch import Span, Watch, busy_seconds, watching
 from caldgemm.planning.tiling import Tile
-from caldgemm.tuning import pictures, timeline
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from caldgemm.verification import QuickCheck, check_elements, fill_random
+from caldgemm.diagnostics.verification import QuickCheck, check_elements, fill_random
 
 
 @pytest.fixture(params=["C", "F"])

@@ -5,8 +5,8 @@ import signal
 import sys
 
 import pytest
-from dropin_support import counts, run
 from support import require
+from support.dropin import counts, run
 
 from caldgemm import Config, cli
 from caldgemm.dropin.launch import SHIM, preloading_environment

@@ -4,7 +4,8 @@ import re
 import signal
 
 import pytest
-from dropin_support import (
+from support import require
+from support.dropin import (
     compiled,
     counts,
     netlib_file,
@@ -14,7 +15,6 @@ from dropin_support import (
     run,
     warnings,
 )
-from support import require
 
 from caldgemm.dropin.launch import libpython
 

@@ -5,8 +5,8 @@ import shutil
 from pathlib import Path
 
 import pytest
-from dropin_support import counts, netlib_file, on_opencl, run, warnings
 from support import require
+from support.dropin import counts, netlib_file, on_opencl, run, warnings
 
 HPCC_EXAMPLE = Path("/usr/share/doc/hpcc/examples/_hpccinf.txt")
 ON_THIS_MACHINE = (

@@ -4,7 +4,8 @@ import signal
 import sys
 
 import pytest
-from dropin_support import (
+from support import require_device
+from support.dropin import (
     compiled,
     counts,
     on_blas,
@@ -14,7 +15,6 @@ from dropin_support import (
     run_script,
     warnings,
 )
-from support import require_device
 
 
 @pytest.fixture(scope="module")

@@ -1,14 +1,14 @@
 """What the planner is told: stored rates, learned rates and profiles."""
 
 import pytest
-from machines import gpu, shape
 from support import require_device, run_python
+from support.machines import gpu, shape
 
 from caldgemm import Config
+from caldgemm.engine import calibration
+from caldgemm.engine.adaptive_planner import Strategy
+from caldgemm.engine.profiles import Profile
 from caldgemm.report import WorkerReport
-from caldgemm.strategy import Strategy
-from caldgemm.tuning import calibration
-from caldgemm.tuning.profiles import Profile
 
 
 def test_a_tuned_tiling_that_does_not_fit_is_passed_over():

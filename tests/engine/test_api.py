@@ -13,9 +13,9 @@ from support import checked_run, integers, opencl_engine, operands, require_devi
 
 import caldgemm
 from caldgemm import CaldgemmError, Config, ConfigError, Engine
+from caldgemm.diagnostics.verification import check_elements
 from caldgemm.execution.watch import Watch, watching
 from caldgemm.planning import blas_pieces
-from caldgemm.verification import check_elements
 
 
 @pytest.fixture(scope="module", params=["blas", "cpu:0", "gpu:0", "mixed"])
@@ -203,7 +203,7 @@ def test_stacks_go_through_the_engine_even_onto_their_inputs():
 
 @pytest.mark.parametrize("most", [1, 2, 7])
 def test_a_long_stack_of_small_matrices_goes_to_numpy_in_portions(monkeypatch, most):
-    monkeypatch.setattr("caldgemm.engine.PIECE_FLOPS_PER_THREAD", most * 2 * 4**3)
+    monkeypatch.setattr("caldgemm.engine.engine.PIECE_FLOPS_PER_THREAD", most * 2 * 4**3)
     a, b = integers(20, 4).reshape(5, 1, 4, 4), integers(12, 4).reshape(3, 4, 4)
     expected, sizes, matmul = a @ b, [], np.matmul
     monkeypatch.setattr(np, "matmul", lambda *arrays: sizes.append(matmul(*arrays).size // 16))

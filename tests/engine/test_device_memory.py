@@ -4,12 +4,12 @@ from itertools import product
 
 import numpy as np
 import pytest
-from machines import gpu
 from support import checked_run, opencl_engine, operands
+from support.machines import gpu
 
 from caldgemm import Config, ConfigError
-from caldgemm.engine import stations_of
-from caldgemm.opencl.packing import Packer
+from caldgemm.engine.engine import stations_of
+from caldgemm.families.packing import Packer
 from caldgemm.planning.search import preallocated_tiling
 
 

@@ -11,14 +11,14 @@ import pytest
 from support import checked_run, opencl_engine, operands
 
 from caldgemm import CaldgemmWarning, Config, DeviceError, Engine, PartialResultError
-from caldgemm.engine import stations_of
+from caldgemm.backends.opencl.link import Link, as_device_error
+from caldgemm.engine.engine import stations_of
 from caldgemm.errors import BuildError, OutOfDeviceMemoryError
 from caldgemm.execution import blas_worker
 from caldgemm.execution.device_worker import DeviceWorker
 from caldgemm.execution.timeline import Recorder
 from caldgemm.execution.transfers import Transfers
-from caldgemm.opencl.builtin import Builtin
-from caldgemm.opencl.link import Link, as_device_error
+from caldgemm.families.defaults import Builtin
 
 COMMANDS = ("allocate", "commit", "upload", "pack", "multiply", "download", "mapped", "wait")
 MODES = [

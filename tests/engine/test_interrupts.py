@@ -14,11 +14,11 @@ from support import checked_run, integers, opencl_engine, require_device, run_py
 
 import caldgemm
 from caldgemm import Config, Engine
-from caldgemm.execution.blas_library import gemm
-from caldgemm.execution.threads import Pool
+from caldgemm.cpu.blas import gemm
 from caldgemm.execution.watch import Watch, watching
 from caldgemm.planning.blas_pieces import piece_for
 from caldgemm.planning.facts import Shape
+from caldgemm.system.threads import Pool
 
 WORKERS = {
     "blas": {"devices": "none"},
@@ -79,8 +79,8 @@ def test_ctrl_c_does_not_wait_for_a_running_kernel():
     run_python("""
         import os, signal, threading, numpy as np, pyopencl as cl
         from support import *
-        from caldgemm.engine import stations_of
-        from caldgemm.opencl.link import Link
+        from caldgemm.engine.engine import stations_of
+        from caldgemm.backends.opencl.link import Link
 
         with opencl_engine() as engine:
             checked_run(engine, 50, 50, 50)
@@ -108,7 +108,7 @@ def test_ctrl_c_at_any_moment_leaves_nothing_held(worker):
         f"""
         import os, random, signal, threading
         from support import *
-        from caldgemm.execution.blas_library import BLAS_THREADS
+        from caldgemm.cpu.blas import BLAS_THREADS
 
         engine = Engine(Config(tile=16, blas_threads=1, **{WORKERS[worker]}))
         checked_run(engine, 20, 20, 20)
@@ -257,7 +257,7 @@ def test_ctrl_c_does_not_cut_the_exit_short():
     child = run_python(
         """
         import signal
-        from caldgemm.runtime import RUNTIME
+        from caldgemm.system.lifecycle import RUNTIME
 
         class Draining:
             def before_exit(self):
@@ -276,8 +276,8 @@ def test_nothing_leaks(device):
         f"""
         import gc, linecache, os, random, threading, time
         from support import *
-        from caldgemm.engine import stations_of
-        from caldgemm.opencl import pinning
+        from caldgemm.engine.engine import stations_of
+        from caldgemm.backends.opencl import pinning
 
         def churn(calls, engines):
             for _ in range(calls):

@@ -6,9 +6,11 @@ from dataclasses import replace
 import pytest
 from support import checked_run, require_device, run_python
 
-from caldgemm import Config, Engine, Placement, host, ranks
-from caldgemm.hardware import chosen_devices
-from caldgemm.ranks import launcher_rank, share_of_node
+from caldgemm import Config, Engine, Placement
+from caldgemm.backends.discovery import chosen_devices
+from caldgemm.engine import node_share
+from caldgemm.engine.node_share import launcher_rank, share_of_node
+from caldgemm.system import topology
 
 BLAS = Config(devices="none")
 SRUN = {"SLURM_LOCALID": "2", "SLURM_STEP_TASKS_PER_NODE": "4(x2),3"}
@@ -17,13 +19,13 @@ SRUN = {"SLURM_LOCALID": "2", "SLURM_STEP_TASKS_PER_NODE": "4(x2),3"}
 @pytest.fixture
 def node(monkeypatch, tmp_path):
     """A node of 16 cores, whose control group and topology are files that a test may write."""
-    monkeypatch.setattr(host, "CGROUP_ROOT", tmp_path)
-    monkeypatch.setattr(ranks, "_CPU_ROOT", tmp_path)
+    monkeypatch.setattr(topology, "CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(node_share, "_CPU_ROOT", tmp_path)
     monkeypatch.setattr(os, "cpu_count", lambda: 16)
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: {0}, raising=False)
 
     def bind(cores):
-        monkeypatch.setattr(host, "allowed_cores", lambda: tuple(cores))
+        monkeypatch.setattr(topology, "allowed_cores", lambda: tuple(cores))
 
     bind(range(16))
     return bind
@@ -34,7 +36,7 @@ def shares(config, size):
 
 
 def cores_of(config):
-    return host.usable_cores(config.placement or Placement())
+    return topology.usable_cores(config.placement or Placement())
 
 
 def positions(share, config):
@@ -160,8 +162,8 @@ def test_a_cpu_quota_is_divided(node, tmp_path):
 
 def test_neither_mpi_nor_opencl_is_imported():
     code = """
-        import sys, caldgemm.ranks
-        caldgemm.ranks.share_of_node(caldgemm.Config(devices="none"), 0, 2)
+        import sys, caldgemm.engine.node_share
+        caldgemm.engine.node_share.share_of_node(caldgemm.Config(devices="none"), 0, 2)
         print(sorted({"mpi4py", "pyopencl"} & set(sys.modules)))
     """
     assert run_python(code).stdout.strip() == "[]"

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from support import integers, opencl_engine, require_device
 
 import caldgemm
-from caldgemm import Config, Engine, strategy
+from caldgemm import Config, Engine
+from caldgemm.engine import adaptive_planner
 from caldgemm.planning.memory import Room
 from caldgemm.planning.walks import Shells
 
@@ -138,7 +139,7 @@ def test_tiles_that_go_through_k_together(device, case, lead, aspect, bare):
         walk = Shells(lead, aspect)
         return [(walk, walk.least_slots(region) if bare else room.fit(walk, region))]
 
-    strategy._cached_plan.cache_clear()
+    adaptive_planner._cached_plan.cache_clear()
     with (
         mock.patch.object(Room, "options", only_shells),
         opencl_engine(device, tile=14, k_tile=19) as engine,

@@ -7,9 +7,9 @@ import pytest
 from support import checked_run, opencl_engine, require_device, run_python
 
 from caldgemm import CaldgemmWarning, Config
-from caldgemm.hardware import chosen_devices
-from caldgemm.store import UnreadableRecordError
-from caldgemm.tuning.profiles import Profile, load_profile, profile_record, save_profile, trying
+from caldgemm.backends.discovery import chosen_devices
+from caldgemm.engine.profiles import Profile, load_profile, profile_record, save_profile, trying
+from caldgemm.system.cache import UnreadableRecordError
 
 # As release 0.1 wrote it. Later releases must go on reading this text: do not edit it.
 VERSION_1 = """{

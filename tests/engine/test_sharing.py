@@ -116,7 +116,7 @@ def test_blas_multiplies_without_the_gil(alpha, library):
         f"""
         import sys, threading, time
         import numpy as np
-        from caldgemm.execution.blas_library import gemm
+        from caldgemm.cpu.blas import gemm
 
         a, c = np.ones((2, 400, 400))
         gemm({alpha}, a, a, 0.0, c)

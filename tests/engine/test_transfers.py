@@ -13,8 +13,8 @@ from support import (
 )
 
 import caldgemm
+from caldgemm.backends.opencl.link import Link
 from caldgemm.execution.watch import Watch, watching
-from caldgemm.opencl.link import Link
 
 
 def pinned_run(engine, m, n, k):

@@ -9,10 +9,11 @@ import pytest
 from support import checked_run, integers, opencl_engine, require, require_device, run_python
 
 from caldgemm import ConfigError
-from caldgemm.opencl import builtin, selection
-from caldgemm.opencl.devices import context_for
-from caldgemm.opencl.packing import DEPTH_CONTIGUOUS, EXTENT_CONTIGUOUS, Packer
-from caldgemm.opencl.variants import Cpu, Portable, TensorCore
+from caldgemm.backends import selection
+from caldgemm.backends.opencl.devices import context_for
+from caldgemm.families import defaults
+from caldgemm.families.base import Cpu, Portable, TensorCore
+from caldgemm.families.packing import DEPTH_CONTIGUOUS, EXTENT_CONTIGUOUS, Packer
 from caldgemm.plugins import Panel, RawPanel, Target
 
 ANYWHERE = [
@@ -70,7 +71,7 @@ def test_padding_never_turns_infinity_into_nan(device, variant):
 
 
 def test_falls_back_to_the_portable_kernel_when_ptx_does_not_build(monkeypatch, caplog):
-    monkeypatch.setattr(builtin, "default_variants", lambda _: [TensorCore(), Portable()])
+    monkeypatch.setattr(defaults, "default_variants", lambda _: [TensorCore(), Portable()])
     with opencl_engine() as engine:
         assert checked_run(engine, 20, 30, 10).workers[0].kernel == "portable"
     assert "does not build" in caplog.text
@@ -99,7 +100,7 @@ class ImaginedGpu:
     ],
 )
 def test_kernel_and_local_size_follow_the_device(gpu, name, work_group):
-    facts = builtin.default_variants(gpu)[0].facts
+    facts = defaults.default_variants(gpu)[0].facts
     assert (facts.name, facts.work_group) == (name, work_group)
 
 
@@ -160,8 +161,8 @@ def test_every_kernel_is_clean_under_oclgrind(tmp_path):
         import numpy as np
         from support import require, integers
         from test_kernels import *
-        from caldgemm.opencl.link import Link
-        from caldgemm.opencl.resident import ResidentProduct
+        from caldgemm.backends.opencl.link import Link
+        from caldgemm.families.standalone import ResidentProduct
 
         for variant, rounding, (m, n, k) in [
             (Cpu(2, 2), "on", (13, 17, 5)),

@@ -3,12 +3,13 @@
 import os
 from unittest import mock
 
+from mpi.product_cases import check_product
 from mpi4py import MPI
-from mpi_product_cases import check_product
 
-from caldgemm import Config, Placement, host
-from caldgemm.hardware import chosen_devices
+from caldgemm import Config, Placement
+from caldgemm.backends.discovery import chosen_devices
 from caldgemm.mpi import Grid
+from caldgemm.system import topology
 
 WORLD = MPI.COMM_WORLD
 
@@ -35,8 +36,8 @@ def case_a_device_that_one_rank_alone_sees_is_not_divided(grid):
 def case_ranks_bound_to_one_socket_split_its_cores(grid):
     socket = range(8) if WORLD.rank % 2 else range(8, 16)
     with (
-        mock.patch.object(host, "allowed_cores", lambda: tuple(socket)),
+        mock.patch.object(topology, "allowed_cores", lambda: tuple(socket)),
         Grid(config=Config(devices="none")) as shared,
     ):
-        cores = host.usable_cores(shared.config.placement or Placement())
+        cores = topology.usable_cores(shared.config.placement or Placement())
     assert cores == tuple(socket[4:] if WORLD.rank // 2 else socket[:4])

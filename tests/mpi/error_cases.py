@@ -6,8 +6,8 @@ from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import numpy as np
+from mpi.product_cases import assert_holds, check_product, spread
 from mpi4py import MPI
-from mpi_product_cases import assert_holds, check_product, spread
 from support import operands
 
 from caldgemm import CaldgemmError, Config, ConfigError, DeviceError, Engine, Placement

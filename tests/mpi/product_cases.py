@@ -10,11 +10,11 @@ from numpy.testing import assert_array_equal
 from support import integers, operands
 
 from caldgemm import Config, Engine
+from caldgemm.diagnostics.verification import fill_random
+from caldgemm.engine.node_share import share_of_node
 from caldgemm.mpi import DistributedMatrix, Grid, gather, network, pdgemm, scatter, summa
 from caldgemm.mpi.grid import member_of
 from caldgemm.mpi.verification import DistributedCheck
-from caldgemm.ranks import share_of_node
-from caldgemm.verification import fill_random
 
 WORLD = MPI.COMM_WORLD
 TRANSPOSES = list(itertools.product((False, True), repeat=2))

@@ -3,8 +3,8 @@
 import json
 import re
 
-from mpi_support import run_ranks
 from support import ROOT, run_python
+from support.mpi import run_ranks
 
 
 def bench(flags, prelude=""):

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from machines import gpu, gpus, machine, shape
 from support import run_python
+from support.machines import gpu, gpus, machine, shape
 
 from benchmarks.simulation import simulate
 from caldgemm import Config, ConfigError

@@ -2,15 +2,16 @@
 
 import numpy as np
 import pytest
-from bench_support import SMALL, bench, on_pocl
-from machines import gpu, shape
 from support import checked_run, opencl_engine, require_device
+from support.bench import SMALL, bench, on_pocl
+from support.machines import gpu, shape
 
-from caldgemm import Config, Engine, Placement, host
-from caldgemm.strategy import Strategy
-from caldgemm.tuning.profiles import Profile
+from caldgemm import Config, Engine, Placement
+from caldgemm.engine.adaptive_planner import Strategy
+from caldgemm.engine.profiles import Profile
+from caldgemm.system import topology
 
-FIRST_TOUCH = Placement(allocation_cores=host.allowed_cores()[:1])
+FIRST_TOUCH = Placement(allocation_cores=topology.allowed_cores()[:1])
 
 
 @pytest.mark.parametrize(
@@ -86,8 +87,7 @@ def test_dgemm_bench_says_it_once(flags, notice):
 
 @pytest.mark.parametrize("flags", ["-z 0", "-z 0 -c", "-c -g -S", "-Oc 0 -= 2", "-v", "-- 1"])
 def test_what_a_flag_implies_gets_no_notice(flags):
-    require_device("cpu:0")
-    assert "no effect" not in bench(f"{flags} {SMALL}").err
+    assert "no effect" not in on_pocl(f"{flags} {SMALL}").err
 
 
 def test_auto_without_a_device(monkeypatch):

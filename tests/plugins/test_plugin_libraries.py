@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from plugin_support import (
+from support import checked_run, opencl_engine, operands, run_python
+from support.plugins import (
     FIXTURE_SOURCE,
     c_example,
     c_plugin,
@@ -13,7 +14,6 @@ from plugin_support import (
     check_storage_orders,
     run_build,
 )
-from support import checked_run, opencl_engine, operands, run_python
 
 from caldgemm import ConfigError, PluginError
 

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import numpy as np
 import pyopencl as cl
 import pytest
-from plugin_support import EXAMPLES, check_storage_orders
 from support import checked_run, opencl_engine, require, run_python
+from support.plugins import EXAMPLES, check_storage_orders
 
 from caldgemm import CaldgemmWarning, ConfigError, PluginError
 from caldgemm.plugins import KernelFacts

@@ -13,7 +13,7 @@ import pytest
 import caldgemm
 from caldgemm import Config, Engine
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 # For a machine that should have everything but a GPU: a test that lacks something fails.
 STRICT = bool(os.environ.get("CALDGEMM_TESTS_STRICT"))
 

@@ -6,13 +6,12 @@ import shlex
 from contextlib import redirect_stderr, redirect_stdout
 from typing import NamedTuple
 
-from support import require_device
-
 from caldgemm.cli import bench_main
 from caldgemm.cli.bench.combinations import reconcile
 from caldgemm.cli.bench.inputs import workload_of
 from caldgemm.cli.bench.parser import parse
 from caldgemm.cli.bench.settings import configure
+from support import require_device
 
 SMALL = "-m 150 -n 100 -w 40 -h 64"
 

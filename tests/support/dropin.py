@@ -10,7 +10,7 @@ from pathlib import Path
 
 from support import ROOT, require, require_device
 
-PROGRAMS = Path(__file__).with_name("dropin_programs")
+PROGRAMS = Path(__file__).with_name("data")
 CALDGEMM_RUN = (sys.executable, "-m", "caldgemm", "run")
 
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pyopencl as cl
 
-from caldgemm.opencl import devices
+from caldgemm.backends.opencl import devices
 
 NVIDIA, AMD, INTEL = "NVIDIA CUDA", "AMD Accelerated Parallel Processing", "Intel(R) OpenCL"
 

@@ -37,7 +37,7 @@ def run_ranks(ranks, code, env=None, check=True):
 
 def run_cases(shape, *modules):
     """Run every `case_` function of these modules on a grid of ranks. Returns their names."""
-    code = f"import mpi_support; mpi_support.run_cases_on_this_rank({shape}, {modules})"
+    code = f"import support.mpi; support.mpi.run_cases_on_this_rank({shape}, {modules})"
     return run_ranks(shape[0] * shape[1], code).stdout.split()
 
 

@@ -8,10 +8,11 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+
 from support import ROOT, operands, require
 
 EXAMPLES = ROOT / "thirdparty_plugins"
-FIXTURE = Path(__file__).with_name("plugin_fixture.c")
+FIXTURE = Path(__file__).with_name("data") / "plugin_fixture.c"
 FIXTURE_SOURCE = FIXTURE.with_suffix(".cl").read_text()
 _CHOICES = {
     "transpose_a": 1,

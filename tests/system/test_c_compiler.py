@@ -12,9 +12,9 @@ from support import require, run_python
 from threadpoolctl import threadpool_info
 
 from caldgemm import CaldgemmError
-from caldgemm.compiler import CLibrary
+from caldgemm.cpu import copiers
 from caldgemm.dropin.launch import SHIM
-from caldgemm.execution import copiers
+from caldgemm.system.c_compiler import CLibrary
 
 
 @pytest.fixture
@@ -75,7 +75,7 @@ def test_flags_in_cc_neither_change_the_process_nor_outlast_the_variable(library
     monkeypatch.setenv("CC", "cc -ffast-math -fsanitize=address")
     code = f"""
         from pathlib import Path
-        from caldgemm.compiler import CLibrary
+        from caldgemm.system.c_compiler import CLibrary
         print(CLibrary(name="one", sources=(Path({str(library.sources[0])!r}),)).built())
         print(float("1e-310") * float("1"))
     """

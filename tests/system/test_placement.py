@@ -14,11 +14,13 @@ from support import (
 )
 from threadpoolctl import threadpool_info
 
-from caldgemm import Config, ConfigError, Engine, Placement, host
-from caldgemm.engine import stations_of
+from caldgemm import Config, ConfigError, Engine, Placement
+from caldgemm.backends import selection
+from caldgemm.backends.opencl import devices, pinning
+from caldgemm.cpu.blas import BLAS_THREADS
+from caldgemm.engine.engine import stations_of
 from caldgemm.execution import blas_worker
-from caldgemm.execution.blas_library import BLAS_THREADS
-from caldgemm.opencl import devices, pinning, selection
+from caldgemm.system import topology
 
 
 def test_blas_threads_are_limited_and_restored(monkeypatch):
@@ -40,7 +42,7 @@ def test_a_call_leaves_other_threads_free_to_limit_blas():
         from concurrent.futures import ThreadPoolExecutor
         from threadpoolctl import threadpool_limits
         from support import *
-        from caldgemm.execution.blas_library import BLAS_THREADS
+        from caldgemm.cpu.blas import BLAS_THREADS
 
         def limited():
             with threadpool_limits(3):
@@ -67,9 +69,9 @@ def test_exclude_cpu_from_context(exclude, members):
     assert len(context.devices) == (members or len(selection.select("cpu")))
 
 
-@pytest.mark.skipif(len(host.allowed_cores()) < 2, reason="needs two cores")
+@pytest.mark.skipif(len(topology.allowed_cores()) < 2, reason="needs two cores")
 def test_placement_binds_threads_and_first_touch(monkeypatch):
-    first, second, *rest = host.allowed_cores()
+    first, second, *rest = topology.allowed_cores()
     touched_on, allocate = [], pinning.pinned_doubles
     before = set(threading.enumerate())  # other tests' engines may still have theirs
 
@@ -97,16 +99,16 @@ def test_placement_binds_threads_and_first_touch(monkeypatch):
     assert os.sched_getaffinity(0) == {first, second, *rest}
 
 
-@pytest.mark.skipif(len(host.allowed_cores()) < 2, reason="needs two cores")
+@pytest.mark.skipif(len(topology.allowed_cores()) < 2, reason="needs two cores")
 def test_background_calls_and_passes_over_c_keep_off_avoided_cores(monkeypatch):
-    first, *others = host.allowed_cores()
-    bound, bind = {}, host.bind_thread
+    first, *others = topology.allowed_cores()
+    bound, bind = {}, topology.bind_thread
 
     def spy(cores):
         bind(cores)
         bound[threading.current_thread().name] = os.sched_getaffinity(0)
 
-    monkeypatch.setattr(host, "bind_thread", spy)
+    monkeypatch.setattr(topology, "bind_thread", spy)
     a, c = np.ones((2100, 1)), np.ones((2100, 2100))
     with Engine(Config(devices="none", placement=Placement(avoid_cores=[first]))) as engine:
         assert (engine.submit(1.0, a, a.T, 2.0, c).result() == 3).all()
@@ -115,7 +117,7 @@ def test_background_calls_and_passes_over_c_keep_off_avoided_cores(monkeypatch):
 
 def test_interleaving_sets_the_memory_policy():
     array = np.empty(1 << 23)
-    if not host.interleave(array):
+    if not topology.interleave(array):
         pytest.skip("this kernel has no NUMA policy")
     with open("/proc/self/numa_maps") as maps:  # noqa: PTH123
         assert "interleave" in maps.read()
@@ -125,14 +127,14 @@ def test_placement_outside_the_process_affinity_is_refused():
     with pytest.raises(ConfigError, match="names core 9999"):
         Engine(Config(placement=Placement(feed_cores=[9999])))
     with pytest.raises(ConfigError, match="avoids every core"):
-        Engine(Config(placement=Placement(avoid_cores=host.allowed_cores())))
+        Engine(Config(placement=Placement(avoid_cores=topology.allowed_cores())))
 
 
 @pytest.mark.parametrize(("quota", "threads"), [("150000 100000", 2), ("max 100000", 8)])
 def test_the_cpu_quota_limits_threads(monkeypatch, tmp_path, quota, threads):
     (tmp_path / "cpu.max").write_text(quota)
-    monkeypatch.setattr(host, "CGROUP_ROOT", tmp_path)
-    assert host.thread_budget(range(8)) == threads
+    monkeypatch.setattr(topology, "CGROUP_ROOT", tmp_path)
+    assert topology.thread_budget(range(8)) == threads
 
 
 def test_engines_share_their_context():

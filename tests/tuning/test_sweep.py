@@ -12,9 +12,9 @@ from support import ROOT, require_device
 
 from caldgemm import CaldgemmError, Config
 from caldgemm.cli.sweep_command import run_sweep
+from caldgemm.system.child import TrialError
 from caldgemm.tuning import Workload, load_sweep, rig, sweep
 from caldgemm.tuning.axes import grid
-from caldgemm.tuning.child import TrialError
 
 SMALL = Workload(m=96, n=96, k=32)
 
@@ -22,7 +22,7 @@ SMALL = Workload(m=96, n=96, k=32)
 PLUGIN = """
 import ctypes, os, pathlib, time
 import pyopencl as cl
-from caldgemm.opencl.builtin import Builtin
+from caldgemm.families.defaults import Builtin
 from caldgemm.plugins import build_program
 
 with open(pathlib.Path(__file__).with_suffix(".log"), "a") as log:

@@ -9,13 +9,14 @@ import pytest
 from support import checked_run, opencl_engine, require_device
 
 from caldgemm import CaldgemmError, Config, children, cli
-from caldgemm.hardware import chosen_devices
-from caldgemm.opencl.builtin import default_variants
-from caldgemm.opencl.variants import FAMILIES, Cpu
+from caldgemm.backends.discovery import chosen_devices
+from caldgemm.engine import calibration
+from caldgemm.engine.profiles import Profile, load_profile, profile_record, save_profile
+from caldgemm.families.base import FAMILIES, Cpu
+from caldgemm.families.defaults import default_variants
 from caldgemm.report import Report
-from caldgemm.tuning import Workload, calibration, kernel_search, tune, tuner
-from caldgemm.tuning.child import TrialError
-from caldgemm.tuning.profiles import Profile, load_profile, profile_record, save_profile
+from caldgemm.system.child import TrialError
+from caldgemm.tuning import Workload, kernel_search, tune, tuner
 from caldgemm.tuning.rig import Rig, Visit
 
 PRODUCT = Workload(m=512, n=512, k=512, beta=0.0)
@@ -169,7 +170,7 @@ def test_a_real_run(cpu, monkeypatch, capsys):
         kernel_search, "neighbours", lambda variant: [replace(variant, group_rows=4)]
     )
     monkeypatch.setattr(
-        "caldgemm.opencl.builtin.default_variants", lambda device: default_variants(device)[:1]
+        "caldgemm.families.defaults.default_variants", lambda device: default_variants(device)[:1]
     )
     monkeypatch.setattr(tuner, "_SIZES", (64, 64, 64))
     monkeypatch.setattr(tuner, "_REPEATS", 2)

@@ -1,5 +1,5 @@
 """Everything that touches OpenCL. Nothing here is imported until a device is wanted."""
 
-from caldgemm.opencl.drivers import import_pyopencl
+from caldgemm.backends.opencl.drivers import import_pyopencl
 
 import_pyopencl()

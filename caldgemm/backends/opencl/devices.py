@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 
 import pyopencl as cl
 
+from caldgemm.backends.opencl import drivers, probe
 from caldgemm.device_filter import squeeze
-from caldgemm.opencl import drivers, probe
-from caldgemm.runtime import RUNTIME, abandon
+from caldgemm.system.lifecycle import RUNTIME, abandon
 
 # Short names for filters, by a part of the platform's name or vendor.
 _PLATFORM_NAMES = {

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING
 
 from caldgemm.device_filter import squeeze
 from caldgemm.errors import ConfigError, DeviceError
-from caldgemm.runtime import RUNTIME
-from caldgemm.store import temporary_folder, user_cache_home
+from caldgemm.system.cache import temporary_folder, user_cache_home
+from caldgemm.system.lifecycle import RUNTIME
 
 if TYPE_CHECKING:
     import pyopencl as cl

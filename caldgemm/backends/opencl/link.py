@@ -11,9 +11,9 @@ import numpy as np
 import pyopencl as cl
 from numpy.lib.stride_tricks import as_strided
 
+from caldgemm.arrays import DOUBLE_BYTES, Matrix, row_pitch
 from caldgemm.errors import CaldgemmError, DeviceError, OutOfDeviceMemoryError
-from caldgemm.plugins.contract import Kernel, Panel, Product, RawPanel, Side, Target
-from caldgemm.views import DOUBLE_BYTES, Matrix, row_pitch
+from caldgemm.interfaces.kernel import Kernel, Panel, Product, RawPanel, Side, Target
 
 Events = Sequence[cl.Event]
 Memory = cl.Buffer | cl.Image

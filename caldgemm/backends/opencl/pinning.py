@@ -14,11 +14,11 @@ from collections.abc import Iterable
 import numpy as np
 import pyopencl as cl
 
-from caldgemm import host
-from caldgemm.opencl.devices import Device, context_for
-from caldgemm.opencl.link import map_doubles
-from caldgemm.runtime import RUNTIME, abandon
-from caldgemm.views import DOUBLE_BYTES, Matrix, byte_span, round_up
+from caldgemm.arrays import DOUBLE_BYTES, Matrix, byte_span, round_up
+from caldgemm.backends.opencl.devices import Device, context_for
+from caldgemm.backends.opencl.link import map_doubles
+from caldgemm.system import topology
+from caldgemm.system.lifecycle import RUNTIME, abandon
 
 _log = logging.getLogger(__name__)
 
@@ -118,7 +118,7 @@ def _aligned_doubles(count: int, interleave: bool) -> Matrix:
     block = np.empty(round_up(size, mmap.PAGESIZE) + alignment, np.uint8)
     skip = -byte_span(block)[0] % alignment
     memory = block[skip : skip + size].view(np.float64)
-    if interleave and not host.interleave(memory):
+    if interleave and not topology.interleave(memory):
         _log.info("this system does not interleave memory")
     return memory
 

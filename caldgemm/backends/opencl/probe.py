@@ -9,7 +9,7 @@ import sys
 from contextlib import suppress
 
 from caldgemm.children import command_for, fate
-from caldgemm.store import Record, UnreadableRecordError
+from caldgemm.system.cache import Record, UnreadableRecordError
 
 _TIME_LIMIT_SECONDS = 120
 _SOURCE = "__kernel void twice(__global double* x) { x[0] *= 2; }"
@@ -56,7 +56,7 @@ def _launch(platform_name: str, driver: str) -> None:
     import numpy as np
     import pyopencl as cl
 
-    from caldgemm.opencl.devices import all_devices
+    from caldgemm.backends.opencl.devices import all_devices
 
     if sys.platform != "win32":
         import resource

@@ -11,10 +11,10 @@ from typing import Any
 import pyopencl as cl
 
 from caldgemm.errors import BuildError
-from caldgemm.plugins.contract import Target
-from caldgemm.runtime import RUNTIME
+from caldgemm.interfaces.kernel import Target
+from caldgemm.system.lifecycle import RUNTIME
 
-_PACKAGE = Path(__file__).parents[1]
+_PACKAGE = Path(__file__).parents[2]
 # An installed package holds the kernels; in a checkout they lie beside it.
 KERNEL_FOLDER = next(f for f in (_PACKAGE / "kernels", _PACKAGE.parent / "kernels") if f.is_dir())
 

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from time import perf_counter
 
 from caldgemm import __version__
+from caldgemm.arrays import DOUBLE_BYTES
 from caldgemm.cli.bench import files, usage
 from caldgemm.cli.bench.benchmark import Benchmark
 from caldgemm.cli.bench.combinations import reconcile
@@ -14,13 +15,12 @@ from caldgemm.cli.bench.options import Options
 from caldgemm.cli.bench.parser import parse
 from caldgemm.cli.bench.settings import configure
 from caldgemm.config import Config
-from caldgemm.engine import Engine
+from caldgemm.diagnostics.pictures import picture_format
+from caldgemm.diagnostics.workload import Workload
+from caldgemm.engine.engine import Engine
+from caldgemm.engine.node_share import launcher_rank, share_of_node
 from caldgemm.errors import CaldgemmError
-from caldgemm.host_memory import require_memory
-from caldgemm.ranks import launcher_rank, share_of_node
-from caldgemm.tuning.pictures import picture_format
-from caldgemm.views import DOUBLE_BYTES
-from caldgemm.workload import Workload
+from caldgemm.system.memory import require_memory
 
 
 def main(arguments: Sequence[str]) -> int:

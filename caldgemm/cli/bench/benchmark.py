@@ -6,22 +6,22 @@ from contextlib import contextmanager
 from dataclasses import replace
 from time import perf_counter
 
+from caldgemm.arrays import Matrix, runs_along_rows
 from caldgemm.cli.bench import files, matrices, results, stages
 from caldgemm.cli.bench.checks import Checker, Finding, check_zero
 from caldgemm.cli.bench.console import Console
 from caldgemm.cli.bench.inputs import Inputs, padded_pitch
 from caldgemm.cli.bench.options import Options
 from caldgemm.cli.bench.results import Outcome
-from caldgemm.engine import Engine
+from caldgemm.cpu.elementwise import copy_into
+from caldgemm.diagnostics import timeline
+from caldgemm.diagnostics.energy import EnergyMeter
+from caldgemm.diagnostics.explain import explain
+from caldgemm.diagnostics.workload import Operands
+from caldgemm.engine.engine import Engine
 from caldgemm.execution.watch import Watch, watching
-from caldgemm.passes import copy_into
 from caldgemm.planning.plan import Plan
 from caldgemm.report import Report
-from caldgemm.tuning import timeline
-from caldgemm.tuning.energy import EnergyMeter
-from caldgemm.tuning.explain import explain
-from caldgemm.views import Matrix, runs_along_rows
-from caldgemm.workload import Operands
 
 # BLAS needs only its threads started, and its one tile would be the whole product.
 _BLAS_WARM_UP_EDGE = 512

@@ -15,9 +15,9 @@ from typing import BinaryIO
 import numpy as np
 from numpy.lib.format import MAGIC_PREFIX, open_memmap
 
+from caldgemm.arrays import DOUBLE_BYTES, INT32_MAX, Matrix, cuts
 from caldgemm.errors import CaldgemmError
-from caldgemm.store import replacing
-from caldgemm.views import DOUBLE_BYTES, INT32_MAX, Matrix, cuts
+from caldgemm.system.cache import replacing
 
 # Three meaningless pointers; alpha, beta; m, k, n; the pitches of A, B and C.
 _DUMP_HEADER = struct.Struct("=24x2d6i")

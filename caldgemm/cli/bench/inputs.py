@@ -4,11 +4,11 @@ import math
 import secrets
 from dataclasses import dataclass, replace
 
+from caldgemm.arrays import DOUBLE_BYTES, Matrix, round_up
 from caldgemm.cli.bench import files
 from caldgemm.cli.bench.options import Options
+from caldgemm.diagnostics.workload import Workload
 from caldgemm.errors import ConfigError
-from caldgemm.views import DOUBLE_BYTES, Matrix, round_up
-from caldgemm.workload import Workload
 
 Shape = tuple[int, int]
 

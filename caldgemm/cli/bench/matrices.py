@@ -5,14 +5,14 @@ from __future__ import annotations
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from caldgemm import host
 from caldgemm.api import empty_for
+from caldgemm.arrays import Matrix
 from caldgemm.cli.bench.inputs import Inputs, Shape
 from caldgemm.config import Config
-from caldgemm.passes import copy_into
-from caldgemm.verification import fill_random
-from caldgemm.views import Matrix
-from caldgemm.workload import Operands
+from caldgemm.cpu.elementwise import copy_into
+from caldgemm.diagnostics.verification import fill_random
+from caldgemm.diagnostics.workload import Operands
+from caldgemm.system import topology
 
 
 def allocate(inputs: Inputs, config: Config, result_file: Matrix | None) -> Operands:
@@ -60,5 +60,5 @@ def _zeros(shape: tuple[int, ...]) -> Matrix:
 def _empty(shape: Shape, pinned: bool, config: Config) -> Matrix:
     array = empty_for(config, shape) if pinned else np.empty(shape)
     if config.placement is not None and config.placement.interleave:
-        host.interleave(array)
+        topology.interleave(array)
     return array

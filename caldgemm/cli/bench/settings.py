@@ -3,15 +3,15 @@
 from dataclasses import replace
 from typing import Any
 
-from caldgemm import host
+from caldgemm.arrays import round_up
 from caldgemm.cli.bench.options import DEFAULT_TILE, Options
 from caldgemm.cli.bench.workers import Workers, choose_workers
 from caldgemm.config import Config, Placement, forces_planning
-from caldgemm.engine import Engine
+from caldgemm.diagnostics.workload import Workload
+from caldgemm.engine.engine import Engine
 from caldgemm.errors import ConfigError
 from caldgemm.planning.plan import Plan
-from caldgemm.views import round_up
-from caldgemm.workload import Workload
+from caldgemm.system import topology
 
 _CAL, _CUDA = 0, 2
 
@@ -118,7 +118,7 @@ def _trial_plan(workload: Workload, config: Config) -> Plan:
 
 def _placement(options: Options, workers: Workers) -> Placement | None:
     """Old scripts name cores and devices of other machines, which is no reason to refuse them."""
-    usable = host.usable_cores(Placement(avoid_cores=options.avoid_cores))
+    usable = topology.usable_cores(Placement(avoid_cores=options.avoid_cores))
     placed: dict[str, Any] = {}
     for target, cores in options.cores.items():
         stem = options.given[target].rstrip("0123456789")
@@ -133,7 +133,7 @@ def _placement(options: Options, workers: Workers) -> Placement | None:
             else:
                 kept[device] = core
         placed[target] = tuple(map(kept.get, range(max(kept, default=-1) + 1)))
-    if options.interleave and not host.can_interleave():
+    if options.interleave and not topology.can_interleave():
         options.remarks.append("-p has no effect: this system does not interleave memory")
     placement = Placement(avoid_cores=options.avoid_cores, interleave=options.interleave, **placed)
     return None if placement == Placement() else placement

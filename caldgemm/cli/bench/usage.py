@@ -8,7 +8,7 @@ from dataclasses import fields
 from caldgemm.cli.bench.flags import FLAGS, IGNORED, SECTIONS, Flag
 from caldgemm.config import Config, Placement
 from caldgemm.device_filter import parse_filter
-from caldgemm.workload import Workload
+from caldgemm.diagnostics.workload import Workload
 
 _INTRODUCTION = """\
 usage: dgemm_bench [FLAG [VALUE]]...

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from caldgemm.arrays import INT32_MAX
 from caldgemm.device_filter import parse_filter
 from caldgemm.tuning.axes import parse_bytes
-from caldgemm.views import INT32_MAX
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
+from caldgemm.backends.opencl.programs import making_kernel
 from caldgemm.errors import PluginError
-from caldgemm.opencl.programs import making_kernel
-from caldgemm.plugins.private_copy import PrivateCopy
+from caldgemm.plugins.c_library.private_copy import PrivateCopy
 
 _SETTING_TYPES = (c_int, c_int, c_bool, c_bool, c_bool, c_int, c_int, c_int, c_int)
 _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {

@@ -14,22 +14,22 @@ from typing import IO
 
 import pyopencl as cl
 
+from caldgemm.arrays import DOUBLE_BYTES
 from caldgemm.errors import PluginError
-from caldgemm.opencl.packing import DEPTH_CONTIGUOUS, EXTENT_CONTIGUOUS, PackedBuffers
-from caldgemm.plugins.abi import KernelType, Library, RefusalError
-from caldgemm.plugins.contract import Kernel, KernelFacts, Panel, Product, RawPanel, Side, Target
-from caldgemm.plugins.launching import check_fixed_work_group, cleared_if_beta_is_zero
-from caldgemm.plugins.panels import (
+from caldgemm.families.packing import DEPTH_CONTIGUOUS, EXTENT_CONTIGUOUS, PackedBuffers
+from caldgemm.interfaces.kernel import Kernel, KernelFacts, Panel, Product, RawPanel, Side, Target
+from caldgemm.plugins.c_library.abi import KernelType, Library, RefusalError
+from caldgemm.plugins.c_library.panels import (
     TRANSPOSITION_MULTIPLE,
     ImagePanels,
     Panels,
     TransposedPanels,
     image_limits,
 )
-from caldgemm.plugins.private_copy import UndefinedSymbolError
+from caldgemm.plugins.c_library.private_copy import UndefinedSymbolError
+from caldgemm.plugins.launching import check_fixed_work_group, cleared_if_beta_is_zero
 from caldgemm.plugins.rehearsal import survives_lazy_binding
-from caldgemm.runtime import RUNTIME
-from caldgemm.views import DOUBLE_BYTES
+from caldgemm.system.lifecycle import RUNTIME
 
 # Kernels of this interface index a tile with an int.
 _LARGEST_TILE = math.isqrt(2**31 - 1)

@@ -6,11 +6,11 @@ from typing import Protocol
 import numpy as np
 import pyopencl as cl
 
+from caldgemm.arrays import DOUBLE_BYTES, round_up
+from caldgemm.backends.opencl.programs import build_builtin, typed_kernel
 from caldgemm.errors import PluginError
-from caldgemm.opencl.packing import DEPTH_CONTIGUOUS, EXTENT_CONTIGUOUS, Layout, Packer
-from caldgemm.opencl.programs import build_builtin, typed_kernel
-from caldgemm.plugins.contract import Panel, RawPanel, Side, Target
-from caldgemm.views import DOUBLE_BYTES, round_up
+from caldgemm.families.packing import DEPTH_CONTIGUOUS, EXTENT_CONTIGUOUS, Layout, Packer
+from caldgemm.interfaces.kernel import Panel, RawPanel, Side, Target
 
 # A transposition kernel's work-item moves 4 by 4 doubles, in groups of 16 by 16.
 _TRANSPOSITION_ITEM, _TRANSPOSITION_GROUP = 4, 16

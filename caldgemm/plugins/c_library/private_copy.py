@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from caldgemm.errors import PluginError
-from caldgemm.store import temporary_folder
+from caldgemm.system.cache import temporary_folder
 
 _ELF_MAGIC = b"\x7fELF"
 _ELF_HEADER_BYTES = 64

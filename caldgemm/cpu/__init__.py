@@ -1,0 +1,1 @@
+"""The host's own work is done here: BLAS, large copies and elementwise passes."""

@@ -1,0 +1,1 @@
+"""These tools check, explain and picture what the engine does."""

@@ -1,0 +1,1 @@
+"""These protocols are what the engine knows of kernels and of devices."""
