@@ -16,7 +16,7 @@ from caldgemm.backends.opencl.devices import Device, context_for
 from caldgemm.diagnostics.workload import Operands
 from caldgemm.families.base import TensorCore
 from caldgemm.families.defaults import default_variants
-from caldgemm.families.standalone import ResidentProduct, link_to
+from caldgemm.families.standalone import StandaloneProduct, link_to
 
 _CLBLAST_PLUGIN = Path(__file__).parents[1] / "thirdparty_plugins" / "clblast_plugin.py"
 # At its power cap a GPU's clock follows the last second's work, so turns are long and alternate.
@@ -36,7 +36,7 @@ def race_kernels(device: Device, operands: Operands) -> None:
     contenders: dict[str, Contender] = {}
     for variant in default_variants(device.handle):
         if variant.family not in contenders:
-            product = ResidentProduct(link_to(device, variant), operands.a, operands.b)
+            product = StandaloneProduct(link_to(device, variant), operands.a, operands.b)
             contenders[variant.family] = product.run, product.result
     if peers.library("torch") is not None:
         (cublas := peers.OnDevice(operands)).upload()

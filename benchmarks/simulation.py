@@ -27,9 +27,9 @@ def simulate(plan: Plan, flops_per_second: Sequence[float], tiles_ahead: int = 2
         claimed = True
         while claimed:
             claimed = False
-            for index, account in enumerate(dispatcher.accounts):
-                has_room = len(account.running) < (tiles_ahead if account.plan.device else 1)
-                if not (has_room and (batch := dispatcher.claim(account, now))):
+            for index, load in enumerate(dispatcher.loads):
+                has_room = len(load.running) < (tiles_ahead if load.plan.device else 1)
+                if not (has_room and (batch := dispatcher.claim(load, now))):
                     continue
                 claimed = True
                 claims[index].append(batch)
@@ -38,5 +38,5 @@ def simulate(plan: Plan, flops_per_second: Sequence[float], tiles_ahead: int = 2
                     free_at[index] = max(now, free_at[index]) + seconds
                     heapq.heappush(events, (free_at[index], next(order), index, tile))
         now, _, index, tile = heapq.heappop(events)
-        dispatcher.complete(dispatcher.accounts[index], tile, now)
+        dispatcher.complete(dispatcher.loads[index], tile, now)
     return Outcome(now, tuple(map(tuple, claims)))

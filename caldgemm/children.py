@@ -23,7 +23,7 @@ def command_for(function: Callable[..., object], *arguments: str) -> list[str]:
     return [sys.executable, "-c", code, *arguments]
 
 
-def fate(status: int) -> str:
+def describe_exit(status: int) -> str:
     if status < 0:
         return f"the process crashed with signal {-status} ({signal.strsignal(-status)})"
     return f"the process exited with status {status} before it had finished"

@@ -18,14 +18,14 @@ class Term:
     text: str
 
 
-def squeeze(text: str) -> str:
+def normalise(text: str) -> str:
     """Filters and the names that they match ignore case and spaces."""
     return "".join(text.lower().split())
 
 
 def parse_filter(text: str) -> tuple[Term, ...]:
     """The terms of a filter; none for `none`."""
-    words = [word for word in squeeze(text).split(";") if word]
+    words = [word for word in normalise(text).split(";") if word]
     if words == ["none"]:
         return ()
     return tuple(_parse_term(word) for word in words or [""])

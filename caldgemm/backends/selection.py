@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from caldgemm.backends.opencl.devices import Device, all_devices
-from caldgemm.device_filter import Term, parse_filter, squeeze
+from caldgemm.device_filter import Term, normalise, parse_filter
 from caldgemm.errors import DeviceError
 
 
@@ -80,7 +80,7 @@ def _on_platform(device: Device, platform: str | None) -> bool:
         return device.platform != "oclgrind"
     if platform.isdecimal():
         return device.platform_number == int(platform)
-    return platform in device.platform or platform in squeeze(device.platform_name)
+    return platform in device.platform or platform in normalise(device.platform_name)
 
 
 def _has_earlier_runtime(device: Device, candidates: Sequence[Device]) -> bool:

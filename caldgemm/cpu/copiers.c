@@ -41,7 +41,7 @@ struct team {
     pthread_cond_t changed;
     struct job *queue; /* those with rows left to take */
     uintptr_t unpaged, unpaged_end;
-    bool dismissed;
+    bool closed;
 };
 
 static double now(void)
@@ -99,11 +99,11 @@ EXPORTED void team_init(struct team *team)
     *team = (struct team){.lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
 }
 
-/* Makes this thread a member, until the team is dismissed and its queue is empty. */
+/* Makes this thread a member, until the team is closed and its queue is empty. */
 EXPORTED void team_serve(struct team *team)
 {
     pthread_mutex_lock(&team->lock);
-    while (team->queue || !team->dismissed) {
+    while (team->queue || !team->closed) {
         if (team->queue)
             merge_next_piece(team);
         else if (team->unpaged < team->unpaged_end)
@@ -114,10 +114,10 @@ EXPORTED void team_serve(struct team *team)
     pthread_mutex_unlock(&team->lock);
 }
 
-EXPORTED void team_dismiss(struct team *team)
+EXPORTED void team_close(struct team *team)
 {
     pthread_mutex_lock(&team->lock);
-    team->dismissed = true;
+    team->closed = true;
     pthread_cond_broadcast(&team->changed);
     pthread_mutex_unlock(&team->lock);
 }
@@ -144,7 +144,7 @@ EXPORTED struct effort team_merge(struct team *team, double *target, size_t targ
         .done = PTHREAD_COND_INITIALIZER,
     };
     pthread_mutex_lock(&team->lock);
-    if (rows * columns <= PIECE || team->dismissed) {
+    if (rows * columns <= PIECE || team->closed) {
         pthread_mutex_unlock(&team->lock);
         double seconds = timed_merge(&job, 0, rows);
         return (struct effort){seconds, seconds};

@@ -23,7 +23,7 @@ import numpy as np
 from caldgemm.arrays import Matrix, byte_span, ceil_div, cuts, merge, row_pitch
 from caldgemm.errors import CaldgemmError, ThreadStartError
 from caldgemm.system.c_compiler import CLibrary
-from caldgemm.system.threads import Pool
+from caldgemm.system.threads import ThreadPool
 
 IS_SUPPORTED = sys.platform == "linux" and platform.machine() == "x86_64"
 LIBRARY = CLibrary(
@@ -70,9 +70,13 @@ class Copiers:
     def __init__(self, threads: int, cores: Collection[int] = ()) -> None:
         self.threads = threads
         on_start = partial(np.setbufsize, _UFUNC_BUFFER_ELEMENTS)
-        self._numpy_pool = Pool("caldgemm-copy", threads, cores, on_start)
+        self._numpy_pool = ThreadPool("caldgemm-copy", threads, cores, on_start)
         library = compiled().library if threads else None
-        self._team = _Team(library, Pool("caldgemm-copy", threads, cores)) if library else None
+        self._native = (
+            _NativeCopiers(library, ThreadPool("caldgemm-copy", threads, cores))
+            if library
+            else None
+        )
 
     def merge(self, target: Matrix, source: Matrix, beta: float, urgent: bool = False) -> Effort:
         """target = beta * target + source, for matrices of one shape that do not overlap."""
@@ -80,8 +84,8 @@ class Copiers:
         if target.shape != source.shape or not target.flags.writeable:
             raise ValueError(f"cannot merge {source.shape} into {target.shape}, or it is read-only")
         try:
-            if self._team is not None and row_pitch(target) and row_pitch(source):
-                return self._team.merge(target, source, beta, urgent)
+            if self._native is not None and row_pitch(target) and row_pitch(source):
+                return self._native.merge(target, source, beta, urgent)
             share = min(max(target.size // self.threads, _SMALLEST_JOB), _LARGEST_JOB)
             return self._merge_by_numpy(target, source, beta, urgent, job_elements=share)
         except ThreadStartError:  # nothing is written yet
@@ -90,19 +94,19 @@ class Copiers:
     @contextmanager
     def paging_in(self, array: Matrix) -> Iterator[None]:
         """Use spare moments to have the system supply a new array's pages, which is slow."""
-        if self._team is None:
+        if self._native is None:
             yield
             return
         low, high = byte_span(array)
         try:
             with suppress(ThreadStartError):
-                self._team.page_in(low - low % mmap.PAGESIZE, high)
+                self._native.page_in(low - low % mmap.PAGESIZE, high)
             yield
         finally:
-            self._team.stop_paging()
+            self._native.stop_paging()
 
     def close(self) -> None:
-        if self._team is not None:
+        if self._native is not None:
             self._copiers.close()
         self._numpy_pool.close()
 
@@ -126,10 +130,10 @@ class Copiers:
         return Effort(max(ends) - min(starts), sum(ends) - sum(starts))
 
 
-class _Team:
+class _NativeCopiers:
     """A pool whose threads stay inside copiers.c until it is closed."""
 
-    def __init__(self, library: ctypes.CDLL, pool: Pool) -> None:
+    def __init__(self, library: ctypes.CDLL, pool: ThreadPool) -> None:
         self._library, self._pool = library, pool
         self._state = ctypes.create_string_buffer(c_size_t.in_dll(library, "team_bytes").value)
         library.team_init(self._state)
@@ -151,7 +155,7 @@ class _Team:
         self._library.team_page_in(self._state, 0, 0)
 
     def close(self) -> None:
-        self._library.team_dismiss(self._state)
+        self._library.team_close(self._state)
         self._pool.close()
 
     def _start(self) -> None:

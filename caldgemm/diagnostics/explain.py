@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from caldgemm.arrays import DOUBLE_BYTES
 from caldgemm.config import Config
-from caldgemm.engine.adaptive_planner import Strategy
+from caldgemm.engine.adaptive_planner import AdaptivePlanner
 from caldgemm.engine.calibration import LEAST_BUDGET_BYTES
 from caldgemm.planning.plan import DevicePlan, Plan, WorkerPlan
 from caldgemm.report import Report
@@ -61,7 +61,7 @@ def explain(plan: Plan, report: Report, config: Config) -> str:
         f"{_time(seconds)}, not counting {_time(report.setup_seconds)} of set-up"
     )
     budget = config.device_memory or LEAST_BUDGET_BYTES
-    is_measured = Strategy(config).wants_measured_rates(plan.shape, len(plan.devices))
+    is_measured = AdaptivePlanner(config).wants_measured_rates(plan.shape, len(plan.devices))
     if not is_measured or budget < LEAST_BUDGET_BYTES:
         lines.append("  The bound rests on nominal rates: none are measured for a call like this.")
     elif share > 1.05:
@@ -161,7 +161,7 @@ def _repeated_upload_share(plan: Plan, load: _Load) -> float:
 def _advice_without_devices(plan: Plan, config: Config) -> str:
     if config.gpu_ratio == 0:
         return "leave gpu_ratio (-j) unset, so that a device can take part"
-    if Strategy(config).is_small(plan.shape.flops):
+    if AdaptivePlanner(config).is_small(plan.shape.flops):
         return "a larger product: no device gains on one this small"
     return "a GPU, or a larger product if there is one: `caldgemm devices` lists what is usable"
 

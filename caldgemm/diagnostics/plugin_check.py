@@ -16,7 +16,7 @@ from caldgemm.diagnostics.verification import QuickCheck, check_elements, fill_r
 from caldgemm.engine.engine import Engine
 from caldgemm.engine.profiles import load_profile
 from caldgemm.families.defaults import Builtin
-from caldgemm.families.standalone import ResidentProduct
+from caldgemm.families.standalone import StandaloneProduct
 from caldgemm.interfaces.kernel import Kernel, KernelFacts, Plugin, Target
 from caldgemm.plugins.child import Progress
 from caldgemm.plugins.loading import load_plugin
@@ -86,7 +86,7 @@ def _run_tiled(config: Config, facts: KernelFacts) -> None:
 
 
 def _verified_gflops(target: Target, kernel: Kernel, a: Matrix, b: Matrix) -> float:
-    product = ResidentProduct(Link(target, kernel), a, b)
+    product = StandaloneProduct(Link(target, kernel), a, b)
     product.run()
     end, seconds = time.perf_counter() + _TIMED_SECONDS, product.run()
     while time.perf_counter() < end:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _REQUIREMENTS = ("numpy", "scipy", "pyopencl", "threadpoolctl")
 
 
-class Product(ctypes.Structure):
+class BlasCall(ctypes.Structure):
     """As in shim.h."""
 
     _fields_ = (
@@ -49,7 +49,7 @@ class _Service:
         self._process = os.getpid()
         self._shim = shim = ctypes.CDLL(None)
         shim.caldgemm_wait.restype = ctypes.c_bool
-        shim.caldgemm_claim.restype = ctypes.POINTER(Product)
+        shim.caldgemm_claim.restype = ctypes.POINTER(BlasCall)
         shim.caldgemm_answer.argtypes = [ctypes.c_bool]
         atexit.register(self._stop)
 
@@ -62,7 +62,7 @@ class _Service:
         atexit._run_exitfuncs()
         self._shim.caldgemm_stopped()
 
-    def _serve(self, product: Product) -> bool:
+    def _serve(self, product: BlasCall) -> bool:
         try:
             self._offloader = self._offloader or self._load()
             return self._offloader.multiply(product)

@@ -19,7 +19,7 @@ from caldgemm.errors import CaldgemmWarning, DeviceError, PartialResultError
 from caldgemm.execution.watch import Watch, watching
 
 if TYPE_CHECKING:
-    from caldgemm.dropin.bootstrap import Product
+    from caldgemm.dropin.bootstrap import BlasCall
 
 
 class Offloader:
@@ -34,7 +34,7 @@ class Offloader:
             raise DeviceError("there is no GPU to offload to; see `caldgemm devices`")
         self._engine = Engine(config)
 
-    def multiply(self, call: Product) -> bool:
+    def multiply(self, call: BlasCall) -> bool:
         """Whether C holds the result. If not, or if this raises, BLAS can start from scratch."""
         if _comes_from_an_engine(call) or (self._by_model and not self._uses_a_device(call)):
             return False
@@ -53,18 +53,18 @@ class Offloader:
             self._retire(str(error.__cause__ or error))
         return True
 
-    def _uses_a_device(self, call: Product) -> bool:
+    def _uses_a_device(self, call: BlasCall) -> bool:
         plan = self._engine.plan(call.m, call.n, call.k, call.beta, call.trans_a, call.trans_b)
         return bool(plan.devices)
 
 
-def _comes_from_an_engine(call: Product) -> bool:
+def _comes_from_an_engine(call: BlasCall) -> bool:
     """The program may use caldgemm itself, whose CPU tiles and calibration belong on the CPU."""
     frame = sys._current_frames().get(call.thread)
     return frame is not None and str(frame.f_globals.get("__name__")).startswith("caldgemm.")
 
 
-def _operands(call: Product) -> tuple[Matrix, Matrix, Matrix]:
+def _operands(call: BlasCall) -> tuple[Matrix, Matrix, Matrix]:
     """op(A), op(B) and C, as views of the program's memory."""
     depth = call.k if call.alpha != 0 else 0  # A and B need not exist then
     return (

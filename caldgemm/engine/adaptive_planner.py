@@ -17,7 +17,7 @@ from caldgemm.errors import ConfigError
 from caldgemm.execution.problem import Problem
 from caldgemm.planning import unused_settings
 from caldgemm.planning.blas_pieces import PIECE_FLOPS_PER_THREAD
-from caldgemm.planning.facts import DeviceFacts, HostRates, Machine, Operand, Shape
+from caldgemm.planning.facts import DeviceFacts, HostRates, Machine, Shape, Storage
 from caldgemm.planning.plan import Plan
 from caldgemm.planning.planner import make_plan
 from caldgemm.planning.search import preallocated_tiling
@@ -32,18 +32,18 @@ _SHORT_CALL_SECONDS = 0.012
 _SPEED_STEP = 1.03
 _ADD_RATE_STEP = 1.25
 # Less than this says more about waking threads than about memory.
-_TELLING_COPY_BYTES = 1 << 29
+_MIN_SAMPLE_BYTES = 1 << 29
 
 
 def shape_of(problem: Problem, pinned: Sequence[bool]) -> Shape:
     a, b, c = (
-        Operand(runs_along_rows(matrix), is_window(matrix, INT32_MAX // DOUBLE_BYTES), is_pinned)
+        Storage(runs_along_rows(matrix), is_window(matrix, INT32_MAX // DOUBLE_BYTES), is_pinned)
         for matrix, is_pinned in zip((problem.a, problem.b, problem.c), pinned, strict=True)
     )
     return Shape(*problem.sizes, problem.beta != 0, a, b, c, problem.swapped)
 
 
-class Strategy:
+class AdaptivePlanner:
     def __init__(self, config: Config) -> None:
         self._config = config
         self.cores = topology.usable_cores(config.placement or Placement())
@@ -71,10 +71,10 @@ class Strategy:
         shape: Shape,
         devices: Sequence[DeviceFacts],
         profile: Profile,
-        everywhere: bool = False,
+        devices_only: bool = False,
     ) -> Plan:
-        """With `everywhere`, the devices take part even where BLAS alone would be faster."""
-        plan = self._choose(shape, devices, profile, everywhere)
+        """With `devices_only`, the devices take part even where BLAS alone would be faster."""
+        plan = self._choose(shape, devices, profile, devices_only)
         # Of the user's own settings, not of those that a profile filled in.
         notes = unused_settings.notes_on(plan, self._config)
         return replace(plan, notes=notes) if notes else plan
@@ -92,7 +92,7 @@ class Strategy:
                 self._learn_speeds(plan, reports)
 
     def _choose(
-        self, shape: Shape, devices: Sequence[DeviceFacts], profile: Profile, everywhere: bool
+        self, shape: Shape, devices: Sequence[DeviceFacts], profile: Profile, devices_only: bool
     ) -> Plan:
         blas_threads = min(self.threads, BLAS_THREADS.current())
         rates = calibration.NOMINAL_HOST_RATES
@@ -102,7 +102,7 @@ class Strategy:
             rates = calibration.remembered(record, HostRates, measure)
             short_call = rates.blas_flops_per_thread * blas_threads * _SHORT_CALL_SECONDS
             self.flop_floor = max(FLOP_FLOOR, short_call)
-            devices = [] if self.is_small(shape.flops) and not everywhere else devices
+            devices = [] if self.is_small(shape.flops) and not devices_only else devices
         machine = Machine(
             devices=tuple(devices),
             threads=self.threads,
@@ -113,9 +113,9 @@ class Strategy:
         config = self._config
         # The plan depends only on whether there is a plugin, and the object may not be hashable.
         config = config if config.plugin is None else replace(config, plugin="plugin")
-        if everywhere:
+        if devices_only:
             config = replace(config, use_blas=False, gpu_ratio=None)
-        insist = forces_planning(config)
+        force_devices = forces_planning(config)
         if devices and config.preallocate:  # the buffers that were reserved fix the tiling
             tile, k_tile = preallocated_tiling(devices, config)
             config = replace(config, tile=tile, k_tile=k_tile)
@@ -124,12 +124,12 @@ class Strategy:
         if tuned is not config:
             # What was tuned on one device may not fit another, or a budget that has shrunk.
             with suppress(ConfigError):
-                return _cached_plan(shape, tuned, machine, factors, insist)
-        return _cached_plan(shape, config, machine, factors, insist)
+                return _cached_plan(shape, tuned, machine, factors, force_devices)
+        return _cached_plan(shape, config, machine, factors, force_devices)
 
     def _learn_add_rate(self, report: WorkerReport) -> None:
         """A host that others keep busy should be given less of C to merge."""
-        if report.bytes_staged >= _TELLING_COPY_BYTES:
+        if report.bytes_staged >= _MIN_SAMPLE_BYTES:
             shown = report.bytes_staged * report.threads / report.copy_seconds
             self._add_rate = _in_steps(math.sqrt(shown * (self._add_rate or shown)), _ADD_RATE_STEP)
 
@@ -159,6 +159,6 @@ def _cached_plan(
     config: Config,
     machine: Machine,
     factors: tuple[tuple[str, float], ...],
-    insist: bool,
+    force_devices: bool,
 ) -> Plan:
-    return make_plan(shape, config, machine, dict(factors), insist)
+    return make_plan(shape, config, machine, dict(factors), force_devices)

@@ -107,10 +107,10 @@ def measure_host(threads: int, blas_threads: int) -> HostRates:
 
 
 def measure_device(link: Link, pinned: Callable[[int], Matrix], budget_bytes: int) -> DeviceRates:
-    from caldgemm.families.standalone import ResidentProduct
+    from caldgemm.families.standalone import StandaloneProduct
 
     def multiply(size: int) -> float:
-        product = ResidentProduct(link, _noise(size), _noise(size))
+        product = StandaloneProduct(link, _noise(size), _noise(size))
         product.run()
         return min(product.run() for _ in range(_REPEATS - 1))
 

@@ -14,13 +14,13 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass
-class Tally:
+class CallLog:
     start: float = field(default_factory=time.perf_counter)
     workers: list[WorkerReport] = field(default_factory=list)
     setup_seconds: float = 0.0
     allocations: int = 0
     notes: list[str] = field(default_factory=list)
-    troubles: list[str] = field(default_factory=list)  # notes that also warrant a warning
+    warnings: list[str] = field(default_factory=list)  # notes that also warrant a warning
     lost: dict[str, str] = field(default_factory=dict)  # why, by the name of the device
 
     @contextmanager
@@ -31,9 +31,9 @@ class Tally:
         finally:
             self.setup_seconds += time.perf_counter() - start
 
-    def trouble(self, message: str) -> None:
+    def add_warning(self, message: str) -> None:
         _log.warning("%s", message)
-        self.troubles.append(message)
+        self.warnings.append(message)
 
     def report(self) -> Report:
         return Report(
@@ -41,10 +41,10 @@ class Tally:
             workers=combine_workers(self.workers) or (WorkerReport(name=BLAS_NAME, kind="blas"),),
             setup_seconds=self.setup_seconds,
             allocations=self.allocations,
-            notes=tuple(dict.fromkeys([*self.troubles, *self.notes])),
+            notes=tuple(dict.fromkeys([*self.warnings, *self.notes])),
         )
 
     def warn(self) -> None:
         """Only once C is whole, since a warning may be set to raise."""
-        if self.troubles:
-            warnings.warn("; ".join(self.troubles), CaldgemmWarning, stacklevel=4)
+        if self.warnings:
+            warnings.warn("; ".join(self.warnings), CaldgemmWarning, stacklevel=4)

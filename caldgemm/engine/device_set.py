@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from caldgemm.arrays import Matrix
     from caldgemm.backends.opencl.devices import Device
     from caldgemm.backends.opencl.pinning import Pin
-    from caldgemm.execution.device_state import Station
+    from caldgemm.execution.device_state import DeviceState
 
 # A device that fails this many calls in a row is not asked again.
 _FAILURES_TO_RETIRE = 3
@@ -28,38 +28,38 @@ _FAILURES_TO_RETIRE = 3
 _SHORTAGE_SECONDS = 60.0
 
 
-class Fleet:
+class DeviceSet:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._opening = threading.Lock()
-        self._stations: list[Station] | None = None
+        self._states: list[DeviceState] | None = None
         self.profile = Profile()  # the first device's
-        self._kernels: dict[Station, KernelFacts] = {}
-        self._measured: dict[Station, DeviceRates] = {}
-        self._shortages: dict[Station, tuple[int, float]] = {}
-        self._failures: Counter[Station] = Counter()
+        self._kernels: dict[DeviceState, KernelFacts] = {}
+        self._measured: dict[DeviceState, DeviceRates] = {}
+        self._shortages: dict[DeviceState, tuple[int, float]] = {}
+        self._failures: Counter[DeviceState] = Counter()
 
-    def stations(self) -> list[Station]:
+    def states(self) -> list[DeviceState]:
         """Those that are still worth asking. The first call opens them."""
         with self._opening:
-            if self._stations is None:
+            if self._states is None:
                 devices = chosen_devices(self._config)
-                self._stations = self._open(devices) if devices else []
+                self._states = self._open(devices) if devices else []
         if needs_device(self._config):
-            return self._stations
-        return [one for one in self._stations if self._failures[one] < _FAILURES_TO_RETIRE]
+            return self._states
+        return [one for one in self._states if self._failures[one] < _FAILURES_TO_RETIRE]
 
-    def facts(self, station: Station, measured: bool) -> DeviceFacts:
+    def facts(self, state: DeviceState, measured: bool) -> DeviceFacts:
         """Builds the kernel and calibrates, the first time that either is needed."""
-        device, budget = station.device, self.budget_bytes(station)
-        if station not in self._kernels:
-            self._kernels[station] = station.call(lambda: station.kernel().facts)
-        kernel = self._kernels[station]
-        if measured and station not in self._measured and budget >= calibration.LEAST_BUDGET_BYTES:
-            self._measured[station] = station.call(partial(self._calibrate, station, budget))
-        rates = self._measured.get(station) if measured else None
+        device, budget = state.device, self.budget_bytes(state)
+        if state not in self._kernels:
+            self._kernels[state] = state.call(lambda: state.kernel().facts)
+        kernel = self._kernels[state]
+        if measured and state not in self._measured and budget >= calibration.LEAST_BUDGET_BYTES:
+            self._measured[state] = state.call(partial(self._calibrate, state, budget))
+        rates = self._measured.get(state) if measured else None
         return DeviceFacts(
-            name=station.name,
+            name=state.name,
             kernel=kernel,
             rates=rates or calibration.nominal_device_rates(device, kernel),
             budget_bytes=budget,
@@ -71,7 +71,7 @@ class Fleet:
 
     def pin_of(self, array: Matrix) -> Pin | None:
         """The pin that every GPU here can copy this array through."""
-        gpus = [station.device for station in self.stations() if station.device.type != "cpu"]
+        gpus = [state.device for state in self.states() if state.device.type != "cpu"]
         if not gpus:
             return None
         from caldgemm.backends.opencl.pinning import pin_covering
@@ -79,32 +79,32 @@ class Fleet:
         pins = [pin_covering(array, device) for device in gpus]
         return pins[0] if all(pins) else None
 
-    def budget_bytes(self, station: Station) -> int:
-        budget, until = self._shortages.get(station, (0, 0.0))
-        return budget if time.monotonic() < until else station.budget_bytes
+    def budget_bytes(self, state: DeviceState) -> int:
+        budget, until = self._shortages.get(state, (0, 0.0))
+        return budget if time.monotonic() < until else state.budget_bytes
 
-    def shrink(self, station: Station, failed_bytes: int) -> int:
-        budget = min(failed_bytes, self.budget_bytes(station)) // 2
-        self._shortages[station] = budget, time.monotonic() + _SHORTAGE_SECONDS
-        station.reset()
+    def shrink(self, state: DeviceState, failed_bytes: int) -> int:
+        budget = min(failed_bytes, self.budget_bytes(state)) // 2
+        self._shortages[state] = budget, time.monotonic() + _SHORTAGE_SECONDS
+        state.reset()
         return budget
 
-    def record_failure(self, station: Station) -> None:
-        self._failures[station] += 1
-        self._shortages.pop(station, None)
-        station.reset()
+    def record_failure(self, state: DeviceState) -> None:
+        self._failures[state] += 1
+        self._shortages.pop(state, None)
+        state.reset()
 
-    def record_success(self, station: Station) -> None:
-        self._failures[station] = 0
+    def record_success(self, state: DeviceState) -> None:
+        self._failures[state] = 0
 
     def close(self, timeout: float | None = None) -> None:
         with self._opening:
-            stations, self._stations = self._stations or [], []
-        for station in stations:
-            station.close(timeout)
+            states, self._states = self._states or [], []
+        for state in states:
+            state.close(timeout)
 
-    def _open(self, devices: Sequence[Device]) -> list[Station]:
-        from caldgemm.execution.device_state import Station
+    def _open(self, devices: Sequence[Device]) -> list[DeviceState]:
+        from caldgemm.execution.device_state import DeviceState
         from caldgemm.families.defaults import Builtin
         from caldgemm.plugins.loading import load_plugin
 
@@ -123,13 +123,13 @@ class Fleet:
             for position, device in enumerate(devices)
         ]
         return [
-            Station(device, name, devices, config, plugin)
+            DeviceState(device, name, devices, config, plugin)
             for device, name, plugin in zip(devices, names, plugins, strict=True)
         ]
 
-    def _calibrate(self, station: Station, budget_bytes: int) -> DeviceRates:
-        measure = partial(calibration.measure_device, station.link(), station.pinned, budget_bytes)
+    def _calibrate(self, state: DeviceState, budget_bytes: int) -> DeviceRates:
+        measure = partial(calibration.measure_device, state.link(), state.pinned, budget_bytes)
         if self._config.plugin is not None:
             return measure()  # its author may change it between any two runs
-        record = calibration.device_record(station.device, station.kernel().facts)
+        record = calibration.device_record(state.device, state.kernel().facts)
         return calibration.remembered(record, DeviceRates, measure)

@@ -19,7 +19,7 @@ from numpy.typing import ArrayLike
 from caldgemm.arrays import Matrix
 from caldgemm.config import Config, forces_planning
 from caldgemm.engine.adaptive_planner import FLOP_FLOOR, shape_of
-from caldgemm.engine.call_log import Tally
+from caldgemm.engine.call_log import CallLog
 from caldgemm.engine.engine import stacks
 from caldgemm.engine.scheduler import Scheduler
 from caldgemm.errors import CaldgemmError, DeviceError, PartialResultError
@@ -29,11 +29,11 @@ from caldgemm.planning.blas_pieces import PIECE_FLOPS_PER_THREAD
 from caldgemm.planning.facts import Shape
 from caldgemm.planning.plan import Plan
 from caldgemm.report import BLAS_NAME, Report, WorkerReport
-from caldgemm.system.lifecycle import RUNTIME, abandon
-from caldgemm.system.threads import Pool
+from caldgemm.system.lifecycle import RUNTIME, leak
+from caldgemm.system.threads import ThreadPool
 
 if TYPE_CHECKING:
-    from caldgemm.execution.device_state import Station
+    from caldgemm.execution.device_state import DeviceState
 
 _EXIT_WAIT_SECONDS = 10.0
 
@@ -54,8 +54,8 @@ class Engine:
         self._always_plans = forces_planning(config) or config.blas_threads is not None
         self._closed = False
         self._last = threading.local()
-        self._crew = crew = _Crew(config)
-        self._release = weakref.finalize(self, crew.dismiss)
+        self._resources = workers = _EngineResources(config)
+        self._release = weakref.finalize(self, workers.close_in_background)
         self._release.atexit = False
         try:
             self._open_early()
@@ -92,7 +92,7 @@ class Engine:
             result = stacks.result_for(left, right, out)
             if result is not None:
                 problems = stacks.products(left, right, result, is_new=out is None)
-                self._last.call = self._compute(problems, Tally(start), result.ndim > 2)
+                self._last.call = self._compute(problems, CallLog(start), result.ndim > 2)
                 return result
         product = _with_numpy(left, right, out, flops)
         # A Report takes longer to make than a small product, so it is made on demand.
@@ -112,10 +112,10 @@ class Engine:
     ) -> Matrix:
         """alpha * op(a) @ op(b) + beta * c. With `overwrite_c`, c itself is updated."""
         self._begin_call()
-        tally = Tally()
+        log = CallLog()
         call = check_dgemm(alpha, a, b, beta, c, trans_a, trans_b, overwrite_c)
-        problem, result = call.start(self._crew.scheduler.strategy.cores)
-        self._last.call = self._compute([problem], tally)
+        problem, result = call.start(self._resources.scheduler.planner.cores)
+        self._last.call = self._compute([problem], log)
         return result
 
     def submit(
@@ -133,9 +133,9 @@ class Engine:
         self._check_open()
         call = check_dgemm(alpha, a, b, beta, c, trans_a, trans_b, overwrite_c)
         future = DgemmFuture()
-        self._crew.pending.add(future)
+        self._resources.pending.add(future)
         run = partial(contextvars.copy_context().run, self._fulfil, future, call)
-        self._crew.submitter.start([run])
+        self._resources.submitter.start([run])
         return future
 
     def plan(
@@ -151,10 +151,10 @@ class Engine:
     ) -> Plan:
         """What dgemm would do with whole arrays of these sizes, all stored in this order."""
         self._check_open()
-        tally = Tally()
+        log = CallLog()
         shape = _shape(m, n, k, beta, trans_a, trans_b, pinned, order)
-        plan = self._crew.scheduler.muster(tally).plan(shape)
-        tally.warn()
+        plan = self._resources.scheduler.preparation(log).plan(shape)
+        log.warn()
         return plan
 
     def reserve(
@@ -170,17 +170,21 @@ class Engine:
     ) -> None:
         """Make that product's kernels and buffers now, so that its first call is as fast as any."""
         self._check_open()
-        tally = Tally()
-        self._crew.scheduler.reserve(_shape(m, n, k, beta, trans_a, trans_b, pinned, order), tally)
-        tally.warn()
+        log = CallLog()
+        self._resources.scheduler.reserve(
+            _shape(m, n, k, beta, trans_a, trans_b, pinned, order), log
+        )
+        log.warn()
 
     def close(self) -> None:
         """Finish what was submitted, then free the threads and the devices' memory."""
         self._closed = True
-        if self._crew.submitter.is_current:  # a future's callback cannot wait for those behind it
+        if (
+            self._resources.submitter.is_current
+        ):  # a future's callback cannot wait for those behind it
             self._release()
         else:
-            self._crew.close()
+            self._resources.close()
             self._release.detach()
 
     def __enter__(self) -> Engine:
@@ -196,24 +200,24 @@ class Engine:
         if isinstance(error, KeyboardInterrupt):
             # Stop now; the devices drain and are freed in the background.
             self._closed = True
-            self._crew.abort()
+            self._resources.abort()
             self._release()
         else:
             self.close()
 
     def _open_early(self) -> None:
         """A device, plugin or size that the user named is checked now, not at some later call."""
-        config, scheduler, tally = self._config, self._crew.scheduler, Tally()
+        config, scheduler, log = self._config, self._resources.scheduler, CallLog()
         if config.devices is not None:
-            scheduler.fleet.stations()
+            scheduler.device_set.states()
         if config.preallocate:
-            scheduler.preallocate(tally)
+            scheduler.preallocate(log)
         elif config.plugin is not None or config.work_group is not None:
-            scheduler.muster(tally).build()
-        tally.warn()
+            scheduler.preparation(log).build()
+        log.warn()
 
     def _suits_numpy(self, flops: int, a: Matrix, b: Matrix) -> bool:
-        if self._always_plans or flops >= self._crew.scheduler.strategy.flop_floor:
+        if self._always_plans or flops >= self._resources.scheduler.planner.flop_floor:
             return False
         # Before version 2.3, NumPy multiplies oddly strided matrices without BLAS.
         return flops < FLOP_FLOOR or (a.flags.forc and b.flags.forc)
@@ -226,32 +230,32 @@ class Engine:
         self._check_open()
         self._last.call = None
 
-    def _compute(self, problems: Iterable[Problem], tally: Tally, is_stack: bool = False) -> Report:
+    def _compute(self, problems: Iterable[Problem], log: CallLog, is_stack: bool = False) -> Report:
         for index, problem in enumerate(problems):
             try:
-                self._crew.scheduler.compute(problem, tally)
+                self._resources.scheduler.compute(problem, log)
             except DeviceError as error:
                 if not is_stack:
                     raise
                 raise _in_stack(error, index, problem) from error
-        report = tally.report()
-        tally.warn()
+        report = log.report()
+        log.warn()
         return report
 
     def _fulfil(self, future: DgemmFuture, call: DgemmCall) -> None:
         if not future.set_running_or_notify_cancel():
             return
         try:
-            tally = Tally()
-            problem, result = call.start(self._crew.scheduler.strategy.cores)
-            future.report = self._compute([problem], tally)
+            log = CallLog()
+            problem, result = call.start(self._resources.scheduler.planner.cores)
+            future.report = self._compute([problem], log)
         except BaseException as error:
             future.set_exception(error)
         else:
             future.set_result(result)
 
 
-class _Crew:
+class _EngineResources:
     """An engine's threads and devices, apart from it so that they can end when it is dropped."""
 
     def __init__(self, config: Config) -> None:
@@ -272,13 +276,13 @@ class _Crew:
             raise
         self.scheduler.close(timeout)
 
-    def dismiss(self) -> None:
+    def close_in_background(self) -> None:
         # The collector may run on one of our own threads, which cannot wait for itself.
         if not RUNTIME.exiting:
             threading.Thread(target=self.close, name="caldgemm-close", daemon=True).start()
 
     def after_fork(self) -> None:
-        abandon((self.scheduler, self.submitter))
+        leak((self.scheduler, self.submitter))
         inherited = list(self.pending)
         self._start()
         for future in inherited:
@@ -292,7 +296,7 @@ class _Crew:
 
     def _start(self) -> None:
         self.scheduler = Scheduler(self._config)
-        self.submitter = Pool("caldgemm-submit", cores=self.scheduler.strategy.cores)
+        self.submitter = ThreadPool("caldgemm-submit", cores=self.scheduler.planner.cores)
         self.pending: weakref.WeakSet[DgemmFuture] = weakref.WeakSet()
 
 
@@ -317,9 +321,9 @@ def _with_numpy(a: Matrix, b: Matrix, out: Any, flops_each: int) -> Matrix:
     return product
 
 
-def stations_of(engine: Engine) -> list[Station]:
+def device_states_of(engine: Engine) -> list[DeviceState]:
     """For the package's own tools, which look at what an engine holds on its devices."""
-    return engine._crew.scheduler.fleet.stations()
+    return engine._resources.scheduler.device_set.states()
 
 
 def _shape(

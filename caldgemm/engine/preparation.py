@@ -8,112 +8,114 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from caldgemm.cpu import copiers
-from caldgemm.engine.adaptive_planner import Strategy
-from caldgemm.engine.call_log import Tally
-from caldgemm.engine.device_set import Fleet
+from caldgemm.engine.adaptive_planner import AdaptivePlanner
+from caldgemm.engine.call_log import CallLog
+from caldgemm.engine.device_set import DeviceSet
 from caldgemm.errors import ConfigError, DeviceError, OutOfDeviceMemoryError
 from caldgemm.execution.watch import current_watch
 from caldgemm.planning.facts import DeviceFacts, Shape
 from caldgemm.planning.plan import Plan
 
 if TYPE_CHECKING:
-    from caldgemm.execution.device_state import Equipment, Station
+    from caldgemm.execution.device_state import DeviceState, RunResources
 
-# The stations that a plan uses, in the order of its workers, and what each has made ready.
-Outfit = dict["Station", "Equipment"]
+# The states that a plan uses, in the order of its workers, and what each has made ready.
+ReadyDevices = dict["DeviceState", "RunResources"]
 
 
-class Muster:
-    def __init__(self, fleet: Fleet, strategy: Strategy, tally: Tally, may_use_blas: bool) -> None:
-        self._fleet, self._strategy, self._tally = fleet, strategy, tally
+class Preparation:
+    def __init__(
+        self, device_set: DeviceSet, planner: AdaptivePlanner, log: CallLog, may_use_blas: bool
+    ) -> None:
+        self._device_set, self._planner, self._log = device_set, planner, log
         self._may_use_blas = may_use_blas
 
     def build(self, measured: bool = False) -> list[DeviceFacts]:
         """Build the kernels of the devices that work."""
         while True:
-            stations, devices = self._healthy(), []
-            for station in stations:
-                with self.surviving(station, self._fleet.budget_bytes(station)):
-                    devices.append(self._fleet.facts(station, measured))
-            if len(devices) == len(stations):
+            states, devices = self._healthy(), []
+            for state in states:
+                with self.catching_device_errors(state, self._device_set.budget_bytes(state)):
+                    devices.append(self._device_set.facts(state, measured))
+            if len(devices) == len(states):
                 return devices
 
-    def plan(self, shape: Shape, everywhere: bool = False) -> Plan:
-        fleet, strategy = self._fleet, self._strategy
-        if not shape.flops or (strategy.is_small(shape.flops) and not everywhere):
-            return strategy.plan(shape, [], fleet.profile)
+    def plan(self, shape: Shape, devices_only: bool = False) -> Plan:
+        device_set, planner = self._device_set, self._planner
+        if not shape.flops or (planner.is_small(shape.flops) and not devices_only):
+            return planner.plan(shape, [], device_set.profile)
         while True:
-            devices = self.build(strategy.wants_measured_rates(shape, len(self._healthy())))
+            devices = self.build(planner.wants_measured_rates(shape, len(self._healthy())))
             try:
-                return strategy.plan(shape, devices, fleet.profile, everywhere)
+                return planner.plan(shape, devices, device_set.profile, devices_only)
             except ConfigError as error:
-                short = [s for s in self._healthy() if fleet.budget_bytes(s) < s.budget_bytes]
+                short = [s for s in self._healthy() if device_set.budget_bytes(s) < s.budget_bytes]
                 if not short:
                     raise
                 self._lose(short[0], DeviceError(f"it is out of memory: {error}"))
 
-    def equip(
-        self, plan: Plan, everywhere: bool = False, ample: bool = False
-    ) -> tuple[Plan, Outfit]:
+    def allocate(
+        self, plan: Plan, devices_only: bool = False, worst_case: bool = False
+    ) -> tuple[Plan, ReadyDevices]:
         """This plan or a smaller one, with all its memory in hand before anything is written.
 
-        With `ample`, also the buffers that it would need if the workers' shares moved.
+        With `worst_case`, also the buffers that it would need if the workers' shares moved.
         """
-        while (outfit := self._try_to_equip(plan, ample)) is None:
-            plan = self.plan(plan.shape, everywhere)
-        return plan, outfit
+        while (ready := self._try_to_allocate(plan, worst_case)) is None:
+            plan = self.plan(plan.shape, devices_only)
+        return plan, ready
 
     @contextmanager
-    def surviving(self, station: Station, wanted_bytes: int) -> Iterator[None]:
+    def catching_device_errors(self, state: DeviceState, wanted_bytes: int) -> Iterator[None]:
         try:
             yield
         except DeviceError as error:
-            self.take_failure(station, error, wanted_bytes)
+            self.take_failure(state, error, wanted_bytes)
 
-    def take_failure(self, station: Station, error: DeviceError, wanted_bytes: int) -> None:
+    def take_failure(self, state: DeviceState, error: DeviceError, wanted_bytes: int) -> None:
         """A shortage halves the device's budget. Any other failure ends its part in the call."""
         if isinstance(error, OutOfDeviceMemoryError) and (
-            budget := self._fleet.shrink(station, wanted_bytes)
+            budget := self._device_set.shrink(state, wanted_bytes)
         ):
-            self._tally.trouble(f"{station.name} ran out of memory, so it gets {budget} bytes")
+            self._log.add_warning(f"{state.name} ran out of memory, so it gets {budget} bytes")
         else:
-            self._lose(station, error)
+            self._lose(state, error)
 
-    def _try_to_equip(self, plan: Plan, ample: bool) -> Outfit | None:
-        watch, tally = current_watch(), self._tally
+    def _try_to_allocate(self, plan: Plan, worst_case: bool) -> ReadyDevices | None:
+        watch, log = current_watch(), self._log
         timed = watch is not None and watch.timed
-        stations = {station.name: station for station in self._healthy()} if plan.devices else {}
-        outfit: Outfit = {}
+        states = {state.name: state for state in self._healthy()} if plan.devices else {}
+        ready: ReadyDevices = {}
         for worker, device in zip(plan.workers, plan.devices, strict=False):
-            if (station := stations.get(worker.name)) is None:
+            if (state := states.get(worker.name)) is None:
                 return None
-            made, held_bytes = station.allocations, station.held_bytes
-            with self.surviving(station, device.peak_device_bytes):
-                wanted = replace(device, slots=device.ample_slots) if ample else device
-                outfit[station] = station.equip(worker, wanted, timed)
-            tally.allocations += station.allocations - made
-            if station not in outfit:
+            made, held_bytes = state.allocations, state.held_bytes
+            with self.catching_device_errors(state, device.peak_device_bytes):
+                wanted = replace(device, slots=device.worst_case_slots) if worst_case else device
+                ready[state] = state.allocate(worker, wanted, timed)
+            log.allocations += state.allocations - made
+            if state not in ready:
                 return None
             if worker.threads and (problem := copiers.compiled().problem):
-                tally.notes.append(problem)
-            if held_bytes and station.allocations > made:
-                tally.notes.append(
-                    f"the pools of {station.name} grew by {station.allocations - made} buffers, "
-                    f"to {station.held_bytes} bytes on it and {station.staging_bytes} for staging"
+                log.notes.append(problem)
+            if held_bytes and state.allocations > made:
+                log.notes.append(
+                    f"the pools of {state.name} grew by {state.allocations - made} buffers, "
+                    f"to {state.held_bytes} bytes on it and {state.staging_bytes} for staging"
                 )
-        return outfit
+        return ready
 
-    def _healthy(self) -> list[Station]:
-        if not (stations := self._fleet.stations()):
-            self._strategy.note_no_devices()
-        lost = self._tally.lost
-        stations = [station for station in stations if station.name not in lost]
-        if lost and not stations and not self._may_use_blas:
+    def _healthy(self) -> list[DeviceState]:
+        if not (states := self._device_set.states()):
+            self._planner.note_no_devices()
+        lost = self._log.lost
+        states = [state for state in states if state.name not in lost]
+        if lost and not states and not self._may_use_blas:
             causes = "; ".join(f"{name}: {error}" for name, error in lost.items())
             raise DeviceError(f"no device is left and use_blas is False ({causes})")
-        return stations
+        return states
 
-    def _lose(self, station: Station, error: DeviceError) -> None:
-        self._fleet.record_failure(station)
-        self._tally.lost[station.name] = str(error)
-        self._tally.trouble(f"{station.name} failed, and its tiles went to the others: {error}")
+    def _lose(self, state: DeviceState, error: DeviceError) -> None:
+        self._device_set.record_failure(state)
+        self._log.lost[state.name] = str(error)
+        self._log.add_warning(f"{state.name} failed, and its tiles went to the others: {error}")

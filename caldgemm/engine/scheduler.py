@@ -10,10 +10,10 @@ from typing import NamedTuple
 from caldgemm.config import Config
 from caldgemm.cpu.blas import BLAS_THREADS
 from caldgemm.cpu.elementwise import scale
-from caldgemm.engine.adaptive_planner import Strategy, shape_of
-from caldgemm.engine.call_log import Tally
-from caldgemm.engine.device_set import Fleet
-from caldgemm.engine.preparation import Muster, Outfit
+from caldgemm.engine.adaptive_planner import AdaptivePlanner, shape_of
+from caldgemm.engine.call_log import CallLog
+from caldgemm.engine.device_set import DeviceSet
+from caldgemm.engine.preparation import Preparation, ReadyDevices
 from caldgemm.errors import CaldgemmError, DeviceError, PartialResultError, PluginError
 from caldgemm.execution.blas_worker import BlasWorker
 from caldgemm.execution.problem import Problem
@@ -23,7 +23,7 @@ from caldgemm.execution.watch import current_watch
 from caldgemm.planning.facts import Shape
 from caldgemm.planning.plan import Plan
 from caldgemm.system.lifecycle import RUNTIME
-from caldgemm.system.threads import Pool
+from caldgemm.system.threads import ThreadPool
 
 
 class _Outcome(NamedTuple):
@@ -35,37 +35,39 @@ class _Outcome(NamedTuple):
 class Scheduler:
     def __init__(self, config: Config) -> None:
         self._may_use_blas = config.use_blas is not False
-        self.strategy = strategy = Strategy(config)
-        self.fleet = Fleet(config)
-        self._blas_thread = Pool("caldgemm-blas", cores=strategy.cores)
+        self.planner = planner = AdaptivePlanner(config)
+        self.device_set = DeviceSet(config)
+        self._blas_thread = ThreadPool("caldgemm-blas", cores=planner.cores)
         self._devices_free = threading.RLock()  # one run at a time has the devices' buffers
         self._running: set[TileQueue] = set()
         self._aborted = False
 
-    def muster(self, tally: Tally) -> Muster:
-        return Muster(self.fleet, self.strategy, tally, self._may_use_blas)
+    def preparation(self, log: CallLog) -> Preparation:
+        return Preparation(self.device_set, self.planner, log, self._may_use_blas)
 
-    def reserve(self, shape: Shape, tally: Tally, everywhere: bool = False) -> None:
-        muster = self.muster(tally)
+    def reserve(self, shape: Shape, log: CallLog, devices_only: bool = False) -> None:
+        preparation = self.preparation(log)
         with self._devices_free:
-            _, outfit = muster.equip(muster.plan(shape, everywhere), everywhere, ample=True)
-            for station in outfit:
-                with muster.surviving(station, station.held_bytes):
-                    station.call(station.warm_up)
+            _, ready = preparation.allocate(
+                preparation.plan(shape, devices_only), devices_only, worst_case=True
+            )
+            for state in ready:
+                with preparation.catching_device_errors(state, state.held_bytes):
+                    state.call(state.warm_up)
 
-    def preallocate(self, tally: Tally) -> None:
-        if devices := self.muster(tally).build():
-            self.reserve(self.strategy.preallocated_shape(devices), tally, everywhere=True)
+    def preallocate(self, log: CallLog) -> None:
+        if devices := self.preparation(log).build():
+            self.reserve(self.planner.preallocated_shape(devices), log, devices_only=True)
 
-    def compute(self, problem: Problem, tally: Tally) -> None:
+    def compute(self, problem: Problem, log: CallLog) -> None:
         if problem.alpha == 0 or not problem.flops:
-            scale(problem.c, problem.beta, self.strategy.cores)
+            scale(problem.c, problem.beta, self.planner.cores)
             return
         parts = [problem]
         damaged: list[Problem] = []
         while parts:
             try:
-                outcome = self._attempt(parts[-1], tally)
+                outcome = self._attempt(parts[-1], log)
             except (DeviceError, PluginError) as error:
                 outcome = _Outcome([parts[-1]], [], error)
             parts[-1:] = outcome.unfinished
@@ -75,7 +77,7 @@ class Scheduler:
                     raise fatal  # nothing is finished, so there is nothing more to tell
                 raise _incomplete(fatal, damaged, parts) from fatal
         if damaged:
-            raise _incomplete(DeviceError("; ".join(tally.troubles)), damaged, [])
+            raise _incomplete(DeviceError("; ".join(log.warnings)), damaged, [])
 
     def abort(self) -> None:
         """Stop every run, now and from now on."""
@@ -87,38 +89,39 @@ class Scheduler:
         had_lock = self._devices_free.acquire(timeout=-1 if timeout is None else timeout)
         try:
             self._aborted = True
-            self.fleet.close(timeout)
+            self.device_set.close(timeout)
             self._blas_thread.close(timeout)
         finally:
             if had_lock:
                 self._devices_free.release()
 
-    def _attempt(self, problem: Problem, tally: Tally) -> _Outcome:
-        muster = self.muster(tally)
-        with tally.setting_up():
+    def _attempt(self, problem: Problem, log: CallLog) -> _Outcome:
+        preparation = self.preparation(log)
+        with log.setting_up():
             # Holding the pins keeps another thread from unpinning in the middle of a copy.
-            small = self.strategy.is_small(problem.flops)
+            small = self.planner.is_small(problem.flops)
             pins = [
-                None if small else self.fleet.pin_of(x) for x in (problem.a, problem.b, problem.c)
+                None if small else self.device_set.pin_of(x)
+                for x in (problem.a, problem.b, problem.c)
             ]
-            plan = muster.plan(shape_of(problem, [pin is not None for pin in pins]))
+            plan = preparation.plan(shape_of(problem, [pin is not None for pin in pins]))
         if not plan.devices:
-            return self._run(problem, plan, {}, tally)
+            return self._run(problem, plan, {}, log)
         with self._devices_free:
-            with tally.setting_up():
-                plan, outfit = muster.equip(plan)
-            return self._run(problem, plan, outfit, tally)
+            with log.setting_up():
+                plan, ready = preparation.allocate(plan)
+            return self._run(problem, plan, ready, log)
 
-    def _run(self, problem: Problem, plan: Plan, outfit: Outfit, tally: Tally) -> _Outcome:
+    def _run(self, problem: Problem, plan: Plan, ready: ReadyDevices, log: CallLog) -> _Outcome:
         watch = current_watch()
         queue = TileQueue(plan, watch.progress if watch else None)
         if watch is not None:
             watch.plans.append(plan)
-        crew = _device_crew(problem, plan, outfit, queue)
-        work = partial(self._work, queue, crew)
-        if (account := queue.accounts[-1]).plan.kind == "blas":
-            crew.append((BlasWorker(problem, plan.shape, queue, account, watch), self._blas_thread))
-            work = partial(BLAS_THREADS.call_with, account.plan.threads, work)
+        workers = _device_workers(problem, plan, ready, queue)
+        work = partial(self._work, queue, workers)
+        if (load := queue.loads[-1]).plan.kind == "blas":
+            workers.append((BlasWorker(problem, plan.shape, queue, load, watch), self._blas_thread))
+            work = partial(BLAS_THREADS.call_with, load.plan.threads, work)
         try:
             self._running.add(queue)
             if self._aborted:
@@ -127,54 +130,54 @@ class Scheduler:
         finally:
             self._running.discard(queue)
 
-        reports = [worker.report() for worker, _ in crew]
-        tally.workers += reports
-        tally.notes += plan.notes
+        reports = [worker.report() for worker, _ in workers]
+        log.workers += reports
+        log.notes += plan.notes
         if not queue.failures and not queue.cancelled:
-            self.strategy.learn(plan, reports)
-        fatal = self._take_failures(plan, outfit, queue, tally)
+            self.planner.learn(plan, reports)
+        fatal = self._take_failures(plan, ready, queue, log)
         if len(queue.unfinished) == plan.tiles:
             return _Outcome([problem], [], fatal)
         unfinished = [problem.part(*tile.block) for tile in queue.unfinished]
         return _Outcome(unfinished, [problem.part(*tile.block) for tile in queue.damaged], fatal)
 
-    def _work(self, queue: TileQueue, crew: Sequence[tuple[Worker, Pool]]) -> None:
-        if crew[0][1] is self._blas_thread:
-            crew[0][0].run()  # BLAS alone needs no thread: Ctrl-C arrives between its pieces
+    def _work(self, queue: TileQueue, workers: Sequence[tuple[Worker, ThreadPool]]) -> None:
+        if workers[0][1] is self._blas_thread:
+            workers[0][0].run()  # BLAS alone needs no thread: Ctrl-C arrives between its pieces
         else:
-            run_workers(queue, crew)
+            run_workers(queue, workers)
 
     def _take_failures(
-        self, plan: Plan, outfit: Outfit, queue: TileQueue, tally: Tally
+        self, plan: Plan, ready: ReadyDevices, queue: TileQueue, log: CallLog
     ) -> BaseException | None:
         """Hold each device's failure against it, and return any of another kind."""
-        failures = {account.plan.name: failure for account, failure in queue.failures}
-        for station, device in zip(outfit, plan.devices, strict=True):
-            if (failure := failures.get(station.name)) is None:
-                self.fleet.record_success(station)
+        failures = {load.plan.name: failure for load, failure in queue.failures}
+        for state, device in zip(ready, plan.devices, strict=True):
+            if (failure := failures.get(state.name)) is None:
+                self.device_set.record_success(state)
             elif isinstance(failure, DeviceError):
-                self.muster(tally).take_failure(station, failure, device.peak_device_bytes)
-                del failures[station.name]
+                self.preparation(log).take_failure(state, failure, device.peak_device_bytes)
+                del failures[state.name]
         if queue.cancelled and not failures:
             # SystemExit ends a daemon thread quietly.
             raise SystemExit if RUNTIME.exiting else CaldgemmError("the engine was closed mid-call")
         return next(iter(failures.values()), None)
 
 
-def _device_crew(
-    problem: Problem, plan: Plan, outfit: Outfit, queue: TileQueue
-) -> list[tuple[Worker, Pool]]:
-    if not outfit:
+def _device_workers(
+    problem: Problem, plan: Plan, ready: ReadyDevices, queue: TileQueue
+) -> list[tuple[Worker, ThreadPool]]:
+    if not ready:
         return []
     from caldgemm.execution.device_worker import DeviceWorker
 
-    watch, crew = current_watch(), []
-    for station, device, account in zip(outfit, plan.devices, queue.accounts, strict=False):
+    watch, workers = current_watch(), []
+    for state, device, load in zip(ready, plan.devices, queue.loads, strict=False):
         worker: Worker = DeviceWorker(
-            problem, plan.tiling, device, outfit[station], queue, account, watch
+            problem, plan.tiling, device, ready[state], queue, load, watch
         )
-        crew.append((worker, station.feeder))
-    return crew
+        workers.append((worker, state.feeder))
+    return workers
 
 
 def _incomplete(

@@ -11,7 +11,7 @@ from caldgemm.execution.problem import Problem
 from caldgemm.execution.tile_queue import TileQueue
 from caldgemm.execution.watch import Span, Watch
 from caldgemm.planning.blas_pieces import needs_scratch, piece_for, scratch_bytes
-from caldgemm.planning.dispatch import Account
+from caldgemm.planning.dispatch import WorkerLoad
 from caldgemm.planning.facts import Shape
 from caldgemm.planning.tiling import Tile
 from caldgemm.report import BLAS_NAME, WorkerReport
@@ -24,35 +24,35 @@ class BlasWorker:
         problem: Problem,
         shape: Shape,
         queue: TileQueue,
-        account: Account,
+        load: WorkerLoad,
         watch: Watch | None,
     ) -> None:
         self._problem, self._shape, self._watch = problem, shape, watch
-        self._queue, self._account = queue, account
-        self._piece = piece_for(shape, account.plan.threads)
+        self._queue, self._worker_load = queue, load
+        self._piece = piece_for(shape, load.plan.threads)
 
     def run(self) -> None:
         failure = None
         try:
-            while batch := self._queue.await_claim(self._account, gave_up=lambda: False):
+            while batch := self._queue.await_claim(self._worker_load, gave_up=lambda: False):
                 for tile in batch:
                     self._compute(tile)
         except Exception as error:
             failure = error
         finally:
-            self._queue.leave(self._account, failure)
+            self._queue.leave(self._worker_load, failure)
 
     def report(self) -> WorkerReport:
-        account = self._account
+        load = self._worker_load
         return WorkerReport(
             name=BLAS_NAME,
             kind="blas",
-            tiles=account.done_tiles,
-            flops=2 * account.done_area * self._shape.k,
-            seconds=account.busy_seconds,
-            stolen_tiles=account.stolen_tiles,
-            threads=account.plan.threads,
-            peak_host_bytes=scratch_bytes(self._shape, account.plan.threads),
+            tiles=load.done_tiles,
+            flops=2 * load.done_area * self._shape.k,
+            seconds=load.busy_seconds,
+            stolen_tiles=load.stolen_tiles,
+            threads=load.plan.threads,
+            peak_host_bytes=scratch_bytes(self._shape, load.plan.threads),
         )
 
     def _compute(self, tile: Tile) -> None:
@@ -71,7 +71,7 @@ class BlasWorker:
             done = True
         finally:
             damaged = not done and pieces_done > 0 and part.beta != 0
-            self._queue.end_write(self._account, tile, done, damaged)
+            self._queue.end_write(self._worker_load, tile, done, damaged)
         if self._watch is not None and self._watch.timed:
             self._watch.spans.append(
                 Span(BLAS_NAME, "blas", start, time.perf_counter(), tile, part.flops)

@@ -10,7 +10,7 @@ from caldgemm.planning.plan import DevicePlan
 Kind = Literal["a", "b", "c", "raw"]
 
 # Buffers of other products are kept until all come to this many times the largest need so far.
-_HOARD = 3
+_MAX_POOL_GROWTH = 3
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,9 @@ class BufferPools:
         )
         needed_bytes = sum(need.count * need.size_bytes for need in needs.values())
         self._most_needed_bytes = max(self._most_needed_bytes, needed_bytes)
-        if self.held_bytes + missing_bytes > min(budget, _HOARD * self._most_needed_bytes):
+        if self.held_bytes + missing_bytes > min(
+            budget, _MAX_POOL_GROWTH * self._most_needed_bytes
+        ):
             self._held = {name: list(in_use) for name, in_use in chosen.items()}
         if self.held_bytes + missing_bytes > budget:
             self.release()

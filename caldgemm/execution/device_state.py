@@ -20,12 +20,12 @@ from caldgemm.cpu.copiers import Copiers
 from caldgemm.execution.buffers import BufferPools, Kind
 from caldgemm.execution.staging import Direction, StagingThreads
 from caldgemm.families.packing import PATCH
-from caldgemm.families.standalone import ResidentProduct
+from caldgemm.families.standalone import StandaloneProduct
 from caldgemm.interfaces.kernel import Kernel, Plugin, Target
 from caldgemm.planning.model import MAX_LANES
 from caldgemm.planning.plan import DevicePlan, WorkerPlan
 from caldgemm.system import topology
-from caldgemm.system.threads import Pool
+from caldgemm.system.threads import ThreadPool
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ _SHARED_MEMORY_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
-class Equipment:
+class RunResources:
     """What a device worker has for one run."""
 
     link: Link
@@ -44,11 +44,11 @@ class Equipment:
     up: Direction
     down: Direction
     copiers: Copiers
-    retirer: Pool
-    finisher: Pool
+    retirer: ThreadPool
+    finisher: ThreadPool
 
 
-class Station:
+class DeviceState:
     """`kernel`, `link`, `pinned` and `warm_up` belong to the `feeder` thread: use `call`.
 
     A cancelled run may still be draining there, and this is what keeps the next one behind it.
@@ -67,16 +67,18 @@ class Station:
             for cores in (placement.feed_cores, placement.merge_cores, placement.allocation_cores)
         )
         self._cores = topology.usable_cores(placement)
-        self.feeder = Pool("caldgemm-feed", cores=self._cores if feed_core is None else [feed_core])
-        self._retirer = Pool("caldgemm-retire", cores=self._merge_cores(1))
-        self._finisher = Pool("caldgemm-finish", cores=self._merge_cores(1))
+        self.feeder = ThreadPool(
+            "caldgemm-feed", cores=self._cores if feed_core is None else [feed_core]
+        )
+        self._retirer = ThreadPool("caldgemm-retire", cores=self._merge_cores(1))
+        self._finisher = ThreadPool("caldgemm-finish", cores=self._merge_cores(1))
         self._stagers = StagingThreads(0)
         self._kernel: Kernel | None = None
         self._links: dict[tuple[bool, bool], Link] = {}
         self._pools = BufferPools()
         self._staging: Matrix = np.empty(0)
         self._staging_allocations = 0
-        self._ready: tuple[DevicePlan, bool, Equipment] | None = None
+        self._ready: tuple[DevicePlan, bool, RunResources] | None = None
 
     @property
     def target(self) -> Target:
@@ -130,13 +132,13 @@ class Station:
         edge = math.lcm(facts.row_multiple, facts.column_multiple, PATCH)
         edge = min(edge, facts.max_tile or edge, _WARM_UP_EDGE)
         for extent, depth in ((1, 1), (edge, min(PATCH, facts.max_depth or PATCH))):
-            ResidentProduct(self.link(), np.ones((extent, depth)), np.ones((depth, extent))).run()
+            StandaloneProduct(self.link(), np.ones((extent, depth)), np.ones((depth, extent))).run()
 
-    def equip(self, worker: WorkerPlan, plan: DevicePlan, timed: bool) -> Equipment:
+    def allocate(self, worker: WorkerPlan, plan: DevicePlan, timed: bool) -> RunResources:
         """Make everything ready for a run. A plan that comes again costs nothing."""
         if self._ready is None or self._ready[0] is not plan or self._ready[1] != timed:
             self._ready = None
-            self._ready = plan, timed, self.call(partial(self._equip, worker, plan, timed))
+            self._ready = plan, timed, self.call(partial(self._allocate, worker, plan, timed))
         return self._ready[2]
 
     def reset(self) -> None:
@@ -149,7 +151,7 @@ class Station:
         self.feeder.afterwards(self._release)
         self.feeder.close(timeout)
 
-    def _equip(self, worker: WorkerPlan, plan: DevicePlan, timed: bool) -> Equipment:
+    def _allocate(self, worker: WorkerPlan, plan: DevicePlan, timed: bool) -> RunResources:
         link = self.link(serial=not plan.overlap, timed=timed)
         buffers = self._pools.provide(link, plan, self.budget_bytes)
         if worker.threads and worker.threads != self._stagers.copiers.threads:
@@ -157,7 +159,7 @@ class Station:
             self._stagers = StagingThreads(worker.threads, self._merge_cores(worker.threads))
         chunks = self._staging_chunks(plan.staging_chunks, plan.staging_chunk_bytes // DOUBLE_BYTES)
         (up, down), copiers = self._stagers.directions(chunks), self._stagers.copiers
-        return Equipment(link, buffers, up, down, copiers, self._retirer, self._finisher)
+        return RunResources(link, buffers, up, down, copiers, self._retirer, self._finisher)
 
     def _drop_device_state(self) -> None:
         self._links.clear()

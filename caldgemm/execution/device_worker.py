@@ -21,14 +21,14 @@ import pyopencl as cl
 from caldgemm.arrays import DOUBLE_BYTES, round_up, runs_along_rows
 from caldgemm.backends.opencl.link import Events, Memory, as_device_error
 from caldgemm.errors import OutOfDeviceMemoryError
-from caldgemm.execution.device_state import Equipment
+from caldgemm.execution.device_state import RunResources
 from caldgemm.execution.problem import Problem
 from caldgemm.execution.tile_queue import TileQueue
 from caldgemm.execution.timeline import Recorder
 from caldgemm.execution.transfers import Transfers, Upload, Writeback
 from caldgemm.execution.watch import Watch
 from caldgemm.interfaces.kernel import Panel, Product, RawPanel, Side
-from caldgemm.planning.dispatch import Account
+from caldgemm.planning.dispatch import WorkerLoad
 from caldgemm.planning.memory import total_bytes
 from caldgemm.planning.panel_cache import PanelCache, steps
 from caldgemm.planning.plan import DevicePlan
@@ -52,7 +52,7 @@ class _Operand(NamedTuple):
     upload: Upload | None = None
 
 
-class _Sums(NamedTuple):
+class _Accumulator(NamedTuple):
     """A tile's place on the device while its slices add up."""
 
     buffer: cl.Buffer
@@ -65,7 +65,7 @@ class _Sums(NamedTuple):
 class _Step:
     tile: Tile
     slice_index: int
-    sums: _Sums
+    accumulator: _Accumulator
     operands: list[_Operand] = field(default_factory=list)
     c_upload: Upload | None = None
     events: list[cl.Event] = field(default_factory=list)
@@ -86,32 +86,32 @@ class DeviceWorker:
         problem: Problem,
         tiling: Tiling,
         plan: DevicePlan,
-        equipment: Equipment,
+        resources: RunResources,
         queue: TileQueue,
-        account: Account,
+        load: WorkerLoad,
         watch: Watch | None,
     ) -> None:
         self._problem, self._tiling, self._plan = problem, tiling, plan
-        self._queue, self._account = queue, account
-        self._link, self._retirer = equipment.link, equipment.retirer
-        self._copiers = equipment.copiers
-        self._recorder = Recorder(account.plan.name, watch)
-        self._transfers = Transfers(equipment, self._recorder, lambda: queue.cancelled)
+        self._queue, self._worker_load = queue, load
+        self._link, self._retirer = resources.link, resources.retirer
+        self._copiers = resources.copiers
+        self._recorder = Recorder(load.plan.name, watch)
+        self._transfers = Transfers(resources, self._recorder, lambda: queue.cancelled)
 
-        buffers = equipment.buffers
+        buffers = resources.buffers
         self._caches = {"a": PanelCache(plan.slots.a), "b": PanelCache(plan.slots.b)}
         self._panel_slots = {side: [_PanelSlot(m) for m in buffers[side]] for side in ("a", "b")}
         self._free_raw: deque[tuple[cl.Buffer, Events]] = deque(
             (cast(cl.Buffer, buffer), ()) for buffer in buffers["raw"]
         )
-        self._open_sums: dict[Tile, _Sums] = {}
+        self._accumulators: dict[Tile, _Accumulator] = {}
         self._loaded: deque[_Step] = deque()
         self._launched: SimpleQueue[_Step | None] = SimpleQueue()
         self._last_kernel: Events = ()
         self._tiles_begun = self._peak_in_flight = self._host_waits = 0
 
         self._changed = threading.Condition()  # guards the four below
-        self._free_sums = deque(cast(cl.Buffer, buffer) for buffer in buffers["c"])
+        self._free_c_buffers = deque(cast(cl.Buffer, buffer) for buffer in buffers["c"])
         self._in_flight = 0  # steps loaded and not yet retired
         self._writing = 0
         self._failure: BaseException | None = None
@@ -126,7 +126,7 @@ class DeviceWorker:
             self._fail(error)
         try:
             self._launched.put(None)
-            self._quiesce()
+            self._await_unlaunched_uploads()
             if retiring is not None:
                 retiring.wait()
             with self._changed:
@@ -135,30 +135,30 @@ class DeviceWorker:
                 self._recorder.finish(self._link)
         finally:
             self._loaded.clear()  # their errors refer back to this worker
-            self._queue.leave(self._account, self._failure)
+            self._queue.leave(self._worker_load, self._failure)
 
     def report(self) -> WorkerReport:
-        account, transfers, plan = self._account, self._transfers, self._plan
+        load, transfers, plan = self._worker_load, self._transfers, self._plan
         panels = len(self._caches["a"]), len(self._caches["b"])
         used = Slots(
             *panels, min(self._tiles_begun, plan.slots.c), min(sum(panels), plan.slots.raw)
         )
         return WorkerReport(
-            name=account.plan.name,
+            name=load.plan.name,
             kind="opencl",
             kernel=plan.kernel.name,
-            tiles=account.done_tiles,
-            flops=2 * account.done_area * self._tiling.k,
-            seconds=account.busy_seconds,
-            stolen_tiles=account.stolen_tiles,
-            threads=account.plan.threads,
+            tiles=load.done_tiles,
+            flops=2 * load.done_area * self._tiling.k,
+            seconds=load.busy_seconds,
+            stolen_tiles=load.stolen_tiles,
+            threads=load.plan.threads,
             bytes_to_device=transfers.bytes_up,
             bytes_from_device=transfers.bytes_down,
             bytes_mapped=transfers.bytes_mapped,
             bytes_staged=transfers.bytes_staged_up + transfers.bytes_staged_down,
             copy_seconds=transfers.copy_seconds,
             peak_device_bytes=total_bytes(used, plan.sizes),
-            peak_host_bytes=account.plan.peak_host_bytes,
+            peak_host_bytes=load.plan.peak_host_bytes,
             peak_steps_in_flight=self._peak_in_flight,
             host_waits=self._host_waits,
         )
@@ -167,7 +167,7 @@ class DeviceWorker:
 
     def _paging_in(self) -> AbstractContextManager[None]:
         """One device's copiers get a new C ready, while its first tiles are on their way."""
-        is_ours = self._problem.c_is_new and self._account is self._queue.accounts[0]
+        is_ours = self._problem.c_is_new and self._worker_load is self._queue.loads[0]
         return self._copiers.paging_in(self._problem.c) if is_ours else nullcontext()
 
     def _feed(self) -> None:
@@ -181,11 +181,11 @@ class DeviceWorker:
     def _next_batch(self) -> Batch | None:
         # Claim no sooner than the work can start, so that it stays free to be stolen.
         self._await(self._has_room_for_tile)
-        if batch := self._queue.claim(self._account):
+        if batch := self._queue.claim(self._worker_load):
             return batch
         while self._loaded:
             self._launch()
-        return self._queue.await_claim(self._account, gave_up=self._stopped)
+        return self._queue.await_claim(self._worker_load, gave_up=self._stopped)
 
     def _has_room(self) -> bool:
         if self._writing and not self._plan.overlap:
@@ -193,7 +193,7 @@ class DeviceWorker:
         return self._in_flight < self._plan.look_ahead and len(self._free_raw) >= 2
 
     def _has_room_for_tile(self) -> bool:
-        return self._has_room() and bool(self._free_sums)
+        return self._has_room() and bool(self._free_c_buffers)
 
     def _await(self, has_room: Callable[[], bool]) -> None:
         """Launch what is loaded, and then sleep, until there is room to load more."""
@@ -209,25 +209,25 @@ class DeviceWorker:
             self._in_flight += 1
             self._peak_in_flight = max(self._peak_in_flight, self._in_flight)
         if slice_index == 0:
-            self._open_sums[tile] = self._begin_tile(tile)
-        step = _Step(tile, slice_index, self._open_sums[tile])
+            self._accumulators[tile] = self._begin_tile(tile)
+        step = _Step(tile, slice_index, self._accumulators[tile])
         self._loaded.append(step)
         if slice_index == self._tiling.slices - 1:
-            del self._open_sums[tile]
+            del self._accumulators[tile]
         for side in ("a", "b"):
             step.operands.append(self._load_panel(side, tile, slice_index))
-        if slice_index == 0 and self._problem.beta != 0 and not step.sums.merged_on_host:
+        if slice_index == 0 and self._problem.beta != 0 and not step.accumulator.merged_on_host:
             window, direct = self._problem.c[tile.block], self._plan.routes.direct_c
             step.c_upload = self._transfers.upload(
-                tile, window, step.sums.buffer, step.sums.pitch, direct, after=()
+                tile, window, step.accumulator.buffer, step.accumulator.pitch, direct, after=()
             )
 
-    def _begin_tile(self, tile: Tile) -> _Sums:
+    def _begin_tile(self, tile: Tile) -> _Accumulator:
         ordinal, plan = self._tiles_begun, self._plan
         self._tiles_begun += 1
         pitch = round_up(tile.columns, plan.kernel.column_multiple)
         on_host = plan.routes.merges_on_host(ordinal)
-        return _Sums(self._free_sums.popleft(), ordinal % plan.lanes, pitch, on_host)
+        return _Accumulator(self._free_c_buffers.popleft(), ordinal % plan.lanes, pitch, on_host)
 
     def _load_panel(self, side: Side, tile: Tile, slice_index: int) -> _Operand:
         problem, kernel, routes = self._problem, self._plan.kernel, self._plan.routes
@@ -274,12 +274,18 @@ class DeviceWorker:
             needed += self._last_kernel
 
         a, b = step.operands
-        beta = 1.0 if step.slice_index else 0.0 if step.sums.merged_on_host else self._problem.beta
-        product = Product(a.panel, b.panel, step.sums.buffer, self._problem.alpha, beta)
-        kernel = self._link.multiply(step.sums.lane, product, self._after(needed))
+        beta = (
+            1.0
+            if step.slice_index
+            else 0.0
+            if step.accumulator.merged_on_host
+            else self._problem.beta
+        )
+        product = Product(a.panel, b.panel, step.accumulator.buffer, self._problem.alpha, beta)
+        kernel = self._link.multiply(step.accumulator.lane, product, self._after(needed))
         flops = 2 * step.tile.area * self._tiling.depth_of(step.slice_index)
         self._recorder.on_device("multiply", step.tile, kernel, flops)
-        a.slot.readers[step.sums.lane] = b.slot.readers[step.sums.lane] = kernel
+        a.slot.readers[step.accumulator.lane] = b.slot.readers[step.accumulator.lane] = kernel
         self._last_kernel = [kernel]
         step.events.append(kernel)
         self._launched.put(self._loaded.popleft())
@@ -304,7 +310,7 @@ class DeviceWorker:
         self._link.wait(events)
         return ()
 
-    def _quiesce(self) -> None:
+    def _await_unlaunched_uploads(self) -> None:
         """Outlast the uploads of steps that were never launched."""
         for step in self._loaded:
             for upload in step.uploads:
@@ -321,7 +327,7 @@ class DeviceWorker:
             try:
                 self._link.wait(step.events)
                 if is_last and self._failure is None and self._queue.begin_write():
-                    self._write(step.tile, step.sums)
+                    self._write(step.tile, step.accumulator)
                     is_last = False
             except BaseException as error:
                 self._fail(error)
@@ -329,20 +335,22 @@ class DeviceWorker:
             with self._changed:
                 self._in_flight -= 1
                 if is_last:
-                    self._free_sums.append(step.sums.buffer)
+                    self._free_c_buffers.append(step.accumulator.buffer)
                 self._changed.notify_all()
 
-    def _write(self, tile: Tile, sums: _Sums) -> None:
+    def _write(self, tile: Tile, accumulator: _Accumulator) -> None:
         routes, transfers = self._plan.routes, self._transfers
-        beta = self._problem.beta if sums.merged_on_host else 0.0
+        beta = self._problem.beta if accumulator.merged_on_host else 0.0
         window = self._problem.c[tile.block]
-        writeback = Writeback(tile, window, sums.buffer, sums.pitch, beta, self._written)
+        writeback = Writeback(
+            tile, window, accumulator.buffer, accumulator.pitch, beta, self._written
+        )
         with self._changed:
             self._writing += 1
         try:
             if routes.output == "host":
                 transfers.map_and_merge(writeback)
-            elif routes.direct_c and not sums.merged_on_host:
+            elif routes.direct_c and not accumulator.merged_on_host:
                 transfers.download(writeback)
             else:
                 transfers.download_and_merge(writeback)
@@ -356,11 +364,11 @@ class DeviceWorker:
         # With beta 0 the old values do not matter, so another worker can simply start again.
         damaged = error is not None and writeback.touched and self._problem.beta != 0
         try:
-            self._queue.end_write(self._account, writeback.tile, error is None, damaged)
+            self._queue.end_write(self._worker_load, writeback.tile, error is None, damaged)
         finally:
             with self._changed:
                 self._writing -= 1
-                self._free_sums.append(writeback.buffer)
+                self._free_c_buffers.append(writeback.buffer)
                 self._changed.notify_all()
 
     def _fail(self, error: BaseException) -> None:

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from caldgemm.execution.tile_queue import TileQueue
 from caldgemm.report import WorkerReport
-from caldgemm.system.threads import Pool
+from caldgemm.system.threads import ThreadPool
 
 
 class Worker(Protocol):
@@ -16,12 +16,12 @@ class Worker(Protocol):
     def report(self) -> WorkerReport: ...
 
 
-def run_workers(queue: TileQueue, crew: Sequence[tuple[Worker, Pool]]) -> None:
+def run_workers(queue: TileQueue, workers: Sequence[tuple[Worker, ThreadPool]]) -> None:
     """However this ends, C is written no more. Devices may go on draining their queues."""
-    for _, pool in crew:
+    for _, pool in workers:
         pool.start_threads()  # if that fails, it must be before any worker writes
     try:
-        for jobs in [pool.start([worker.run]) for worker, pool in crew]:
+        for jobs in [pool.start([worker.run]) for worker, pool in workers]:
             jobs.wait()
     except BaseException:
         while True:

@@ -8,13 +8,13 @@ from queue import SimpleQueue
 from caldgemm.arrays import Matrix, ceil_div, cuts
 from caldgemm.cpu.copiers import Copiers
 from caldgemm.planning.model import chunks_each_way
-from caldgemm.system.threads import Pool
+from caldgemm.system.threads import ThreadPool
 
 
 class Direction:
     """Each way over the link has its own movers and chunks, so that neither starves the other."""
 
-    def __init__(self, movers: Pool, chunks: Sequence[Matrix]) -> None:
+    def __init__(self, movers: ThreadPool, chunks: Sequence[Matrix]) -> None:
         self.movers = movers
         # Drivers spin while they wait, so one mover does and the others sleep.
         self.awaiting = threading.Lock()
@@ -45,8 +45,8 @@ class StagingThreads:
 
     def __init__(self, copy_threads: int, cores: Sequence[int] = ()) -> None:
         self.copiers = Copiers(copy_threads, cores)
-        self._uploaders = Pool("caldgemm-upload", chunks_each_way(copy_threads), cores)
-        self._downloaders = Pool("caldgemm-download", chunks_each_way(copy_threads), cores)
+        self._uploaders = ThreadPool("caldgemm-upload", chunks_each_way(copy_threads), cores)
+        self._downloaders = ThreadPool("caldgemm-download", chunks_each_way(copy_threads), cores)
 
     def directions(self, chunks: Sequence[Matrix]) -> tuple[Direction, Direction]:
         """Up and down, with half of the chunks each."""

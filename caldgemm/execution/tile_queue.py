@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 
 from caldgemm.errors import DeviceError
-from caldgemm.planning.dispatch import Account, Dispatcher
+from caldgemm.planning.dispatch import Dispatcher, WorkerLoad
 from caldgemm.planning.plan import Plan
 from caldgemm.planning.tiling import Batch, Tile
 
@@ -26,26 +26,26 @@ class TileQueue:
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._writers = 0
-        self.accounts = self._dispatcher.accounts
+        self.loads = self._dispatcher.loads
         self.cancelled = False
         self.damaged: list[Tile] = []
-        self.failures: list[tuple[Account, BaseException]] = []
+        self.failures: list[tuple[WorkerLoad, BaseException]] = []
 
     @property
     def unfinished(self) -> list[Tile]:
         """Once every worker has left: the tiles that none was left to do."""
         return list(self._dispatcher.orphans)
 
-    def claim(self, account: Account) -> Batch | None:
+    def claim(self, load: WorkerLoad) -> Batch | None:
         """The worker's next tiles, if there are any for it right now."""
         with self._lock:
-            return self._claim(account)
+            return self._claim(load)
 
-    def await_claim(self, account: Account, gave_up: Callable[[], bool]) -> Batch | None:
+    def await_claim(self, load: WorkerLoad, gave_up: Callable[[], bool]) -> Batch | None:
         """The worker's next tiles; None only when the run is over for it."""
         with self._lock:
             while not (self.cancelled or gave_up() or self._dispatcher.finished):
-                if batch := self._claim(account):
+                if batch := self._claim(load):
                     return batch
                 self._changed.wait(_RECONSIDER_SECONDS)
             return None
@@ -56,23 +56,23 @@ class TileQueue:
             self._writers += not self.cancelled
             return not self.cancelled
 
-    def end_write(self, account: Account, tile: Tile, done: bool, damaged: bool = False) -> None:
+    def end_write(self, load: WorkerLoad, tile: Tile, done: bool, damaged: bool = False) -> None:
         with self._lock:
             self._writers -= 1
             if done or damaged:
-                self._dispatcher.complete(account, tile, time.perf_counter())
+                self._dispatcher.complete(load, tile, time.perf_counter())
             if damaged:
                 self.damaged.append(tile)
             self._changed.notify_all()
         if done and self._progress is not None:
             self._progress(tile.area * self._flops_per_element)
 
-    def leave(self, account: Account, failure: BaseException | None) -> None:
+    def leave(self, load: WorkerLoad, failure: BaseException | None) -> None:
         """The worker writes no more. What it has not finished goes to the others."""
         with self._lock:
-            self._dispatcher.retire(account)
+            self._dispatcher.retire(load)
             if failure is not None:
-                self.failures.append((account, failure))
+                self.failures.append((load, failure))
                 # Only a device's failure can be made good by the others.
                 self.cancelled |= not isinstance(failure, DeviceError)
             self._changed.notify_all()
@@ -84,8 +84,8 @@ class TileQueue:
             self._changed.notify_all()
             self._changed.wait_for(lambda: not self._writers)
 
-    def _claim(self, account: Account) -> Batch | None:
-        batch = None if self.cancelled else self._dispatcher.claim(account, time.perf_counter())
-        if batch and len(self.accounts) > 1:
+    def _claim(self, load: WorkerLoad) -> Batch | None:
+        batch = None if self.cancelled else self._dispatcher.claim(load, time.perf_counter())
+        if batch and len(self.loads) > 1:
             self._changed.notify_all()
         return batch

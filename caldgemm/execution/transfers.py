@@ -17,7 +17,7 @@ import pyopencl as cl
 
 from caldgemm.arrays import DOUBLE_BYTES, Matrix
 from caldgemm.backends.opencl.link import Events
-from caldgemm.execution.device_state import Equipment
+from caldgemm.execution.device_state import RunResources
 from caldgemm.execution.timeline import Recorder
 from caldgemm.execution.watch import Stage
 from caldgemm.planning.tiling import Tile
@@ -47,12 +47,12 @@ class Writeback:
 
 class Transfers:
     def __init__(
-        self, equipment: Equipment, recorder: Recorder, cancelled: Callable[[], bool]
+        self, resources: RunResources, recorder: Recorder, cancelled: Callable[[], bool]
     ) -> None:
-        self._link, self._finisher = equipment.link, equipment.finisher
-        self._copiers = equipment.copiers
+        self._link, self._finisher = resources.link, resources.finisher
+        self._copiers = resources.copiers
         self._recorder, self._cancelled = recorder, cancelled
-        self._up, self._down = equipment.up, equipment.down
+        self._up, self._down = resources.up, resources.down
         self._awaiting_buffer = threading.Lock()  # as for a direction: only one mover spins
         self._counting = threading.Lock()
         self.copy_seconds = 0.0

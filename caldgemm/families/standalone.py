@@ -17,7 +17,7 @@ def link_to(device: Device, plugin: Plugin) -> Link:
     return Link(target, plugin.build(target))
 
 
-class ResidentProduct:
+class StandaloneProduct:
     def __init__(self, link: Link, a: Matrix, b: Matrix) -> None:
         """`a` and `b` are float64 matrices in either storage order."""
         self._link = link

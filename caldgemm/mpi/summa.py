@@ -10,7 +10,7 @@ import numpy as np
 from mpi4py import MPI
 
 from caldgemm.arrays import DOUBLE_BYTES, Matrix, ceil_div, cuts
-from caldgemm.engine.call_log import Tally
+from caldgemm.engine.call_log import CallLog
 from caldgemm.engine.engine import DgemmFuture
 from caldgemm.execution.problem import is_transposed, overlaps_itself, real_scalar
 from caldgemm.mpi.grid import Grid, Member, member_of
@@ -41,7 +41,7 @@ def pdgemm(
 
     The three share a grid, but need not share a block size. `depth` is the most of k in one step.
     """
-    tally = Tally()
+    log = CallLog()
     grid = _grid_among(a, b, c)
     member = member_of(grid)
     grid._last_report, agreement = None, member.network.agreement
@@ -75,7 +75,7 @@ def pdgemm(
         reports = _multiply(member, alpha, left, right, beta, c.local)
     else:
         depth = min(k, depth or choose_depth(c, k))
-        with agreement.together(), tally.setting_up():
+        with agreement.together(), log.setting_up():
             operands = (
                 Operand(member.network, a, a_inner, c, line=0),
                 Operand(member.network, b, b_inner, c, line=1),
@@ -85,11 +85,11 @@ def pdgemm(
         with agreement.deferring_interrupts():
             reports = _run_steps(member, alpha, operands, beta, c.local, k, depth, buffers)
     for report in reports:
-        tally.workers += report.workers
-        tally.setup_seconds += report.setup_seconds
-        tally.allocations += report.allocations
-        tally.notes += report.notes
-    grid._last_report = tally.report()
+        log.workers += report.workers
+        log.setup_seconds += report.setup_seconds
+        log.allocations += report.allocations
+        log.notes += report.notes
+    grid._last_report = log.report()
     return c
 
 

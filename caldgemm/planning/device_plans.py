@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from caldgemm.arrays import DOUBLE_BYTES
 from caldgemm.config import Config
 from caldgemm.planning.memory import total_bytes
-from caldgemm.planning.model import STAGING_CHUNK_BYTES, Setting, chunks_each_way, lanes_for
+from caldgemm.planning.model import STAGING_CHUNK_BYTES, DeviceModel, chunks_each_way, lanes_for
 from caldgemm.planning.panel_cache import PanelCache, steps
 from caldgemm.planning.plan import DevicePlan, WorkerPlan
-from caldgemm.planning.search import ample_slots, best_course
+from caldgemm.planning.search import best_schedule, worst_case_slots
 from caldgemm.planning.tiling import Batch, Tile, Tiling
 from caldgemm.planning.walks import Region, Slots
 
@@ -18,7 +18,7 @@ _LOOK_AHEAD_STEPS = range(3, 65)
 
 
 def plan_device(
-    setting: Setting,
+    model: DeviceModel,
     config: Config,
     tiling: Tiling,
     tiles: Sequence[Tile],
@@ -27,43 +27,44 @@ def plan_device(
 ) -> WorkerPlan:
     # A device with no tiles of its own still needs buffers for those that it may take over.
     rows, columns = len({t.row for t in tiles}) or 1, len({t.column for t in tiles}) or 1
-    course = best_course(setting, config, tiling, Region(rows, columns, tiling.slices))
-    batches = course.walk.batches(tiles)
-    routes, sizes = setting.routes, course.sizes
+    schedule = best_schedule(model, config, tiling, Region(rows, columns, tiling.slices))
+    batches = schedule.walk.batches(tiles)
+    routes, sizes = model.routes, schedule.sizes
 
     in_order = [tile for batch in batches for tile in batch]
     area = sum(tile.area for tile in tiles)
-    c_uploaded = setting.shape.reads_c * sum(
+    c_uploaded = model.shape.reads_c * sum(
         tile.area for ordinal, tile in enumerate(in_order) if not routes.merges_on_host(ordinal)
     )
     may_vary = len(tiles) < tiling.tile_count or bool(config.preallocate or config.use_blas)
     simple_queuing = config.simple_queuing is not False
     device = DevicePlan(
-        kernel=setting.device.kernel,
-        walk=course.walk,
+        kernel=model.device.kernel,
+        walk=schedule.walk,
         routes=routes,
         sizes=sizes,
-        slots=course.slots,
-        ample_slots=ample_slots(setting, config, tiling, course.slots)
+        slots=schedule.slots,
+        worst_case_slots=worst_case_slots(model, config, tiling, schedule.slots)
         if may_vary
-        else course.slots,
-        lanes=lanes_for(setting.device, sizes),
-        look_ahead=_look_ahead(setting, simple_queuing, course.step_seconds),
-        overlap=setting.overlap,
+        else schedule.slots,
+        lanes=lanes_for(model.device, sizes),
+        look_ahead=_look_ahead(model, simple_queuing, schedule.step_seconds),
+        overlap=model.overlap,
         simple_queuing=simple_queuing,
         staging_chunks=2 * chunks_each_way(copy_threads) * routes.stages,
         staging_chunk_bytes=min(STAGING_CHUNK_BYTES, max(sizes.raw_bytes, sizes.c_bytes)),
-        bytes_to_device=(_panel_uploads(batches, tiling, course.slots) + c_uploaded) * DOUBLE_BYTES,
+        bytes_to_device=(_panel_uploads(batches, tiling, schedule.slots) + c_uploaded)
+        * DOUBLE_BYTES,
         bytes_from_device=area * DOUBLE_BYTES * (routes.output == "device"),
-        peak_device_bytes=total_bytes(course.slots, sizes),
-        estimate=course.estimate,
+        peak_device_bytes=total_bytes(schedule.slots, sizes),
+        estimate=schedule.estimate,
     )
     return WorkerPlan(
-        name=setting.device.name,
+        name=model.device.name,
         kind="opencl",
         batches=batches,
         flops=2 * tiling.k * area,
-        seconds=course.estimate.seconds * len(tiles) / (rows * columns),
+        seconds=schedule.estimate.seconds * len(tiles) / (rows * columns),
         flops_per_second=flops_per_second,
         threads=copy_threads if routes.stages or routes.output == "host" else 0,
         peak_host_bytes=device.staging_chunks * device.staging_chunk_bytes,
@@ -71,13 +72,13 @@ def plan_device(
     )
 
 
-def _look_ahead(setting: Setting, simple_queuing: bool, step_seconds: float) -> int:
-    if not setting.overlap:
+def _look_ahead(model: DeviceModel, simple_queuing: bool, step_seconds: float) -> int:
+    if not model.overlap:
         return 1
     if not simple_queuing:
         return 2  # one step uploads while the other multiplies
     # A CPU has no link to hide, and what it claims early can no longer be stolen.
-    wanted = int(_LOOK_AHEAD_SECONDS / (10 if setting.device.is_cpu else 1) / step_seconds)
+    wanted = int(_LOOK_AHEAD_SECONDS / (10 if model.device.is_cpu else 1) / step_seconds)
     return min(max(wanted, _LOOK_AHEAD_STEPS[0]), _LOOK_AHEAD_STEPS[-1])
 
 

@@ -6,7 +6,7 @@ from caldgemm.interfaces.kernel import KernelFacts
 
 
 @dataclass(frozen=True)
-class Operand:
+class Storage:
     """How a matrix lies in host memory."""
 
     row_major: bool = True
@@ -22,9 +22,9 @@ class Shape:
     n: int
     k: int
     reads_c: bool = False  # beta is not 0
-    a: Operand = Operand()
-    b: Operand = Operand()
-    c: Operand = Operand()
+    a: Storage = Storage()
+    b: Storage = Storage()
+    c: Storage = Storage()
     swapped: bool = False  # the caller's op(B) is this product's A
 
     @property

@@ -24,7 +24,7 @@ def total_bytes(slots: Slots, sizes: SlotSizes) -> int:
 
 
 @dataclass(frozen=True)
-class Room:
+class MemoryBudget:
     """A device's memory, and the user's limit on the panels of one operand."""
 
     device: DeviceFacts
@@ -70,7 +70,7 @@ class Room:
                     spare_bytes -= cost
         return Slots(*counts)
 
-    def ample(self, region: Region) -> Slots | None:
+    def worst_case(self, region: Region) -> Slots | None:
         """Every panel of the region and the largest batch, if they fit."""
         rows, columns, slices = region
         batch = _LEADS[-1] ** 2 * self._aspect if slices > 1 else 1

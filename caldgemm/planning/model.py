@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from caldgemm.arrays import DOUBLE_BYTES, ceil_div, round_up
-from caldgemm.planning.facts import DeviceFacts, HostRates, Operand, Shape
+from caldgemm.planning.facts import DeviceFacts, HostRates, Shape, Storage
 from caldgemm.planning.routes import Routes
 from caldgemm.planning.tiling import SlotSizes, Tiling
 from caldgemm.planning.walks import Region, Slots, Walk
@@ -33,7 +33,7 @@ class Estimate(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Setting:
+class DeviceModel:
     """What stays the same for a device while the planner tries tilings."""
 
     shape: Shape
@@ -56,11 +56,11 @@ def blas_tile_efficiency(rows: int, columns: int, threads: int) -> float:
     return 1 / (1 + 32 * math.sqrt(threads) * (1 / rows + 1 / columns))
 
 
-def least_seconds(setting: Setting) -> float:
+def least_seconds(model: DeviceModel) -> float:
     """No tiling does better on this device: a quick way to rule it out."""
-    shape, rates = setting.shape, setting.device.rates
+    shape, rates = model.shape, model.device.rates
     moved_bytes = (shape.m * shape.k + shape.k * shape.n + shape.m * shape.n) * DOUBLE_BYTES
-    fixed = CALL_SECONDS + 6 * STEP_SECONDS + 3 * STAGED_SECONDS * setting.routes.stages
+    fixed = CALL_SECONDS + 6 * STEP_SECONDS + 3 * STAGED_SECONDS * model.routes.stages
     return fixed + max(shape.flops / rates.kernel_flops, moved_bytes / rates.duplex)
 
 
@@ -82,13 +82,13 @@ def _work_groups(device: DeviceFacts, sizes: SlotSizes) -> int:
 class Pipeline:
     """Upload, kernel and download as three machines in a row, for one tiling."""
 
-    def __init__(self, setting: Setting, tiling: Tiling, sizes: SlotSizes) -> None:
-        shape, device, routes = setting.shape, setting.device, setting.routes
-        self._setting = setting
+    def __init__(self, model: DeviceModel, tiling: Tiling, sizes: SlotSizes) -> None:
+        shape, device, routes = model.shape, model.device, model.routes
+        self._model = model
         rows, columns = tiling.grid
         height, width, depth = shape.m / rows, shape.n / columns, shape.k / tiling.slices
 
-        self._lanes = min(lanes_for(device, sizes), rows * columns) if setting.overlap else 1
+        self._lanes = min(lanes_for(device, sizes), rows * columns) if model.overlap else 1
         groups = _work_groups(device, sizes)
         kernel = device.kernel
         padded_flops = 2 * (
@@ -111,11 +111,11 @@ class Pipeline:
         self._c_up = self._c * routes.c_uploads(shape)
 
     def estimate(self, walk: Walk, region: Region, slots: Slots) -> Estimate:
-        setting, step = self._setting, self.step_seconds
-        routes, rates, copy_rate = setting.routes, setting.device.rates, setting.copy_rate
+        model, step = self._model, self.step_seconds
+        routes, rates, copy_rate = model.routes, model.device.rates, model.copy_rate
         a_staged, b_staged = self._a * (not routes.direct_a), self._b * (not routes.direct_b)
         c_staged = self._c_up * (not routes.direct_c)
-        c_merged = self._c * routes.c_host_passes() * copy_rate / setting.merge_rate
+        c_merged = self._c * routes.c_host_passes() * copy_rate / model.merge_rate
         tile_down = max(self._c / rates.download, c_merged / copy_rate)
         tail = self._c / rates.download + c_merged / copy_rate + (self._lanes - 1) * tile_down / 2
 
@@ -154,7 +154,7 @@ class Pipeline:
         commands = steps + 2 * (a_panels + b_panels) + tiles * (1 + bool(self._c_up))
         python = commands * STEP_SECONDS + handovers * STAGED_SECONDS
 
-        if setting.overlap:
+        if model.overlap:
             busiest = max(written, link + self._lone_step, host + self._lone_step, python)
             seconds = busiest + self._stalls(walk, region, slots, tile_down) + 0.05 * python
         else:
@@ -182,7 +182,7 @@ def _padded(length: int, edge: int, multiple: int) -> int:
 
 
 def _copy_bytes(
-    window: tuple[float, float], whole: tuple[int, int], operand: Operand, direct: bool
+    window: tuple[float, float], whole: tuple[int, int], operand: Storage, direct: bool
 ) -> float:
     """What copying a window costs, in bytes of a contiguous copy."""
     runs, run = window if operand.row_major else window[::-1]

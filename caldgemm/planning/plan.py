@@ -21,7 +21,7 @@ class DevicePlan:
     routes: Routes
     sizes: SlotSizes
     slots: Slots
-    ample_slots: Slots  # for reserving: enough for other shares, and for smaller products
+    worst_case_slots: Slots  # for reserving: enough for other shares, and for smaller products
     lanes: int  # kernels that may run side by side
     look_ahead: int  # steps that may be enqueued and unfinished
     overlap: bool

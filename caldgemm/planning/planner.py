@@ -8,7 +8,7 @@ from caldgemm.planning import sharing
 from caldgemm.planning.blas_pieces import scratch_bytes
 from caldgemm.planning.device_plans import plan_device
 from caldgemm.planning.facts import HostRates, Machine, Shape
-from caldgemm.planning.model import Setting, blas_seconds, least_seconds
+from caldgemm.planning.model import DeviceModel, blas_seconds, least_seconds
 from caldgemm.planning.plan import Plan, WorkerPlan
 from caldgemm.planning.routes import choose_routes
 from caldgemm.planning.search import best_tiling, check_size
@@ -41,11 +41,11 @@ def make_plan(
     config: Config,
     machine: Machine,
     speed_factors: Mapping[str, float] | None = None,
-    insist: bool = False,
+    force_devices: bool = False,
 ) -> Plan:
     """`speed_factors` say how much faster than the model each worker ran in earlier calls.
 
-    With `insist`, the devices take part even where BLAS alone would be faster.
+    With `force_devices`, the devices take part even where BLAS alone would be faster.
     """
     if not machine.devices or not shape.flops or (config.gpu_ratio == 0 and _blas_allowed(config)):
         return plan_on_blas(shape, config, machine)
@@ -53,28 +53,28 @@ def make_plan(
     # A quarter of the cores is left to the threads that wait on the devices, which drivers spin.
     free_threads = (machine.threads - machine.threads // 4) // len(machine.devices)
     copy_threads = config.copy_threads or min(_MAX_COPY_THREADS, max(1, free_threads))
-    settings = _settings(shape, config, machine, copy_threads)
+    models = _device_models(shape, config, machine, copy_threads)
     # Devices are ruled out without a search where they could save no more than sharing costs.
-    quickest = min(map(least_seconds, settings)) / len(settings)
+    quickest = min(map(least_seconds, models)) / len(models)
     if (
-        not insist
+        not force_devices
         and quickest < _SHARING_SECONDS
         and _blas_alone_wins(shape, config, machine, quickest)
     ):
         return plan_on_blas(shape, config, machine)
-    tiling, seconds = best_tiling(settings, config)
+    tiling, seconds = best_tiling(models, config)
 
-    threads = config.blas_threads or _spare_threads(machine, settings, seconds)
+    threads = config.blas_threads or _spare_threads(machine, models, seconds)
     blas_flops = shape.flops / blas_seconds(shape, machine.rates, max(1, threads))
     adds_speed = threads > 0 and blas_flops * seconds > _WORTHWHILE_SHARE * shape.flops
     with_blas = _blas_is_wanted(config, machine)
     best_seconds = seconds
     if with_blas is not False and (adds_speed or config.gpu_ratio not in (None, 1)):
-        shared_tiling, shared_seconds = best_tiling(settings, config, blas_flops, max(1, threads))
+        shared_tiling, shared_seconds = best_tiling(models, config, blas_flops, max(1, threads))
         saves_time = shared_seconds < (1 - _WORTHWHILE_SHARE) * seconds - _SHARING_SECONDS
         if with_blas := with_blas or saves_time:
             tiling, best_seconds = shared_tiling, shared_seconds
-    if not insist and _blas_alone_wins(shape, config, machine, best_seconds):
+    if not force_devices and _blas_alone_wins(shape, config, machine, best_seconds):
         return plan_on_blas(shape, config, machine)
 
     factors = speed_factors or {}
@@ -93,12 +93,12 @@ def make_plan(
         blas = [_plan_blas(shape, own, max(1, threads), machine.rates, factor)]
 
     if config.strips is False:
-        parts = sharing.deal(tiles, len(settings))
+        parts = sharing.deal(tiles, len(models))
     else:
         parts = sharing.strips(tiling, tiles, speeds, config.balancing or "speed")
     devices = [
-        plan_device(setting, config, tiling, part, copy_threads, speed)
-        for setting, part, speed in zip(settings, parts, speeds, strict=True)
+        plan_device(model, config, tiling, part, copy_threads, speed)
+        for model, part, speed in zip(models, parts, speeds, strict=True)
     ]
     workers = (*devices, *blas)
     dynamic = len(workers) > 1 and _steals(config, bool(blas))
@@ -133,16 +133,16 @@ def _steals(config: Config, with_blas: bool) -> bool:
     return not (config.gpu_ratio == 1 and with_blas)
 
 
-def _settings(
+def _device_models(
     shape: Shape, config: Config, machine: Machine, copy_threads: int
-) -> tuple[Setting, ...]:
+) -> tuple[DeviceModel, ...]:
     count = len(machine.devices)
     copy_rate = _COPY_EFFICIENCY * machine.rates.copy(copy_threads * count) / count
     merge_rate = copy_rate / (machine.rates.add_cost if shape.reads_c else 1)
     seen_rate = min(merge_rate, machine.seen_add_rate or merge_rate)
     overlap = config.overlap is not False
     return tuple(
-        Setting(
+        DeviceModel(
             shape,
             device,
             choose_routes(shape, config, device, seen_rate),
@@ -154,17 +154,17 @@ def _settings(
     )
 
 
-def _spare_threads(machine: Machine, settings: Sequence[Setting], seconds: float) -> int:
+def _spare_threads(machine: Machine, models: Sequence[DeviceModel], seconds: float) -> int:
     """The cores left for BLAS once the devices are fed."""
     busy = 0.0
-    for setting in settings:
-        shape, routes, device = setting.shape, setting.routes, setting.device
+    for model in models:
+        shape, routes, device = model.shape, model.routes, model.device
         if device.is_cpu:
-            busy += min(device.compute_units, machine.threads / 2 / len(settings))
+            busy += min(device.compute_units, machine.threads / 2 / len(models))
             continue
         a_staged = shape.m * shape.k * (not routes.direct_a)
         b_staged = shape.k * shape.n * (not routes.direct_b)
-        c_merged = shape.m * shape.n * routes.c_host_passes() / len(settings)
+        c_merged = shape.m * shape.n * routes.c_host_passes() / len(models)
         staged_bytes = DOUBLE_BYTES * (a_staged + b_staged + c_merged)
         # Copies come in bursts, so they get twice their average need; one core enqueues.
         busy += 1 + 2 * staged_bytes / machine.rates.copy_per_thread / seconds

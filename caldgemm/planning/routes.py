@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from caldgemm.arrays import DOUBLE_BYTES
 from caldgemm.config import Config, Output
-from caldgemm.planning.facts import DeviceFacts, Operand, Shape
+from caldgemm.planning.facts import DeviceFacts, Shape, Storage
 
 _MERGE_TAIL_SECONDS = 0.005
 
@@ -37,7 +37,7 @@ class Routes:
 
 
 def choose_routes(shape: Shape, config: Config, device: DeviceFacts, copy_rate: float) -> Routes:
-    def is_direct(operand: Operand) -> bool:
+    def is_direct(operand: Storage) -> bool:
         return config.gpu_c is not False and operand.window and (operand.pinned or device.is_cpu)
 
     direct = is_direct(shape.a), is_direct(shape.b), is_direct(shape.c)

@@ -11,8 +11,14 @@ from caldgemm.config import Config
 from caldgemm.errors import ConfigError
 from caldgemm.interfaces.kernel import Side
 from caldgemm.planning.facts import DeviceFacts
-from caldgemm.planning.memory import SMALLEST, Room, total_bytes
-from caldgemm.planning.model import STEP_SECONDS, Estimate, Pipeline, Setting, blas_tile_efficiency
+from caldgemm.planning.memory import SMALLEST, MemoryBudget, total_bytes
+from caldgemm.planning.model import (
+    STEP_SECONDS,
+    DeviceModel,
+    Estimate,
+    Pipeline,
+    blas_tile_efficiency,
+)
 from caldgemm.planning.tiling import SlotSizes, Tiling
 from caldgemm.planning.walks import Region, Slots, Walk
 
@@ -28,7 +34,7 @@ _DEPTHS_TRIED = 5
 _LONGEST_STEP_SECONDS = 0.25
 
 
-class Course(NamedTuple):
+class Schedule(NamedTuple):
     """How one device would work through its tiles."""
 
     walk: Walk
@@ -38,21 +44,21 @@ class Course(NamedTuple):
     estimate: Estimate
 
 
-def best_course(setting: Setting, config: Config, tiling: Tiling, region: Region) -> Course:
-    room = _room(setting, config, tiling)
-    pipeline = Pipeline(setting, tiling, room.sizes)
-    courses = (
-        Course(
-            walk, slots, room.sizes, pipeline.step_seconds, pipeline.estimate(walk, region, slots)
+def best_schedule(model: DeviceModel, config: Config, tiling: Tiling, region: Region) -> Schedule:
+    budget = _budget(model, config, tiling)
+    pipeline = Pipeline(model, tiling, budget.sizes)
+    schedules = (
+        Schedule(
+            walk, slots, budget.sizes, pipeline.step_seconds, pipeline.estimate(walk, region, slots)
         )
-        for walk, slots in room.options(region)
+        for walk, slots in budget.options(region)
     )
-    return min(courses, key=_cost)
+    return min(schedules, key=_cost)
 
 
-def ample_slots(setting: Setting, config: Config, tiling: Tiling, slots: Slots) -> Slots:
+def worst_case_slots(model: DeviceModel, config: Config, tiling: Tiling, slots: Slots) -> Slots:
     """What any part of this grid could need; or just `slots`, if there is no room for that."""
-    return _room(setting, config, tiling).ample(Region(*tiling.grid, tiling.slices)) or slots
+    return _budget(model, config, tiling).worst_case(Region(*tiling.grid, tiling.slices)) or slots
 
 
 def preallocated_tiling(devices: Sequence[DeviceFacts], config: Config) -> tuple[int, int]:
@@ -63,7 +69,7 @@ def preallocated_tiling(devices: Sequence[DeviceFacts], config: Config) -> tuple
 
     def fits(device: DeviceFacts) -> bool:
         sizes = SlotSizes.of(Tiling(tile, tile, depth, tile, tile, depth), device.kernel)
-        return Room(device, sizes, "b", None, overlap=True).holds_one_tile()
+        return MemoryBudget(device, sizes, "b", None, overlap=True).holds_one_tile()
 
     # A tile below the kernels' padding would take the same memory, and many more launches.
     narrowest = min(min(d.kernel.row_multiple, d.kernel.column_multiple) for d in devices)
@@ -81,15 +87,15 @@ def preallocated_tiling(devices: Sequence[DeviceFacts], config: Config) -> tuple
 # Plans that differ only in the workers' shares have the same tiling.
 @functools.lru_cache(maxsize=64)
 def best_tiling(
-    settings: tuple[Setting, ...], config: Config, blas_flops: float = 0.0, blas_threads: int = 1
+    models: tuple[DeviceModel, ...], config: Config, blas_flops: float = 0.0, blas_threads: int = 1
 ) -> tuple[Tiling, float]:
     """The tiling for these devices, and for BLAS at this rate beside them; and its seconds."""
-    speeds = [setting.device.rates.kernel_flops for setting in settings]
-    shared = len(settings) > 1 or blas_flops > 0
+    speeds = [model.device.rates.kernel_flops for model in models]
+    shared = len(models) > 1 or blas_flops > 0
     # The fastest and the most cramped device speak for the rest, which keeps planning quick.
-    voices = {
-        max(settings, key=lambda setting: setting.device.rates.kernel_flops),
-        min(settings, key=lambda setting: setting.device.budget_bytes),
+    representatives = {
+        max(models, key=lambda model: model.device.rates.kernel_flops),
+        min(models, key=lambda model: model.device.budget_bytes),
     }
 
     def judge(tiling: Tiling) -> tuple[float, float]:
@@ -97,19 +103,19 @@ def best_tiling(
         all_speeds = [*speeds, blas_flops * efficiency] if blas_flops else speeds
         total_speed, slowest = sum(all_speeds), min(all_speeds)
         costs = []
-        for setting in voices:
-            share = setting.device.rates.kernel_flops / total_speed
+        for model in representatives:
+            share = model.device.rates.kernel_flops / total_speed
             region = _part_of(tiling, share)
-            course = best_course(setting, config, tiling, region)
+            schedule = best_schedule(model, config, tiling, region)
             # The region is whole strips, but tiles are shared out one by one.
             scale = share * tiling.tile_count / (region.rows * region.columns)
-            costs.append((_cost(course) * scale, course.estimate.seconds * scale))
+            costs.append((_cost(schedule) * scale, schedule.estimate.seconds * scale))
         cost, seconds = max(costs)
         # Workers finish up to a tile apart.
         gap = shared * tiling.tile_rows * tiling.tile_columns * tiling.k / slowest
         return cost + gap, seconds + gap
 
-    first, *others = _candidates(settings, config)
+    first, *others = _candidates(models, config)
     best, verdict = first, judge(first)
     for tiling in others:
         # Python's work alone rules out most fine tilings, without an estimate.
@@ -133,10 +139,10 @@ def _is_absurd(tiling: Tiling) -> bool:
     return tiling.tile_count > MAX_TILES or tiling.tile_count * tiling.slices > MAX_STEPS
 
 
-def _cost(course: Course) -> float:
+def _cost(schedule: Schedule) -> float:
     """Time first. Between near equals, the one that moves fewer bytes."""
-    estimate = course.estimate
-    overrun: float = max(1.0, course.step_seconds / _LONGEST_STEP_SECONDS) ** 0.1
+    estimate = schedule.estimate
+    overrun: float = max(1.0, schedule.step_seconds / _LONGEST_STEP_SECONDS) ** 0.1
     return (estimate.seconds + 0.1 * estimate.link_seconds) * overrun
 
 
@@ -147,47 +153,47 @@ def _part_of(tiling: Tiling, share: float) -> Region:
     return Region(rows, max(1, round(columns * share)), tiling.slices)
 
 
-def _room(setting: Setting, config: Config, tiling: Tiling) -> Room:
-    sizes = SlotSizes.of(tiling, setting.device.kernel)
-    side: Side = "a" if setting.shape.swapped else "b"
-    return Room(setting.device, sizes, side, config.bbuffers, setting.overlap)
+def _budget(model: DeviceModel, config: Config, tiling: Tiling) -> MemoryBudget:
+    sizes = SlotSizes.of(tiling, model.device.kernel)
+    side: Side = "a" if model.shape.swapped else "b"
+    return MemoryBudget(model.device, sizes, side, config.bbuffers, model.overlap)
 
 
-def _candidates(settings: Sequence[Setting], config: Config) -> list[Tiling]:
+def _candidates(models: Sequence[DeviceModel], config: Config) -> list[Tiling]:
     """The largest few tilings that every device has room for."""
-    shape = settings[0].shape
+    shape = models[0].shape
 
     def fits(tiling: Tiling) -> bool:
-        return all(_room(setting, config, tiling).holds_one_tile() for setting in settings)
+        return all(_budget(model, config, tiling).holds_one_tile() for model in models)
 
     found: list[Tiling] = []
-    suggested = _suggested_shapes(settings) if config.tile is None else []
+    suggested = _suggested_shapes(models) if config.tile is None else []
     edges_left = 1 if suggested else _EDGES_TRIED
-    for rows, columns in chain(suggested, _tile_shapes(settings, config)):
+    for rows, columns in chain(suggested, _tile_shapes(models, config)):
         tilings = [
             Tiling(shape.m, shape.n, shape.k, rows, columns, depth)
-            for depth in _depths(settings, config, max(rows, columns))
+            for depth in _depths(models, config, max(rows, columns))
         ]
         if fitting := list(islice(filter(fits, tilings), _DEPTHS_TRIED)):
             found += fitting
             if not (edges_left := edges_left - 1):
                 break
     if not found:
-        cramped = next(s for s in settings if not _room(s, config, tilings[-1]).holds_one_tile())
+        cramped = next(s for s in models if not _budget(s, config, tilings[-1]).holds_one_tile())
         raise _no_room(cramped, tilings[-1])
     check_size(min(found, key=_is_absurd))
     return [tiling for tiling in found if not _is_absurd(tiling)]
 
 
-def _suggested_shapes(settings: Sequence[Setting]) -> list[tuple[int, int]]:
+def _suggested_shapes(models: Sequence[DeviceModel]) -> list[tuple[int, int]]:
     """The plugin's own choice, if it has one. It is taken wherever it fits."""
-    shape, suggest = settings[0].shape, settings[0].device.kernel.suggest_tile
-    edge = suggest and suggest(shape.m, shape.n, shape.k, len(settings))
+    shape, suggest = models[0].shape, models[0].device.kernel.suggest_tile
+    edge = suggest and suggest(shape.m, shape.n, shape.k, len(models))
     return [(min(edge, shape.m), min(edge, shape.n))] if edge else []
 
 
-def _tile_shapes(settings: Sequence[Setting], config: Config) -> Iterator[tuple[int, int]]:
-    shape, kernels = settings[0].shape, [setting.device.kernel for setting in settings]
+def _tile_shapes(models: Sequence[DeviceModel], config: Config) -> Iterator[tuple[int, int]]:
+    shape, kernels = models[0].shape, [model.device.kernel for model in models]
     if config.tile is not None:
         yield min(config.tile, shape.m), min(config.tile, shape.n)
         return
@@ -211,8 +217,8 @@ def _tile_shapes(settings: Sequence[Setting], config: Config) -> Iterator[tuple[
             yield tile
 
 
-def _depths(settings: Sequence[Setting], config: Config, edge: int) -> list[int]:
-    k, kernels = settings[0].shape.k, [setting.device.kernel for setting in settings]
+def _depths(models: Sequence[DeviceModel], config: Config, edge: int) -> list[int]:
+    k, kernels = models[0].shape.k, [model.device.kernel for model in models]
     if config.k_tile is not None:
         return [min(config.k_tile, k)]
     multiple = math.lcm(*(kernel.depth_multiple for kernel in kernels))
@@ -234,8 +240,8 @@ def _even(length: int, most: int, multiple: int) -> int:
     return min(length, round_up(ceil_div(length, parts), multiple))
 
 
-def _no_room(setting: Setting, smallest: Tiling) -> ConfigError:
-    device, kernel = setting.device, setting.device.kernel
+def _no_room(model: DeviceModel, smallest: Tiling) -> ConfigError:
+    device, kernel = model.device, model.device.kernel
     sizes = SlotSizes.of(smallest, kernel)
     tile = f"a tile of {sizes.rows}x{sizes.columns} and depth {sizes.depth}"
     if (needed := total_bytes(SMALLEST, sizes)) > device.budget_bytes:

@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from caldgemm.children import command_for, fate
+from caldgemm.children import command_for, describe_exit
 from caldgemm.errors import CaldgemmError, PluginError
 
 _START_SECONDS = 120.0  # for imports and drivers, which are not the plugin's time
@@ -62,7 +62,7 @@ def run_in_child(job: str, step_seconds: float, **options: Any) -> Iterator[str]
                 if not (message := pipe.readline()):
                     status = child.wait(limit)
                     if status or not returned:
-                        raise PluginError(f"{step}: {fate(status)}")
+                        raise PluginError(f"{step}: {describe_exit(status)}")
                     return
                 kind, text = json.loads(message)
                 if kind == "step":

@@ -14,7 +14,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import IO, Any, Generic, NamedTuple, TypeVar
 
-from caldgemm.children import command_for, fate
+from caldgemm.children import command_for, describe_exit
 from caldgemm.errors import BuildError, CaldgemmError, ConfigError, PluginError
 from caldgemm.tuning.results import Failure
 
@@ -117,7 +117,7 @@ def _cause_of_death(process: subprocess.Popen[bytes], output: IO[bytes]) -> str:
         process.wait(_EXIT_SECONDS)
     output.seek(0)
     last_words = output.read().decode(errors="replace").strip().splitlines()[-1:]
-    return ": ".join([fate(process.returncode or 0), *last_words])
+    return ": ".join([describe_exit(process.returncode or 0), *last_words])
 
 
 def _serve(descriptor: str) -> None:

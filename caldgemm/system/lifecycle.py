@@ -19,7 +19,7 @@ T = TypeVar("T")
 _POLL_SECONDS = 0.001
 
 
-class Resident(Protocol):
+class ForkAware(Protocol):
     """Something that holds threads, locks or OpenCL objects."""
 
     def after_fork(self) -> None:
@@ -38,10 +38,10 @@ class Runtime:
         self._warned = False
         self._multiplying: set[int] = set()  # threads, as are those forking
         self._forking: set[int] = set()
-        self._residents: weakref.WeakSet[Resident] = weakref.WeakSet()
+        self._members: weakref.WeakSet[ForkAware] = weakref.WeakSet()
 
-    def register(self, resident: Resident) -> None:
-        self._residents.add(resident)
+    def register(self, member: ForkAware) -> None:
+        self._members.add(member)
 
     def warn_if_lost(self) -> None:
         if self.opencl_lost and not self._warned:
@@ -82,15 +82,15 @@ class Runtime:
         self._multiplying.clear()
         self._forking.clear()
         self.opencl_lost, self._warned = self.opencl_started, False
-        for resident in list(self._residents):
-            resident.after_fork()
+        for member in list(self._members):
+            member.after_fork()
 
     def _before_exit(self) -> None:
         self.exiting = True
         # The waits are bounded, and cutting one short can abort the process.
         with on_ctrl_c(lambda: None):
-            for resident in list(self._residents):
-                resident.before_exit()
+            for member in list(self._members):
+                member.before_exit()
 
 
 @contextmanager
@@ -107,7 +107,7 @@ def on_ctrl_c(instead: Callable[[], None]) -> Iterator[None]:
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def abandon(thing: object) -> None:
+def leak(thing: object) -> None:
     """Never finalise this: releasing an OpenCL object in a forked child can hang."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
 

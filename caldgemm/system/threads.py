@@ -59,7 +59,7 @@ class Jobs:
             self._latch.release()
 
 
-class Pool:
+class ThreadPool:
     """Daemon threads, started when first needed. One thread runs its jobs in order."""
 
     def __init__(
@@ -166,7 +166,7 @@ def run_in_parallel(
 ) -> None:
     """For one-off passes over large arrays. Nothing is still running when this returns."""
     abandoned = threading.Event()
-    pool = Pool("caldgemm-pass", max(1, min(threads, len(functions))), cores)
+    pool = ThreadPool("caldgemm-pass", max(1, min(threads, len(functions))), cores)
 
     def unless_abandoned(function: Callable[[], object]) -> Callable[[], object]:
         return lambda: abandoned.is_set() or function()

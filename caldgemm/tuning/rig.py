@@ -16,7 +16,7 @@ from caldgemm.config import Config
 from caldgemm.diagnostics.energy import EnergyMeter
 from caldgemm.diagnostics.verification import QuickCheck, Verdict, fill_random
 from caldgemm.diagnostics.workload import Workload
-from caldgemm.engine.engine import Engine, stations_of
+from caldgemm.engine.engine import Engine, device_states_of
 from caldgemm.engine.profiles import ProfileWarning, trying
 from caldgemm.errors import CaldgemmWarning
 from caldgemm.report import Report
@@ -51,7 +51,7 @@ class Visit(NamedTuple):
 
 
 @dataclass
-class _Resident:
+class _OpenEngine:
     engine: Engine
     device_bytes: int
 
@@ -101,7 +101,7 @@ class Rig:
         warnings.simplefilter("error", CaldgemmWarning)
         warnings.simplefilter("ignore", ProfileWarning)  # the parent reports those
         self._matrices = Matrices()
-        self._residents: dict[int, _Resident] = {}  # by serial, the longest idle first
+        self._engines: dict[int, _OpenEngine] = {}  # by serial, the longest idle first
 
     def prepare(self, workload: Workload, config: Config) -> None:
         """What is slow and is no point's fault, so that it does not count against their limit."""
@@ -111,29 +111,29 @@ class Rig:
     def visit(self, point: Point, with_energy: bool, is_last: bool) -> Visit:
         """One steady call, after a first one if the point has no engine."""
         opening = None
-        if (resident := self._residents.pop(point.serial, None)) is None:
-            resident, opening = self._open(point)
-        self._residents[point.serial] = resident
-        report = self._verified_call(resident.engine, point)
-        joules = self._joules_per_call(resident.engine, point, report) if with_energy else None
+        if (opened := self._engines.pop(point.serial, None)) is None:
+            opened, opening = self._open(point)
+        self._engines[point.serial] = opened
+        report = self._verified_call(opened.engine, point)
+        joules = self._joules_per_call(opened.engine, point, report) if with_energy else None
         if is_last:
-            self._residents.pop(point.serial).engine.close()
+            self._engines.pop(point.serial).engine.close()
         return Visit(report, joules, opening)
 
     def time_kernel(self, devices: str, variant: Variant, size: int) -> float:
         """FLOP/s on data that is already on the device, packing included."""
-        from caldgemm.families.standalone import ResidentProduct, link_to
+        from caldgemm.families.standalone import StandaloneProduct, link_to
 
         config = Config(devices=devices)
         (device,) = chosen_devices(config)
         a, b, _ = self._matrices.renewed(Workload(m=size, n=size, k=size, beta=0.0), config)
-        product = ResidentProduct(link_to(device, variant), a, b)
+        product = StandaloneProduct(link_to(device, variant), a, b)
         product.run()
         _require(QuickCheck(1.0, a, b).check(product.result()))
         repeats = max(1, round(_KERNEL_SAMPLE_SECONDS / product.run()))
         return 2 * size**3 / min(product.run(repeats) for _ in range(_KERNEL_SAMPLES))
 
-    def _open(self, point: Point) -> tuple[_Resident, Opening]:
+    def _open(self, point: Point) -> tuple[_OpenEngine, Opening]:
         work, config = point.workload, point.config
         shape = work.m, work.n, work.k, work.beta, work.trans_a, work.trans_b, work.pinned
         with trying(point.profile):
@@ -153,18 +153,18 @@ class Rig:
                 raise
         held_bytes = _held_bytes(engine) if needed_bytes else 0
         self._make_room(config, held_bytes)  # preallocation may have taken more than the plan
-        return _Resident(engine, held_bytes), Opening(start_seconds, first_call)
+        return _OpenEngine(engine, held_bytes), Opening(start_seconds, first_call)
 
     def _make_room(self, config: Config, needed_bytes: int) -> None:
         limits = (
             SHARED_MEMORY_BYTES if device.shares_host_memory else MEMORY_SHARE * device.memory_bytes
             for device in chosen_devices(config)
         )
-        room, residents = min(limits, default=float("inf")) - needed_bytes, self._residents
-        while residents and (
-            len(residents) >= MOST_ENGINES or sum(r.device_bytes for r in residents.values()) > room
+        room, engines = min(limits, default=float("inf")) - needed_bytes, self._engines
+        while engines and (
+            len(engines) >= MOST_ENGINES or sum(r.device_bytes for r in engines.values()) > room
         ):
-            residents.pop(next(iter(residents))).engine.close()
+            engines.pop(next(iter(engines))).engine.close()
 
     def _verified_call(self, engine: Engine, point: Point) -> Report:
         work, config = point.workload, point.config
@@ -199,7 +199,7 @@ def _kind_of_memory(workload: Workload, config: Config) -> object:
 
 
 def _held_bytes(engine: Engine) -> int:
-    return max(station.held_bytes for station in stations_of(engine))
+    return max(state.held_bytes for state in device_states_of(engine))
 
 
 def _require(verdict: Verdict) -> None:

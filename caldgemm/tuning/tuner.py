@@ -17,7 +17,7 @@ from caldgemm.backends.discovery import chosen_devices
 from caldgemm.config import Config
 from caldgemm.cpu.blas import BLAS_THREADS
 from caldgemm.diagnostics.workload import Workload
-from caldgemm.engine.adaptive_planner import Strategy
+from caldgemm.engine.adaptive_planner import AdaptivePlanner
 from caldgemm.engine.engine import calibration
 from caldgemm.engine.profiles import (
     Profile,
@@ -86,7 +86,7 @@ def tune(
         raise DeviceError("there is no OpenCL device to tune")
     for device in kinds:
         _check_can_store(device)
-    threads = Strategy(Config()).threads
+    threads = AdaptivePlanner(Config()).threads
     calibration.forget(calibration.host_record(threads, min(threads, BLAS_THREADS.current())))
     results = []
     for done, device in enumerate(kinds):
@@ -213,7 +213,7 @@ class _Tuner:
         return best
 
     def _choices(self, work: Workload) -> Iterator[tuple[str, Sequence[object]]]:
-        threads = Strategy(self._config).threads
+        threads = AdaptivePlanner(self._config).threads
         yield "tile", [edge for edge in _EDGES if edge <= max(work.m, work.n)][-4:]
         yield "k_tile", [edge for edge in _EDGES if edge <= work.k][-4:]
         yield "gpu_c", (False, True)

@@ -18,7 +18,7 @@ from support import integers, require, require_device, run_python
 from caldgemm.cpu import copiers as module
 from caldgemm.cpu.copiers import Copiers
 from caldgemm.errors import ThreadStartError
-from caldgemm.system.threads import Pool
+from caldgemm.system.threads import ThreadPool
 
 
 @pytest.fixture(scope="module")
@@ -126,7 +126,7 @@ def test_the_caller_copies_where_no_thread_can_start(copiers, monkeypatch):
     def refuse(pool):
         raise ThreadStartError("can't start new thread")
 
-    monkeypatch.setattr(Pool, "start_threads", refuse)
+    monkeypatch.setattr(ThreadPool, "start_threads", refuse)
     target = np.ones((900, 900))
     copiers.merge(target, integers(900, 900), 2.0)
     np.testing.assert_array_equal(target, 2 + integers(900, 900))

@@ -6,7 +6,7 @@ from support.machines import gpu, shape
 
 from caldgemm import Config
 from caldgemm.engine import calibration
-from caldgemm.engine.adaptive_planner import Strategy
+from caldgemm.engine.adaptive_planner import AdaptivePlanner
 from caldgemm.engine.profiles import Profile
 from caldgemm.report import WorkerReport
 
@@ -14,19 +14,19 @@ from caldgemm.report import WorkerReport
 def test_a_tuned_tiling_that_does_not_fit_is_passed_over():
     profile = Profile(settings={"tile": 4096, "k_tile": 8192}, sizes=(8192, 8192, 8192))
     cramped = gpu(budget_bytes=300 << 20)
-    plan = Strategy(Config(use_blas=False, dynamic=False)).plan(
+    plan = AdaptivePlanner(Config(use_blas=False, dynamic=False)).plan(
         shape(8192, 8192, 8192), [cramped], profile
     )
     assert plan.peak_device_bytes <= 300 << 20
 
 
 def test_the_merging_rate_that_a_call_shows_steers_the_next():
-    strategy, update = Strategy(Config()), shape(32768, 32768, 1920, reads_c=True)
-    first = strategy.plan(update, [gpu()], Profile())
+    planner, update = AdaptivePlanner(Config()), shape(32768, 32768, 1920, reads_c=True)
+    first = planner.plan(update, [gpu()], Profile())
     slow = WorkerReport(name="gpu", kind="opencl", threads=1, bytes_staged=10**9, copy_seconds=10.0)
-    strategy.learn(first, [slow])
-    assert strategy.plan(update, [gpu()], Profile()).devices[0].routes.host_share == 0
-    assert strategy._add_rate == pytest.approx(1e8, rel=0.15)
+    planner.learn(first, [slow])
+    assert planner.plan(update, [gpu()], Profile()).devices[0].routes.host_share == 0
+    assert planner._add_rate == pytest.approx(1e8, rel=0.15)
 
 
 @pytest.mark.parametrize(
@@ -39,8 +39,8 @@ def test_the_merging_rate_that_a_call_shows_steers_the_next():
     ],
 )
 def test_repeatable_runs_measure_only_to_balance_by_speed(settings, device_count, is_measured):
-    strategy = Strategy(Config(dynamic=False, gpu_ratio=0.7, **settings))
-    assert strategy.wants_measured_rates(shape(4096, 4096, 4096), device_count) is is_measured
+    planner = AdaptivePlanner(Config(dynamic=False, gpu_ratio=0.7, **settings))
+    assert planner.wants_measured_rates(shape(4096, 4096, 4096), device_count) is is_measured
 
 
 def test_calibration_is_stored_and_steers_the_plan(tmp_path):

@@ -8,7 +8,7 @@ from support import checked_run, opencl_engine, operands
 from support.machines import gpu
 
 from caldgemm import Config, ConfigError
-from caldgemm.engine.engine import stations_of
+from caldgemm.engine.engine import device_states_of
 from caldgemm.families.packing import Packer
 from caldgemm.planning.search import preallocated_tiling
 
@@ -123,7 +123,7 @@ def test_pools_stay_within_the_budget_as_shapes_change():
     with opencl_engine(device_memory=600_000) as engine:
         for sizes in product((30, 400), repeat=3):
             checked_run(engine, *sizes)
-            assert stations_of(engine)[0].held_bytes <= 600_000
+            assert device_states_of(engine)[0].held_bytes <= 600_000
 
 
 def test_a_budget_too_small_for_one_tile_says_what_is_needed(device):

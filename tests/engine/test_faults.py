@@ -12,7 +12,7 @@ from support import checked_run, opencl_engine, operands
 
 from caldgemm import CaldgemmWarning, Config, DeviceError, Engine, PartialResultError
 from caldgemm.backends.opencl.link import Link, as_device_error
-from caldgemm.engine.engine import stations_of
+from caldgemm.engine.engine import device_states_of
 from caldgemm.errors import BuildError, OutOfDeviceMemoryError
 from caldgemm.execution import blas_worker
 from caldgemm.execution.device_worker import DeviceWorker
@@ -145,9 +145,9 @@ def test_a_damaged_block_is_named_as_the_caller_knows_it(monkeypatch):
 
 def test_an_event_that_ends_in_error_is_noticed():
     with opencl_engine() as engine:
-        station = stations_of(engine)[0]
-        link = station.call(station.link)
-        event = cl.UserEvent(station.target.context)
+        state = device_states_of(engine)[0]
+        link = state.call(state.link)
+        event = cl.UserEvent(state.target.context)
         event.set_status(-5)
         with pytest.raises(DeviceError, match="status -5"):
             link.wait([event])
@@ -230,7 +230,7 @@ def test_no_memory_at_all_leaves_the_work_to_blas(monkeypatch):
 
 def test_opencl_errors_become_ours():
     with opencl_engine() as engine, pytest.raises(cl.Error) as raised:
-        cl.Buffer(stations_of(engine)[0].target.context, 0, 0)
+        cl.Buffer(device_states_of(engine)[0].target.context, 0, 0)
     assert type(as_device_error(raised.value)) is DeviceError
 
 
@@ -274,26 +274,24 @@ def test_a_failed_flush_after_a_download_never_applies_beta_twice():
             cl.Buffer(self.context, 0, 0)  # raises an OpenCL error
 
     with opencl_engine(use_blas=None, tile=32, gpu_c=True) as engine:
-        station = stations_of(engine)[0]
-        station.call(station.link)._download = Unflushable(
-            station.target.context, station.device.handle
-        )
+        state = device_states_of(engine)[0]
+        state.call(state.link)._download = Unflushable(state.target.context, state.device.handle)
         checked_run(engine, 64, 64, 8)
 
 
 def test_nothing_is_queued_behind_a_failed_command(device):
     with opencl_engine(device, gpu_c=False) as engine:
         checked_run(engine, 20, 20, 20)
-        (station,) = stations_of(engine)
-        equipment = station._ready[2]
-        failed = cl.UserEvent(station.target.context)
+        (state,) = device_states_of(engine)
+        resources = state._ready[2]
+        failed = cl.UserEvent(state.target.context)
         failed.set_status(-5)
-        transfers = Transfers(equipment, Recorder("device", None), cancelled=lambda: False)
-        buffer = equipment.buffers["raw"][0]
+        transfers = Transfers(resources, Recorder("device", None), cancelled=lambda: False)
+        buffer = resources.buffers["raw"][0]
         upload = transfers.upload(None, np.ones((4, 4)), buffer, 4, direct=False, after=[failed])
         with pytest.raises(DeviceError, match="status -5"):
             upload.staging.wait()
-        link, window = equipment.link, np.ones((4, 4))
+        link, window = resources.link, np.ones((4, 4))
         for command in (
             lambda: link.upload(window, buffer, 0, 4, [failed]),
             lambda: link.pack("a", None, None, [failed]),

@@ -18,7 +18,7 @@ from caldgemm.cpu.blas import gemm
 from caldgemm.execution.watch import Watch, watching
 from caldgemm.planning.blas_pieces import piece_for
 from caldgemm.planning.facts import Shape
-from caldgemm.system.threads import Pool
+from caldgemm.system.threads import ThreadPool
 
 WORKERS = {
     "blas": {"devices": "none"},
@@ -79,12 +79,12 @@ def test_ctrl_c_does_not_wait_for_a_running_kernel():
     run_python("""
         import os, signal, threading, numpy as np, pyopencl as cl
         from support import *
-        from caldgemm.engine.engine import stations_of
+        from caldgemm.engine.engine import device_states_of
         from caldgemm.backends.opencl.link import Link
 
         with opencl_engine() as engine:
             checked_run(engine, 50, 50, 50)
-            hold = cl.UserEvent(stations_of(engine)[0].target.context)
+            hold = cl.UserEvent(device_states_of(engine)[0].target.context)
             multiply = Link.multiply
 
             def stuck(link, lane, product, wait_for):
@@ -138,7 +138,7 @@ def test_ctrl_c_while_a_thread_starts_keeps_jobs_in_order(monkeypatch):
         thread.start()
         raise KeyboardInterrupt
 
-    pool, ran = Pool("in-order"), []
+    pool, ran = ThreadPool("in-order"), []
     monkeypatch.setattr(threading.Thread, "start", interrupted)
     with pytest.raises(KeyboardInterrupt):
         pool.start([list])
@@ -276,7 +276,7 @@ def test_nothing_leaks(device):
         f"""
         import gc, linecache, os, random, threading, time
         from support import *
-        from caldgemm.engine.engine import stations_of
+        from caldgemm.engine.engine import device_states_of
         from caldgemm.backends.opencl import pinning
 
         def churn(calls, engines):
@@ -293,11 +293,11 @@ def test_nothing_leaks(device):
             while any(thread.name == "caldgemm-close" for thread in threading.enumerate()):
                 time.sleep(0.01)
             gc.collect()
-            station = stations_of(shared)[0]
+            state = device_states_of(shared)[0]
             resident = int(open("/proc/self/statm").read().split()[1]) * 4096
             counts = threading.active_count(), len(os.listdir("/proc/self/fd")), len(pinning._pins)
             counts += (len(linecache.cache),)
-            return counts, station.held_bytes, len(gc.get_objects()), resident
+            return counts, state.held_bytes, len(gc.get_objects()), resident
 
         random.seed(0)
         shared = opencl_engine("{device}", tile=64, gpu_c=False)

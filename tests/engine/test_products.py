@@ -10,7 +10,7 @@ from support import integers, opencl_engine, require_device
 import caldgemm
 from caldgemm import Config, Engine
 from caldgemm.engine import adaptive_planner
-from caldgemm.planning.memory import Room
+from caldgemm.planning.memory import MemoryBudget
 from caldgemm.planning.walks import Shells
 
 FRAME = -7.0
@@ -141,7 +141,7 @@ def test_tiles_that_go_through_k_together(device, case, lead, aspect, bare):
 
     adaptive_planner._cached_plan.cache_clear()
     with (
-        mock.patch.object(Room, "options", only_shells),
+        mock.patch.object(MemoryBudget, "options", only_shells),
         opencl_engine(device, tile=14, k_tile=19) as engine,
     ):
         assert_exact(engine, case)

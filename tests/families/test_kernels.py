@@ -162,7 +162,7 @@ def test_every_kernel_is_clean_under_oclgrind(tmp_path):
         from support import require, integers
         from test_kernels import *
         from caldgemm.backends.opencl.link import Link
-        from caldgemm.families.standalone import ResidentProduct
+        from caldgemm.families.standalone import StandaloneProduct
 
         for variant, rounding, (m, n, k) in [
             (Cpu(2, 2), "on", (13, 17, 5)),
@@ -173,7 +173,7 @@ def test_every_kernel_is_clean_under_oclgrind(tmp_path):
         ]:
             target = target_for("oclgrind:all", range_rounding=rounding)
             a, b = integers(m, k), integers(k, n)
-            product = ResidentProduct(Link(target, variant.build(target), serial=True), a, b)
+            product = StandaloneProduct(Link(target, variant.build(target), serial=True), a, b)
             product.run()
             product.run(beta=1.0)
             np.testing.assert_array_equal(product.result(), 2 * a @ b)

@@ -228,7 +228,7 @@ def test_the_cpu_takes_no_tile_that_the_gpu_would_finish_sooner(n):
 def test_a_slow_start_does_not_tempt_the_cpu():
     plan = make_plan(shape(8192, 8192, 8192), Config(use_blas=True), machine(gpu()))
     dispatcher = Dispatcher(plan)
-    device, blas = dispatcher.accounts
+    device, blas = dispatcher.loads
     dispatcher.complete(device, dispatcher.claim(device, 0.0)[0], plan.seconds / 2)
     assert dispatcher.claim(blas, plan.seconds / 2) is None
 

@@ -7,7 +7,7 @@ from support.bench import SMALL, bench, on_pocl
 from support.machines import gpu, shape
 
 from caldgemm import Config, Engine, Placement
-from caldgemm.engine.adaptive_planner import Strategy
+from caldgemm.engine.adaptive_planner import AdaptivePlanner
 from caldgemm.engine.profiles import Profile
 from caldgemm.system import topology
 
@@ -65,7 +65,7 @@ def test_what_holds_anyway_is_not_noted():
 
 def test_a_profiles_settings_are_not_held_against_the_user():
     profile = Profile(settings={"gpu_c": False}, sizes=(4096, 4096, 4096))
-    plan = Strategy(Config()).plan(shape(4096, 4096, 4096), [gpu(1e-4)], profile)
+    plan = AdaptivePlanner(Config()).plan(shape(4096, 4096, 4096), [gpu(1e-4)], profile)
     assert (plan.devices, plan.notes) == ([], ())
 
 

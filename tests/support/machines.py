@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from caldgemm.planning.facts import DeviceFacts, DeviceRates, HostRates, Machine, Operand, Shape
+from caldgemm.planning.facts import DeviceFacts, DeviceRates, HostRates, Machine, Shape, Storage
 from caldgemm.plugins import KernelFacts
 
 KERNEL = KernelFacts(name="imagined", row_multiple=128, column_multiple=128, depth_multiple=16)
@@ -30,4 +30,4 @@ def machine(*devices, threads=16):
 
 
 def shape(m, n, k, reads_c=False, pinned=True):
-    return Shape(m, n, k, reads_c, *[Operand(pinned=pinned)] * 3)
+    return Shape(m, n, k, reads_c, *[Storage(pinned=pinned)] * 3)

@@ -18,7 +18,7 @@ from caldgemm import Config, ConfigError, Engine, Placement
 from caldgemm.backends import selection
 from caldgemm.backends.opencl import devices, pinning
 from caldgemm.cpu.blas import BLAS_THREADS
-from caldgemm.engine.engine import stations_of
+from caldgemm.engine.engine import device_states_of
 from caldgemm.execution import blas_worker
 from caldgemm.system import topology
 
@@ -65,7 +65,7 @@ def test_one_calls_thread_limit_does_not_steer_anothers_plan():
 def test_exclude_cpu_from_context(exclude, members):
     with opencl_engine(exclude_cpu_from_context=exclude) as engine:
         checked_run(engine, 20, 20, 20)
-        context = stations_of(engine)[0].target.context
+        context = device_states_of(engine)[0].target.context
     assert len(context.devices) == (members or len(selection.select("cpu")))
 
 

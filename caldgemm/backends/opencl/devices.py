@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 import pyopencl as cl
 
 from caldgemm.backends.opencl import drivers, probe
-from caldgemm.device_filter import squeeze
-from caldgemm.system.lifecycle import RUNTIME, abandon
+from caldgemm.device_filter import normalise
+from caldgemm.system.lifecycle import RUNTIME, leak
 
 # Short names for filters, by a part of the platform's name or vendor.
 _PLATFORM_NAMES = {
@@ -96,14 +96,14 @@ def context_for(device: Device, selection: Sequence[Device], exclude_cpu: bool) 
     with RUNTIME.lock:
         if members not in _contexts:
             _contexts[members] = cl.Context([member.handle for member in members])
-            abandon(_contexts[members])  # plugins and pins may refer to it until the very end
+            leak(_contexts[members])  # plugins and pins may refer to it until the very end
         return _contexts[members]
 
 
 def _describe_device(
     platform: cl.Platform, platform_number: int, handle: cl.Device, number: int
 ) -> Device:
-    known_as = squeeze(platform.name + platform.vendor)
+    known_as = normalise(platform.name + platform.vendor)
     short_names = (short for part, short in _PLATFORM_NAMES.items() if part in known_as)
     if handle.type & cl.device_type.CPU:
         device_type = "cpu"
@@ -113,7 +113,7 @@ def _describe_device(
         handle=handle,
         name=handle.name.strip(),
         type=device_type,
-        platform=next(short_names, squeeze(platform.name).replace(":", "").replace(";", "")),
+        platform=next(short_names, normalise(platform.name).replace(":", "").replace(";", "")),
         platform_name=platform.name,
         platform_number=platform_number,
         number=number,

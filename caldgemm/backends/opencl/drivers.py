@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from caldgemm.device_filter import squeeze
+from caldgemm.device_filter import normalise
 from caldgemm.errors import ConfigError, DeviceError
 from caldgemm.system.cache import temporary_folder, user_cache_home
 from caldgemm.system.lifecycle import RUNTIME
@@ -98,7 +98,7 @@ def _chosen_drivers() -> dict[str, str | None]:
 
 
 def _libraries_named(name: str) -> list[str]:
-    if squeeze(name) == "none":
+    if normalise(name) == "none":
         return []
     if name.endswith(".icd") and Path(name).is_file():
         return [_library_in(Path(name))]
@@ -106,7 +106,7 @@ def _libraries_named(name: str) -> list[str]:
     matches = [
         library
         for entry, library in installed.items()
-        if any(squeeze(name) in squeeze(Path(known).name) for known in (entry, library))
+        if any(normalise(name) in normalise(Path(known).name) for known in (entry, library))
     ]
     if matches:
         return matches

@@ -18,7 +18,7 @@ from caldgemm.arrays import DOUBLE_BYTES, Matrix, byte_span, round_up
 from caldgemm.backends.opencl.devices import Device, context_for
 from caldgemm.backends.opencl.link import map_doubles
 from caldgemm.system import topology
-from caldgemm.system.lifecycle import RUNTIME, abandon
+from caldgemm.system.lifecycle import RUNTIME, leak
 
 _log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class Pin:
         RUNTIME.register(self)
 
     def after_fork(self) -> None:
-        abandon(self._holder)
+        leak(self._holder)
 
     def before_exit(self) -> None:
         pass

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from contextlib import suppress
 
-from caldgemm.children import command_for, fate
+from caldgemm.children import command_for, describe_exit
 from caldgemm.system.cache import Record, UnreadableRecordError
 
 _TIME_LIMIT_SECONDS = 120
@@ -48,7 +48,7 @@ def _run_child(platform_name: str, driver: str) -> str | None:
     # The verdict is read from the output: a host that ignores SIGCHLD sees every status as 0.
     if "works" in child.stdout:
         return None
-    lines = child.stderr.strip().splitlines() or [fate(child.returncode)]
+    lines = child.stderr.strip().splitlines() or [describe_exit(child.returncode)]
     return next((line for line in lines if "error:" in line), lines[-1]).strip()
 
 
