@@ -20,6 +20,7 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 packages: $(VENV)/.has-lint
 	bash .ci/check-packages $(BIN)/python

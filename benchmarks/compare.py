@@ -15,7 +15,7 @@ from on_device import race_kernels
 from roofline import Ceilings
 
 from caldgemm import Config
-from caldgemm.backends.discovery import chosen_devices
+from caldgemm.backends.selection import chosen_devices
 from caldgemm.system import topology
 
 ROWS = ("8192", "16384", "32768", "update", "deep", "tall")

@@ -13,7 +13,8 @@ import numpy as np
 import caldgemm
 from caldgemm.arrays import Matrix
 from caldgemm.diagnostics.verification import QuickCheck, fill_random
-from caldgemm.diagnostics.workload import Operands, Workload
+from caldgemm.diagnostics.workload import Workload
+from caldgemm.execution.problem import Operands
 
 _ARENA_ROW = 4096
 # Narrower than any tile, so that a tile which is never written keeps some NaN.

@@ -12,7 +12,8 @@ from roofline import Ceilings
 
 import caldgemm
 from caldgemm.arrays import Matrix
-from caldgemm.diagnostics.workload import Operands, Workload
+from caldgemm.diagnostics.workload import Workload
+from caldgemm.execution.problem import Operands
 
 PEERS = ("cuBLASXt", "PyTorch", "CuPy", "NumPy")
 _NUMPY_MOST_FLOPS = 2 * 8192**3

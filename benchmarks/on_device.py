@@ -12,11 +12,11 @@ from harness import Referee, Timing, against, print_header, print_row
 
 from caldgemm import PluginError
 from caldgemm.arrays import Matrix
-from caldgemm.backends.opencl.devices import Device, context_for
-from caldgemm.diagnostics.workload import Operands
-from caldgemm.families.base import TensorCore
+from caldgemm.execution.problem import Operands
+from caldgemm.execution.standalone import StandaloneProduct, open_alone
 from caldgemm.families.defaults import default_variants
-from caldgemm.families.standalone import StandaloneProduct, link_to
+from caldgemm.families.tensor_core import TensorCore
+from caldgemm.interfaces.device import Device
 
 _CLBLAST_PLUGIN = Path(__file__).parents[1] / "thirdparty_plugins" / "clblast_plugin.py"
 # At its power cap a GPU's clock follows the last second's work, so turns are long and alternate.
@@ -36,7 +36,7 @@ def race_kernels(device: Device, operands: Operands) -> None:
     contenders: dict[str, Contender] = {}
     for variant in default_variants(device.handle):
         if variant.family not in contenders:
-            product = StandaloneProduct(link_to(device, variant), operands.a, operands.b)
+            product = StandaloneProduct(*open_alone(device, variant), operands.a, operands.b)
             contenders[variant.family] = product.run, product.result
     if peers.library("torch") is not None:
         (cublas := peers.OnDevice(operands)).upload()
@@ -87,7 +87,7 @@ def _clblast(device: Device, operands: Operands) -> Contender | None:
         binding["load_dgemm"]()
     except PluginError:
         return None
-    context = context_for(device, [device], exclude_cpu=True)
+    context = device.target().context
     queue, (m, k), n = cl.CommandQueue(context), operands.a.shape, operands.b.shape[1]
     result = np.zeros((m, n))
     a, b, c = (

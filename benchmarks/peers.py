@@ -14,7 +14,7 @@ from typing import Any
 from harness import Referee
 
 from caldgemm.arrays import Matrix
-from caldgemm.diagnostics.workload import Operands
+from caldgemm.execution.problem import Operands
 
 _XT_BLOCKS = (16384, 8192, 4096, 2048, 1024)
 

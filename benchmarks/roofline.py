@@ -2,16 +2,14 @@
 
 import statistics
 from dataclasses import astuple, dataclass
-from functools import partial
 
 from caldgemm.arrays import DOUBLE_BYTES
-from caldgemm.backends.opencl.devices import Device
-from caldgemm.backends.opencl.pinning import pinned_doubles
 from caldgemm.cpu.blas import BLAS_THREADS
 from caldgemm.diagnostics.workload import Workload
 from caldgemm.engine import calibration
+from caldgemm.execution.standalone import open_alone
 from caldgemm.families.defaults import Builtin
-from caldgemm.families.standalone import link_to
+from caldgemm.interfaces.device import Device
 from caldgemm.system import topology
 
 
@@ -28,9 +26,9 @@ class Ceilings:
 
     @classmethod
     def measure(cls, device: Device) -> "Ceilings":
-        link, threads = link_to(device, Builtin()), topology.thread_budget(topology.allowed_cores())
-        pinned = partial(pinned_doubles, device=device)
-        rates = [calibration.measure_device(link, pinned, device.memory_bytes) for _ in range(3)]
+        threads = topology.thread_budget(topology.allowed_cores())
+        setup = *open_alone(device, Builtin()), device.pinned_doubles, device.memory_bytes
+        rates = [calibration.measure_device(*setup) for _ in range(3)]
         typical = [statistics.median(column) for column in zip(*map(astuple, rates), strict=True)]
         kernel, upload, download, duplex = typical
         hosts = [calibration.measure_host(threads, BLAS_THREADS.current()) for _ in range(3)]

@@ -14,8 +14,9 @@ from simulation import simulate
 
 from caldgemm import Config, Engine, Placement
 from caldgemm.arrays import Matrix
-from caldgemm.diagnostics.workload import Operands, Workload
+from caldgemm.diagnostics.workload import Workload
 from caldgemm.engine.calibration import NOMINAL_HOST_RATES
+from caldgemm.execution.problem import Operands
 from caldgemm.planning.facts import DeviceFacts, DeviceRates, Machine, Shape
 from caldgemm.planning.planner import make_plan
 from caldgemm.plugins import KernelFacts

@@ -20,21 +20,24 @@ from typing import Any
 
 from harness import run_script
 
-from caldgemm import Config, Engine
-from caldgemm.backends.discovery import chosen_devices
+from caldgemm import Config
+from caldgemm.backends.selection import chosen_devices
 from caldgemm.diagnostics.energy import EnergyMeter
 from caldgemm.diagnostics.explain import explain
 from caldgemm.diagnostics.timeline import draw_timeline
 from caldgemm.diagnostics.verification import QuickCheck
 from caldgemm.engine import calibration
-from caldgemm.engine.profiles import Profile, trying
+from caldgemm.engine.engine import TrialEngine
+from caldgemm.engine.profiles import Profile
+from caldgemm.execution.standalone import open_alone
 from caldgemm.execution.watch import Watch, watching
 from caldgemm.system.child import Child
 from caldgemm.tuning import Workload
 from caldgemm.tuning.axes import Point, grid, label
 from caldgemm.tuning.race import race, unmeasured
-from caldgemm.tuning.results import PointResult, Ranking, SweepResult, score
+from caldgemm.tuning.results import PointResult, Ranking, score
 from caldgemm.tuning.rig import Matrices, Rig
+from caldgemm.tuning.sweep_plots import SweepResult
 
 # The most important first, since time may run out.
 PARTS = (
@@ -50,7 +53,7 @@ Settings = Mapping[str, Any]
 class Guide:
     """Each method that PARTS names yields the lines of that part."""
 
-    def __init__(self, child: Child[Rig], folder: Path, quick: bool, seconds: float) -> None:
+    def __init__(self, child: Child, folder: Path, quick: bool, seconds: float) -> None:
         self.misses: list[str] = []
         self.deadline = time.monotonic() + seconds
         self._child, self._folder, self._quick = child, folder, quick
@@ -106,9 +109,7 @@ class Guide:
         yield from _table(self._compare(self._cube(8192), settings))
 
     def stages(self) -> Iterator[str]:
-        from caldgemm.backends.opencl.pinning import pinned_doubles
         from caldgemm.families.defaults import Builtin, default_variants
-        from caldgemm.families.standalone import link_to
 
         device, size = self.device, self._scaled(8192)
         variant = default_variants(device.handle)[0]
@@ -126,8 +127,8 @@ class Guide:
             [[name, f"{rate:,.0f}", f"{1e9 * rate / kernel:.0%}"] for name, rate in rates.items()],
         )
         link = calibration.measure_device(
-            link_to(device, Builtin()),
-            partial(pinned_doubles, device=device),
+            *open_alone(device, Builtin()),
+            device.pinned_doubles,
             calibration.LEAST_BUDGET_BYTES,
         )
         yield (
@@ -147,7 +148,7 @@ class Guide:
         work, config = replace(self._cube(16384), pinned=False), self._config
         a, b, c = Matrices().of(work, config)
         check = QuickCheck(work.alpha, a, b)
-        with trying(Profile()), Engine(config) as engine:
+        with TrialEngine(config, Profile()) as engine:
             engine.reserve(work.m, work.n, work.k)
             for _ in range(2):
                 with watching(Watch(timed=True)) as watch:

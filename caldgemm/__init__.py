@@ -1,10 +1,12 @@
 """C = alpha * op(A) * op(B) + beta * C from host to host, on GPUs and CPUs at once."""
 
+import importlib
 import logging
+from types import ModuleType
 
 from caldgemm.api import devices, dgemm, empty, matmul, pinned
 from caldgemm.config import Config, Placement
-from caldgemm.engine.engine import Engine
+from caldgemm.engine import Engine
 from caldgemm.errors import (
     CaldgemmError,
     CaldgemmWarning,
@@ -34,3 +36,10 @@ __all__ = [
 ]
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Load `caldgemm.plugins` and `caldgemm.tuning` at first use, with no import of their own."""
+    if name not in ("plugins", "tuning"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.{name}")

@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from caldgemm.arrays import Matrix
-from caldgemm.backends.discovery import DeviceInfo, chosen_devices, describe_devices
+from caldgemm.backends.selection import chosen_devices
 from caldgemm.config import Config
-from caldgemm.engine.engine import Engine
+from caldgemm.engine import Engine
+from caldgemm.engine.inventory import DeviceInfo, describe_devices
 from caldgemm.system.lifecycle import RUNTIME
 
 _engine: Engine | None = None
@@ -59,10 +60,8 @@ def empty_for(config: Config, shape: int | Sequence[int], order: Literal["C", "F
         raise ValueError(f"sizes cannot be negative: {sizes}")
     if not (devices := chosen_devices(config)):
         return np.empty(sizes, order=order)
-    from caldgemm.backends.opencl.pinning import pinned_doubles
-
     interleave = config.placement is not None and config.placement.interleave
-    memory = pinned_doubles(math.prod(sizes), devices[0], interleave=interleave)
+    memory = devices[0].pinned_doubles(math.prod(sizes), interleave=interleave)
     return memory.reshape(sizes, order=order)
 
 
@@ -72,15 +71,8 @@ def pinned(*arrays: Matrix) -> Iterator[None]:
     for array in arrays:
         if not isinstance(array, np.ndarray):
             raise TypeError(f"only NumPy arrays can be pinned, not {type(array).__name__}")
-    pins = []
-    if devices := chosen_devices(Config()):
-        from caldgemm.backends.opencl import pinning
-        from caldgemm.backends.opencl.devices import context_for
-
-        if device := next(filter(pinning.pins_in_place, devices), None):
-            pins = pinning.pin_arrays(
-                arrays, device, context_for(device, devices, exclude_cpu=True)
-            )
+    devices = chosen_devices(Config())
+    pins = list(next(filter(None, (device.pin(arrays, devices) for device in devices)), ()))
     try:
         yield
     finally:

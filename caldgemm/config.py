@@ -6,20 +6,16 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from caldgemm.device_filter import parse_filter
 from caldgemm.errors import ConfigError
-
-if TYPE_CHECKING:
-    from caldgemm.interfaces.kernel import Plugin
+from caldgemm.interfaces.kernel import Plugin, RangeRounding, WorkGroup
 
 Balancing = Literal["count", "area", "speed"]
 Output = Literal["device", "host"]
-RangeRounding = Literal["on", "force", "off"]
-WorkGroup = int | tuple[int, int]
 
 BALANCINGS = ("count", "area", "speed")
 MAX_THREADS = 4096

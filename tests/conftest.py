@@ -52,3 +52,12 @@ def device(request):
     from support import require_device
 
     return require_device(request.param)
+
+
+@pytest.fixture(params=["blas", "direct", "staged", "mixed", "gpu"], name="settings")
+def worker_settings(request):
+    """Config's fields for each kind of worker."""
+    from support import WORKERS, require_device
+
+    require_device(WORKERS[request.param]["devices"])
+    return WORKERS[request.param]

@@ -1,11 +1,71 @@
-"""From a filter to devices."""
+"""Selection turns the settings, and the filters in them, into devices."""
 
+import logging
+import os
 from collections.abc import Sequence
 from itertools import groupby
 
-from caldgemm.backends.opencl.devices import Device, all_devices
+from caldgemm.backends.discovery import all_devices
+from caldgemm.config import Config, needs_device
 from caldgemm.device_filter import Term, normalise, parse_filter
-from caldgemm.errors import DeviceError
+from caldgemm.errors import ConfigError, DeviceError
+from caldgemm.interfaces.device import Device
+from caldgemm.system.lifecycle import RUNTIME
+
+_log = logging.getLogger(__name__)
+
+DEVICES_VARIABLE = "CALDGEMM_DEVICES"
+
+
+def chosen_devices(config: Config) -> list[Device]:
+    """The argument's, else the environment's, else every GPU."""
+    text, origin = config.devices, "devices"
+    if text is None:
+        text, origin = default_filter(), DEVICES_VARIABLE
+    if text is not None and not parse_filter(text):
+        # The variable is only a default, so it gives way to settings that demand a device.
+        if not needs_device(config):
+            return []
+        text = None
+    if RUNTIME.opencl_lost or RUNTIME.exiting:
+        RUNTIME.warn_if_lost()
+        return []
+    try:
+        all_devices()
+    except DeviceError as error:
+        if text is not None or needs_device(config):
+            raise
+        _log.warning("multiplying on CPU BLAS, since %s", error)
+        return []
+    if text is not None:
+        return select(text, origin)
+    found = select_default(accept_cpu=needs_device(config))
+    if not found and needs_device(config):
+        raise DeviceError(f"these settings need an OpenCL device, but {inventory()}")
+    if not found:
+        _log.info("multiplying on CPU BLAS, since there is no usable GPU")
+    return found
+
+
+def default_filter() -> str | None:
+    """The environment's filter, if it has one."""
+    text = os.environ.get(DEVICES_VARIABLE, "").strip()
+    if not text:
+        return None
+    try:
+        parse_filter(text)
+    except ConfigError as error:
+        raise ConfigError(f"{DEVICES_VARIABLE}: {error}") from None
+    return text
+
+
+def why_no_device() -> str | None:
+    """None if some OpenCL device can be used, if only a CPU."""
+    try:
+        all_devices()
+    except DeviceError as error:
+        return str(error)
+    return None if select_default(accept_cpu=True) else inventory()
 
 
 def select(text: str, origin: str = "devices") -> list[Device]:

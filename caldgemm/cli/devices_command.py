@@ -4,13 +4,9 @@ import argparse
 import os
 from collections.abc import Iterator, Sequence
 
-from caldgemm.backends.discovery import (
-    DEVICES_VARIABLE,
-    DeviceInfo,
-    chosen_devices,
-    describe_devices,
-)
+from caldgemm.backends.selection import DEVICES_VARIABLE, chosen_devices, filter_of
 from caldgemm.config import Config
+from caldgemm.engine.inventory import DeviceInfo, describe_devices
 from caldgemm.errors import CaldgemmError
 
 _VARIABLES = (
@@ -65,8 +61,6 @@ def _entry(device: DeviceInfo) -> str:
 
 
 def _default_choice() -> str:
-    from caldgemm.backends.selection import filter_of
-
     devices = chosen_devices(Config())
     return f"{filter_of(devices)}, and CPU BLAS where that helps" if devices else "CPU BLAS alone"
 

@@ -4,10 +4,9 @@ import argparse
 import math
 from collections.abc import Sequence
 
+from caldgemm.diagnostics.plugin_check import check_plugin
 from caldgemm.errors import PluginError
-from caldgemm.plugins.child import run_in_child
 
-_JOB = "caldgemm.diagnostics.plugin_check:check_plugin"
 _LONGEST_TIMEOUT_SECONDS = 1e6
 
 
@@ -15,8 +14,7 @@ def main(arguments: Sequence[str]) -> int:
     options = vars(_parser().parse_args(arguments))
     del options["command"]
     try:
-        for line in run_in_child(_JOB, options.pop("timeout"), **options):
-            print(line, flush=True)
+        check_plugin(lambda line: print(line, flush=True), **options)
     except PluginError as error:
         print(f"FAILED in {error}")
         return 1

@@ -14,8 +14,9 @@ from caldgemm.diagnostics.pictures import picture_format
 from caldgemm.diagnostics.workload import Workload
 from caldgemm.system.memory import require_memory
 from caldgemm.tuning.axes import format_value, grid, label, parse_axes
-from caldgemm.tuning.results import PointResult, Ranking, SweepResult
+from caldgemm.tuning.results import PointResult, Ranking
 from caldgemm.tuning.sweep_file import figures
+from caldgemm.tuning.sweep_plots import SweepResult
 from caldgemm.tuning.sweeps import DEFAULT_REPEATS, sweep
 
 _MIB = 1 << 20

@@ -8,7 +8,6 @@ import ctypes
 import functools
 import mmap
 import platform
-import sys
 import threading
 import time
 from collections.abc import Collection, Iterator
@@ -25,7 +24,7 @@ from caldgemm.errors import CaldgemmError, ThreadStartError
 from caldgemm.system.c_compiler import CLibrary
 from caldgemm.system.threads import ThreadPool
 
-IS_SUPPORTED = sys.platform == "linux" and platform.machine() == "x86_64"
+IS_SUPPORTED = platform.machine() == "x86_64"
 LIBRARY = CLibrary(
     name="copying",
     sources=tuple(Path(__file__).parent.glob("*.[ch]")),
@@ -72,11 +71,7 @@ class Copiers:
         on_start = partial(np.setbufsize, _UFUNC_BUFFER_ELEMENTS)
         self._numpy_pool = ThreadPool("caldgemm-copy", threads, cores, on_start)
         library = compiled().library if threads else None
-        self._native = (
-            _NativeCopiers(library, ThreadPool("caldgemm-copy", threads, cores))
-            if library
-            else None
-        )
+        self._native = _NativeCopiers(library, threads, cores) if library else None
 
     def merge(self, target: Matrix, source: Matrix, beta: float, urgent: bool = False) -> Effort:
         """target = beta * target + source, for matrices of one shape that do not overlap."""
@@ -107,7 +102,7 @@ class Copiers:
 
     def close(self) -> None:
         if self._native is not None:
-            self._copiers.close()
+            self._native.close()
         self._numpy_pool.close()
 
     def _merge_by_numpy(
@@ -133,8 +128,8 @@ class Copiers:
 class _NativeCopiers:
     """A pool whose threads stay inside copiers.c until it is closed."""
 
-    def __init__(self, library: ctypes.CDLL, pool: ThreadPool) -> None:
-        self._library, self._pool = library, pool
+    def __init__(self, library: ctypes.CDLL, threads: int, cores: Collection[int]) -> None:
+        self._library, self._pool = library, ThreadPool("caldgemm-copy", threads, cores)
         self._state = ctypes.create_string_buffer(c_size_t.in_dll(library, "team_bytes").value)
         library.team_init(self._state)
         self._starting, self._started = threading.Lock(), False

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from caldgemm.backends.discovery import all_devices
 from caldgemm.report import BLAS_NAME
 
 _log = logging.getLogger(__name__)
@@ -86,8 +87,6 @@ class EnergyMeter:
 def _are_cpus(names: Collection[str]) -> bool:
     if not names:
         return True
-    from caldgemm.backends.opencl.devices import all_devices
-
     return set(names) <= {device.name for device in all_devices() if device.type == "cpu"}
 
 

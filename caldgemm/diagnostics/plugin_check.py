@@ -1,32 +1,78 @@
-"""What `caldgemm plugin check` does in its child process."""
+"""`caldgemm plugin check` builds, verifies and times a plugin in a child process."""
 
+import tempfile
 import time
-from dataclasses import replace
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from caldgemm.arrays import Matrix
-from caldgemm.backends.discovery import chosen_devices
-from caldgemm.backends.opencl.devices import context_for
-from caldgemm.backends.opencl.link import Link
+from caldgemm.backends.opencl.link import OpenCLLink
+from caldgemm.backends.selection import chosen_devices
 from caldgemm.config import Config
 from caldgemm.diagnostics.conformance import Conformance, NonconformanceError, allowed_sizes
 from caldgemm.diagnostics.verification import QuickCheck, check_elements, fill_random
-from caldgemm.engine.engine import Engine
+from caldgemm.engine import Engine
 from caldgemm.engine.profiles import load_profile
+from caldgemm.errors import PluginError
+from caldgemm.execution.standalone import StandaloneProduct
 from caldgemm.families.defaults import Builtin
-from caldgemm.families.standalone import StandaloneProduct
 from caldgemm.interfaces.kernel import Kernel, KernelFacts, Plugin, Target
-from caldgemm.plugins.child import Progress
 from caldgemm.plugins.loading import load_plugin
+from caldgemm.system.child import START_SECONDS, Child, TrialError, describe_exit, send_progress
 
 _CPU_SIZE, _GPU_SIZE = 512, 4096
 _TIMED_SECONDS = 0.2
 
 
-def check_plugin(progress: Progress, size: int | None, **settings: Any) -> None:
-    """`settings` are Config's, and name the plugin."""
+def check_plugin(
+    say: Callable[[str], object], timeout: float, size: int | None, **settings: Any
+) -> None:
+    """Raise a PluginError that opens with the step that failed. `settings` are Config's."""
+    progress = _Progress(timeout)
+
+    def follow(message: tuple[str, str | None]) -> None:
+        progress.step, line = message
+        if line is not None:
+            say(line)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        environment = {
+            "PYTHONDONTWRITEBYTECODE": "1",
+            "TMPDIR": scratch,  # a killed child cannot clean up
+            "CUDA_CACHE_DISABLE": "1",  # NVIDIA's cache does not notice a changed header
+        }
+        try:
+            with closing(Child(environment=environment, shows_output=True)) as child:
+                child.call(
+                    _check, progress, size, settings, seconds=START_SECONDS, on_progress=follow
+                )
+                if (status := child.close(timeout)) != 0:
+                    raise TrialError("crashed" if status else "hung", describe_exit(status or 0))
+        except TrialError as error:
+            seconds = START_SECONDS if progress.step == "start" else timeout
+            too_long = f"timed out after {seconds:g} s, so it hangs or is slow"
+            cause = too_long if error.status == "hung" else error
+            raise PluginError(f"{progress.step}: {cause}") from None
+
+
+@dataclass
+class _Progress:
+    step_seconds: float
+    step: str = "start"
+
+    def begin(self, step: str) -> None:
+        self.step = step
+        self.say(None)
+
+    def say(self, line: str | None) -> None:
+        send_progress((self.step, line), self.step_seconds)
+
+
+def _check(progress: _Progress, size: int | None, settings: dict[str, Any]) -> None:
     config = Config(**settings, use_blas=False)
     assert config.plugin is not None
     devices = chosen_devices(config)
@@ -34,9 +80,8 @@ def check_plugin(progress: Progress, size: int | None, **settings: Any) -> None:
     plugin = load_plugin(config.plugin)
     for device in {device.key: device for device in reversed(devices)}.values():
         progress.say(f"{device.name} ({device.platform_name})")
-        target = Target(
-            context=context_for(device, devices, exclude_cpu=True),
-            device=device.handle,
+        target = replace(
+            device.target(devices),
             work_group=config.work_group,
             plugin_transpose=bool(config.plugin_transpose),
         )
@@ -46,7 +91,7 @@ def check_plugin(progress: Progress, size: int | None, **settings: Any) -> None:
 
 
 def _check_on(
-    progress: Progress, config: Config, plugin: Plugin, target: Target, builtin: Plugin, edge: int
+    progress: _Progress, config: Config, plugin: Plugin, target: Target, builtin: Plugin, edge: int
 ) -> None:
     progress.begin("build")
     kernel = plugin.build(target)
@@ -86,7 +131,7 @@ def _run_tiled(config: Config, facts: KernelFacts) -> None:
 
 
 def _verified_gflops(target: Target, kernel: Kernel, a: Matrix, b: Matrix) -> float:
-    product = StandaloneProduct(Link(target, kernel), a, b)
+    product = StandaloneProduct(OpenCLLink(target), kernel, a, b)
     product.run()
     end, seconds = time.perf_counter() + _TIMED_SECONDS, product.run()
     while time.perf_counter() < end:
@@ -98,5 +143,5 @@ def _verified_gflops(target: Target, kernel: Kernel, a: Matrix, b: Matrix) -> fl
     return float(product.flops / seconds / 1e9)
 
 
-def _show(progress: Progress, step: str, outcome: str) -> None:
+def _show(progress: _Progress, step: str, outcome: str) -> None:
     progress.say(f"  {step:17}{outcome}")

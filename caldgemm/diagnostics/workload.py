@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass, replace
-
-from caldgemm.arrays import Matrix
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,28 +17,3 @@ class Workload:
     trans_a: bool = False
     trans_b: bool = False
     pinned: bool = False  # the matrices come from caldgemm.empty
-
-
-@dataclass(frozen=True)
-class Operands:
-    """c = alpha * a @ b + beta * c, with the transposes already applied to the views."""
-
-    alpha: float
-    a: Matrix
-    b: Matrix
-    beta: float
-    c: Matrix
-
-    @property
-    def sizes(self) -> tuple[int, int, int]:
-        return self.c.shape[0], self.c.shape[1], self.a.shape[1]
-
-    @property
-    def flops(self) -> int:
-        return 2 * math.prod(self.sizes)
-
-    def corner(self, m: int, n: int, k: int) -> Operands:
-        return replace(self, a=self.a[:m, :k], b=self.b[:k, :n], c=self.c[:m, :n])
-
-    def transposed(self) -> Operands:
-        return replace(self, a=self.b.T, b=self.a.T, c=self.c.T)

@@ -22,18 +22,6 @@ if TYPE_CHECKING:
 _REQUIREMENTS = ("numpy", "scipy", "pyopencl", "threadpoolctl")
 
 
-class BlasCall(ctypes.Structure):
-    """As in shim.h."""
-
-    _fields_ = (
-        *((name, ctypes.c_int64) for name in ("m", "n", "k", "lda", "ldb", "ldc")),
-        *((name, ctypes.c_double) for name in ("alpha", "beta")),
-        *((name, ctypes.c_void_p) for name in ("a", "b", "c")),
-        *((name, ctypes.c_int) for name in ("trans_a", "trans_b")),
-        ("thread", ctypes.c_ulong),
-    )
-
-
 def start(settings: bytes, embedded: int) -> None:
     service = _Service(json.loads(settings))
     if embedded:
@@ -49,23 +37,23 @@ class _Service:
         self._process = os.getpid()
         self._shim = shim = ctypes.CDLL(None)
         shim.caldgemm_wait.restype = ctypes.c_bool
-        shim.caldgemm_claim.restype = ctypes.POINTER(BlasCall)
+        shim.caldgemm_claim.restype = ctypes.c_void_p
         shim.caldgemm_answer.argtypes = [ctypes.c_bool]
         atexit.register(self._stop)
 
     def run(self) -> None:
         while self._shim.caldgemm_wait():
             with self._serving:
-                if product := self._shim.caldgemm_claim():
-                    self._shim.caldgemm_answer(self._serve(product.contents))
+                if address := self._shim.caldgemm_claim():
+                    self._shim.caldgemm_answer(self._serve(address))
         # A compiled program is exiting. It knows of no Python to shut down.
         atexit._run_exitfuncs()
         self._shim.caldgemm_stopped()
 
-    def _serve(self, product: BlasCall) -> bool:
+    def _serve(self, address: int) -> bool:
         try:
             self._offloader = self._offloader or self._load()
-            return self._offloader.multiply(product)
+            return self._offloader.multiply(address)
         except BaseException as error:
             self._retire(str(error) or repr(error))
             return False

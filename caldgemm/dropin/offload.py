@@ -2,24 +2,34 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import sys
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
 from caldgemm.arrays import DOUBLE_BYTES, Matrix
-from caldgemm.backends.discovery import chosen_devices
+from caldgemm.backends.selection import chosen_devices
 from caldgemm.config import Config
-from caldgemm.engine.engine import Engine
+from caldgemm.engine import Engine
 from caldgemm.engine.node_share import launcher_rank, share_of_node
 from caldgemm.errors import CaldgemmWarning, DeviceError, PartialResultError
 from caldgemm.execution.watch import Watch, watching
 
-if TYPE_CHECKING:
-    from caldgemm.dropin.bootstrap import BlasCall
+
+class BlasCall(ctypes.Structure):
+    """As in shim.h."""
+
+    _fields_ = (
+        *((name, ctypes.c_int64) for name in ("m", "n", "k", "lda", "ldb", "ldc")),
+        *((name, ctypes.c_double) for name in ("alpha", "beta")),
+        *((name, ctypes.c_void_p) for name in ("a", "b", "c")),
+        *((name, ctypes.c_int) for name in ("trans_a", "trans_b")),
+        ("thread", ctypes.c_ulong),
+    )
 
 
 class Offloader:
@@ -34,8 +44,9 @@ class Offloader:
             raise DeviceError("there is no GPU to offload to; see `caldgemm devices`")
         self._engine = Engine(config)
 
-    def multiply(self, call: BlasCall) -> bool:
+    def multiply(self, address: int) -> bool:
         """Whether C holds the result. If not, or if this raises, BLAS can start from scratch."""
+        call = BlasCall.from_address(address)
         if _comes_from_an_engine(call) or (self._by_model and not self._uses_a_device(call)):
             return False
         a, b, c = _operands(call)

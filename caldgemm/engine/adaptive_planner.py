@@ -11,7 +11,7 @@ from dataclasses import replace
 from caldgemm.arrays import DOUBLE_BYTES, INT32_MAX, is_window, runs_along_rows
 from caldgemm.config import Config, Placement, forces_planning, is_repeatable
 from caldgemm.cpu.blas import BLAS_THREADS
-from caldgemm.engine.engine import calibration
+from caldgemm.engine import calibration
 from caldgemm.engine.profiles import Profile
 from caldgemm.errors import ConfigError
 from caldgemm.execution.problem import Problem

@@ -8,22 +8,20 @@ import platform
 import time
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from caldgemm.arrays import Matrix
 from caldgemm.cpu.copiers import Copiers, compiled
+from caldgemm.execution.standalone import StandaloneProduct
+from caldgemm.interfaces.device import Device, Link
+from caldgemm.interfaces.kernel import Kernel, KernelFacts
 from caldgemm.planning.facts import DeviceRates, HostRates
 from caldgemm.system.cache import Record, UnreadableRecordError
 from caldgemm.system.lifecycle import RUNTIME
-
-if TYPE_CHECKING:
-    from caldgemm.backends.opencl.devices import Device
-    from caldgemm.backends.opencl.link import Link
-    from caldgemm.interfaces.kernel import KernelFacts
 
 _log = logging.getLogger(__name__)
 
@@ -31,6 +29,9 @@ Rates = TypeVar("Rates", DeviceRates, HostRates)
 
 FORMAT_VERSION = 1
 NOMINAL_HOST_RATES = HostRates(blas_flops_per_thread=30e9, copy_per_thread=5e9, copy_total=30e9)
+# The kernel's rates in these two are for one compute unit.
+_NOMINAL_CPU_RATES = DeviceRates(25e9, upload=8e9, download=8e9, duplex=10e9)
+_NOMINAL_GPU_RATES = DeviceRates(40e9, upload=25e9, download=25e9, duplex=40e9)
 # Under a smaller budget, the sizes that fit are too small to tell anything.
 LEAST_BUDGET_BYTES = 256 << 20
 _LONG_ENOUGH_SECONDS = 0.015
@@ -43,12 +44,11 @@ _KEPT_SECONDS = 7 * 24 * 3600
 _known: dict[Record, Any] = {}
 
 
-def nominal_device_rates(device: Device, kernel: KernelFacts) -> DeviceRates:
-    """A guess that is the same on every run."""
-    if device.type == "cpu":
-        return DeviceRates(25e9 * device.compute_units, upload=8e9, download=8e9, duplex=10e9)
-    per_unit = 400e9 if kernel.name.startswith("tensor core") else 40e9
-    return DeviceRates(per_unit * device.compute_units, upload=25e9, download=25e9, duplex=40e9)
+def nominal_device_rates(device: Device, kernel: Kernel) -> DeviceRates:
+    """Guess, in the same way on every run. A built-in kernel's family declares its own rate."""
+    usual = _NOMINAL_CPU_RATES if device.type == "cpu" else _NOMINAL_GPU_RATES
+    per_unit = getattr(kernel, "nominal_flops_per_unit", usual.kernel_flops)
+    return replace(usual, kernel_flops=per_unit * device.compute_units)
 
 
 def device_record(device: Device, kernel: KernelFacts) -> Record:
@@ -106,16 +106,16 @@ def measure_host(threads: int, blas_threads: int) -> HostRates:
     return HostRates(blas_flops / blas_threads, copy_per_thread, copy_total, copy_total / add_total)
 
 
-def measure_device(link: Link, pinned: Callable[[int], Matrix], budget_bytes: int) -> DeviceRates:
-    from caldgemm.families.standalone import StandaloneProduct
-
+def measure_device(
+    link: Link, kernel: Kernel, pinned: Callable[[int], Matrix], budget_bytes: int
+) -> DeviceRates:
     def multiply(size: int) -> float:
-        product = StandaloneProduct(link, _noise(size), _noise(size))
+        product = StandaloneProduct(link, kernel, _noise(size), _noise(size))
         product.run()
         return min(product.run() for _ in range(_REPEATS - 1))
 
     # Two raw panels, two packed ones and C.
-    facts, fitting = link.kernel.facts, math.isqrt(budget_bytes // (6 * 8))
+    facts, fitting = kernel.facts, math.isqrt(budget_bytes // (6 * 8))
     largest = min(filter(None, (4096, fitting, facts.max_tile, facts.max_depth)))
     kernel_flops = _flops_per_second(multiply, largest)
 

@@ -11,18 +11,20 @@ from concurrent.futures import Future
 from functools import partial
 from time import perf_counter
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from caldgemm.arrays import Matrix
 from caldgemm.config import Config, forces_planning
+from caldgemm.engine import stacks
 from caldgemm.engine.adaptive_planner import FLOP_FLOOR, shape_of
 from caldgemm.engine.call_log import CallLog
-from caldgemm.engine.engine import stacks
+from caldgemm.engine.profiles import Profile
 from caldgemm.engine.scheduler import Scheduler
 from caldgemm.errors import CaldgemmError, DeviceError, PartialResultError
+from caldgemm.execution.device_state import DeviceState
 from caldgemm.execution.problem import DgemmCall, Problem, check_dgemm, imagined_problem
 from caldgemm.planning import unused_settings
 from caldgemm.planning.blas_pieces import PIECE_FLOPS_PER_THREAD
@@ -31,9 +33,6 @@ from caldgemm.planning.plan import Plan
 from caldgemm.report import BLAS_NAME, Report, WorkerReport
 from caldgemm.system.lifecycle import RUNTIME, leak
 from caldgemm.system.threads import ThreadPool
-
-if TYPE_CHECKING:
-    from caldgemm.execution.device_state import DeviceState
 
 _EXIT_WAIT_SECONDS = 10.0
 
@@ -47,6 +46,8 @@ class DgemmFuture(Future[Matrix]):
 class Engine:
     """Keeps kernels, buffers and threads from call to call. Threads may share one."""
 
+    _profile: Profile | None = None
+
     def __init__(self, config: Config | None = None) -> None:
         if not isinstance(config, Config | None):
             raise TypeError(f"config must be a caldgemm.Config, not {config!r}")
@@ -54,7 +55,7 @@ class Engine:
         self._always_plans = forces_planning(config) or config.blas_threads is not None
         self._closed = False
         self._last = threading.local()
-        self._resources = workers = _EngineResources(config)
+        self._resources = workers = _EngineResources(config, self._profile)
         self._release = weakref.finalize(self, workers.close_in_background)
         self._release.atexit = False
         try:
@@ -255,11 +256,19 @@ class Engine:
             future.set_result(result)
 
 
+class TrialEngine(Engine):
+    """A trial engine takes a given profile in place of the stored one, for the tuner."""
+
+    def __init__(self, config: Config, profile: Profile | None) -> None:
+        self._profile = profile
+        super().__init__(config)
+
+
 class _EngineResources:
     """An engine's threads and devices, apart from it so that they can end when it is dropped."""
 
-    def __init__(self, config: Config) -> None:
-        self._config = config
+    def __init__(self, config: Config, profile: Profile | None) -> None:
+        self._config, self._profile = config, profile
         self._start()
         RUNTIME.register(self)
 
@@ -295,7 +304,7 @@ class _EngineResources:
         self._start()  # for exit handlers that run after ours, on BLAS
 
     def _start(self) -> None:
-        self.scheduler = Scheduler(self._config)
+        self.scheduler = Scheduler(self._config, self._profile)
         self.submitter = ThreadPool("caldgemm-submit", cores=self.scheduler.planner.cores)
         self.pending: weakref.WeakSet[DgemmFuture] = weakref.WeakSet()
 

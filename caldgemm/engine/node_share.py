@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from caldgemm.arrays import ceil_div
-from caldgemm.backends.discovery import chosen_devices
+from caldgemm.backends.selection import chosen_devices, filter_for
 from caldgemm.config import Config, Placement
+from caldgemm.execution.device_state import memory_budget
 from caldgemm.system import topology
 
 T = TypeVar("T")
@@ -55,9 +56,6 @@ def share_of_devices(config: Config, rank: int, size: int) -> Config:
     """Whole devices if there are enough; otherwise one, with its memory divided."""
     if size == 1 or not (devices := chosen_devices(config)):
         return config
-    from caldgemm.backends.selection import filter_for
-    from caldgemm.execution.device_state import memory_budget
-
     positions = _part(range(len(devices)), rank, size)
     sharers = sum(_part(range(len(devices)), other, size) == positions for other in range(size))
     config = replace(config, devices=";".join(str(filter_for(devices[i])) for i in positions))
@@ -124,7 +122,7 @@ def _cores_of_job() -> int:
             spans = (folder / "cpuset.cpus.effective").read_text().split(",")
             ends = [list(map(int, span.split("-"))) for span in spans]
             return sum(end[-1] - end[0] + 1 for end in ends)
-    with suppress(AttributeError, OSError):  # a container's first process has all of its cores
+    with suppress(OSError):  # a container's first process has all of its cores
         if (cores := os.sched_getaffinity(1)).issuperset(topology.allowed_cores()):
             return len(cores)
     return os.cpu_count() or 1

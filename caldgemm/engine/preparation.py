@@ -5,22 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from caldgemm.cpu import copiers
 from caldgemm.engine.adaptive_planner import AdaptivePlanner
 from caldgemm.engine.call_log import CallLog
 from caldgemm.engine.device_set import DeviceSet
 from caldgemm.errors import ConfigError, DeviceError, OutOfDeviceMemoryError
+from caldgemm.execution.device_state import DeviceState, RunResources
 from caldgemm.execution.watch import current_watch
 from caldgemm.planning.facts import DeviceFacts, Shape
 from caldgemm.planning.plan import Plan
 
-if TYPE_CHECKING:
-    from caldgemm.execution.device_state import DeviceState, RunResources
-
-# The states that a plan uses, in the order of its workers, and what each has made ready.
-ReadyDevices = dict["DeviceState", "RunResources"]
+# The devices that a plan uses, in the order of its workers, and what each has made ready.
+ReadyDevices = dict[DeviceState, RunResources]
 
 
 class Preparation:
@@ -35,7 +32,7 @@ class Preparation:
         while True:
             states, devices = self._healthy(), []
             for state in states:
-                with self.catching_device_errors(state, self._device_set.budget_bytes(state)):
+                with self.catching_device_errors(state, state.budget_bytes):
                     devices.append(self._device_set.facts(state, measured))
             if len(devices) == len(states):
                 return devices
@@ -49,7 +46,7 @@ class Preparation:
             try:
                 return planner.plan(shape, devices, device_set.profile, devices_only)
             except ConfigError as error:
-                short = [s for s in self._healthy() if device_set.budget_bytes(s) < s.budget_bytes]
+                short = [s for s in self._healthy() if s.budget_bytes < s.full_budget_bytes]
                 if not short:
                     raise
                 self._lose(short[0], DeviceError(f"it is out of memory: {error}"))
@@ -74,9 +71,7 @@ class Preparation:
 
     def take_failure(self, state: DeviceState, error: DeviceError, wanted_bytes: int) -> None:
         """A shortage halves the device's budget. Any other failure ends its part in the call."""
-        if isinstance(error, OutOfDeviceMemoryError) and (
-            budget := self._device_set.shrink(state, wanted_bytes)
-        ):
+        if isinstance(error, OutOfDeviceMemoryError) and (budget := state.shrink(wanted_bytes)):
             self._log.add_warning(f"{state.name} ran out of memory, so it gets {budget} bytes")
         else:
             self._lose(state, error)
@@ -116,6 +111,6 @@ class Preparation:
         return states
 
     def _lose(self, state: DeviceState, error: DeviceError) -> None:
-        self._device_set.record_failure(state)
+        state.record_failure()
         self._log.lost[state.name] = str(error)
         self._log.add_warning(f"{state.name} failed, and its tiles went to the others: {error}")

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from caldgemm.config import Config
 from caldgemm.errors import CaldgemmWarning
+from caldgemm.interfaces.device import Device
 from caldgemm.system.cache import Record, UnreadableRecordError
 
 if TYPE_CHECKING:
-    from caldgemm.backends.opencl.devices import Device
     from caldgemm.families.base import Variant
 
 FORMAT_VERSION = 1
@@ -45,19 +43,6 @@ class Profile:
         return replace(config, **unset)
 
 
-_on_trial: ContextVar[Profile | None] = ContextVar("profile on trial", default=None)
-
-
-@contextmanager
-def trying(profile: Profile | None) -> Iterator[None]:
-    """Devices that this thread opens in the block take `profile`, if any, for the stored one."""
-    token = _on_trial.set(profile)
-    try:
-        yield
-    finally:
-        _on_trial.reset(token)
-
-
 def profile_record(device: Device) -> Record:
     return Record("profiles", FORMAT_VERSION, device.key)
 
@@ -69,7 +54,7 @@ def stored_profile(device: Device) -> Profile | None:
 
 def load_profile(device: Device) -> Profile:
     try:
-        return _on_trial.get() or stored_profile(device) or Profile()
+        return stored_profile(device) or Profile()
     except UnreadableRecordError as error:
         warnings.warn(f"{error}; running untuned", ProfileWarning, stacklevel=2)
         return Profile()
@@ -94,7 +79,7 @@ def describe_kernel(kernel: Variant | None) -> dict[str, Any] | None:
 
 
 def parse_profile(stored: dict[str, Any]) -> Profile:
-    from caldgemm.families.base import FAMILIES
+    from caldgemm.families.defaults import FAMILIES
 
     kernel = None
     if stored["kernel"] is not None:

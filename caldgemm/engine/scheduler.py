@@ -14,11 +14,12 @@ from caldgemm.engine.adaptive_planner import AdaptivePlanner, shape_of
 from caldgemm.engine.call_log import CallLog
 from caldgemm.engine.device_set import DeviceSet
 from caldgemm.engine.preparation import Preparation, ReadyDevices
+from caldgemm.engine.profiles import Profile
 from caldgemm.errors import CaldgemmError, DeviceError, PartialResultError, PluginError
 from caldgemm.execution.blas_worker import BlasWorker
+from caldgemm.execution.device_worker import DeviceWorker
 from caldgemm.execution.problem import Problem
-from caldgemm.execution.run import Worker, run_workers
-from caldgemm.execution.tile_queue import TileQueue
+from caldgemm.execution.tile_queue import TileQueue, Worker, run_workers
 from caldgemm.execution.watch import current_watch
 from caldgemm.planning.facts import Shape
 from caldgemm.planning.plan import Plan
@@ -33,10 +34,10 @@ class _Outcome(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, profile: Profile | None) -> None:
         self._may_use_blas = config.use_blas is not False
         self.planner = planner = AdaptivePlanner(config)
-        self.device_set = DeviceSet(config)
+        self.device_set = DeviceSet(config, profile)
         self._blas_thread = ThreadPool("caldgemm-blas", cores=planner.cores)
         self._devices_free = threading.RLock()  # one run at a time has the devices' buffers
         self._running: set[TileQueue] = set()
@@ -53,7 +54,7 @@ class Scheduler:
             )
             for state in ready:
                 with preparation.catching_device_errors(state, state.held_bytes):
-                    state.call(state.warm_up)
+                    state.feeder.call(state.warm_up)
 
     def preallocate(self, log: CallLog) -> None:
         if devices := self.preparation(log).build():
@@ -154,7 +155,7 @@ class Scheduler:
         failures = {load.plan.name: failure for load, failure in queue.failures}
         for state, device in zip(ready, plan.devices, strict=True):
             if (failure := failures.get(state.name)) is None:
-                self.device_set.record_success(state)
+                state.failures = 0
             elif isinstance(failure, DeviceError):
                 self.preparation(log).take_failure(state, failure, device.peak_device_bytes)
                 del failures[state.name]
@@ -167,10 +168,6 @@ class Scheduler:
 def _device_workers(
     problem: Problem, plan: Plan, ready: ReadyDevices, queue: TileQueue
 ) -> list[tuple[Worker, ThreadPool]]:
-    if not ready:
-        return []
-    from caldgemm.execution.device_worker import DeviceWorker
-
     watch, workers = current_watch(), []
     for state, device, load in zip(ready, plan.devices, queue.loads, strict=False):
         worker: Worker = DeviceWorker(

@@ -3,33 +3,30 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
-import pyopencl as cl
 
 from caldgemm.arrays import DOUBLE_BYTES, Matrix
-from caldgemm.backends.opencl import pinning
-from caldgemm.backends.opencl.devices import Device, context_for
-from caldgemm.backends.opencl.link import Link, Memory, as_device_error
 from caldgemm.config import Config, Placement
 from caldgemm.cpu.copiers import Copiers
 from caldgemm.execution.buffers import BufferPools, Kind
 from caldgemm.execution.staging import Direction, StagingThreads
-from caldgemm.families.packing import PATCH
-from caldgemm.families.standalone import StandaloneProduct
+from caldgemm.execution.standalone import StandaloneProduct
+from caldgemm.interfaces.device import Buffer, Device, Link
 from caldgemm.interfaces.kernel import Kernel, Plugin, Target
-from caldgemm.planning.model import MAX_LANES
+from caldgemm.planning.facts import DeviceRates
 from caldgemm.planning.plan import DevicePlan, WorkerPlan
 from caldgemm.system import topology
 from caldgemm.system.threads import ThreadPool
 
-T = TypeVar("T")
-
 _WARM_UP_EDGE = 256
+_PACKING_PATCH = 32  # panels that are whole patches have a packing kernel of their own
+# Whoever took the device's memory may give it back, so a shrunken budget does not last.
+_SHORTAGE_SECONDS = 60.0
 _GPU_MEMORY_SHARE = 0.85
 # Memory that is really the host's also has to hold the caller's matrices.
 _SHARED_MEMORY_BYTES = 1 << 30
@@ -40,7 +37,8 @@ class RunResources:
     """What a device worker has for one run."""
 
     link: Link
-    buffers: dict[Kind, list[Memory]]
+    kernel: Kernel
+    buffers: dict[Kind, list[Buffer]]
     up: Direction
     down: Direction
     copiers: Copiers
@@ -49,7 +47,7 @@ class RunResources:
 
 
 class DeviceState:
-    """`kernel`, `link`, `pinned` and `warm_up` belong to the `feeder` thread: use `call`.
+    """`kernel`, `link`, `pinned` and `warm_up` run on the `feeder` thread.
 
     A cancelled run may still be draining there, and this is what keeps the next one behind it.
     """
@@ -58,7 +56,10 @@ class DeviceState:
         self, device: Device, name: str, selection: Sequence[Device], config: Config, plugin: Plugin
     ) -> None:
         self.device, self.name = device, name
-        self.budget_bytes = memory_budget(device, config)
+        self.full_budget_bytes = memory_budget(device, config)
+        self.measured_rates: DeviceRates | None = None
+        self.failures = 0  # calls in a row
+        self._shortage = 0, 0.0  # a smaller budget, and when it ends
         self._selection, self._config, self._plugin = selection, config, plugin
         self._placement = placement = config.placement or Placement()
         position = selection.index(device)
@@ -73,7 +74,7 @@ class DeviceState:
         self._retirer = ThreadPool("caldgemm-retire", cores=self._merge_cores(1))
         self._finisher = ThreadPool("caldgemm-finish", cores=self._merge_cores(1))
         self._stagers = StagingThreads(0)
-        self._kernel: Kernel | None = None
+        self.built_kernel: Kernel | None = None
         self._links: dict[tuple[bool, bool], Link] = {}
         self._pools = BufferPools()
         self._staging: Matrix = np.empty(0)
@@ -83,14 +84,17 @@ class DeviceState:
     @property
     def target(self) -> Target:
         config = self._config
-        exclude_cpu = config.exclude_cpu_from_context is not False
-        return Target(
-            context=context_for(self.device, self._selection, exclude_cpu),
-            device=self.device.handle,
+        return replace(
+            self.device.target(self._selection, config.exclude_cpu_from_context is not False),
             work_group=config.work_group,
             range_rounding=config.range_rounding or "on",
             plugin_transpose=bool(config.plugin_transpose),
         )
+
+    @property
+    def budget_bytes(self) -> int:
+        budget, until = self._shortage
+        return budget if time.monotonic() < until else self.full_budget_bytes
 
     @property
     def allocations(self) -> int:
@@ -104,47 +108,54 @@ class DeviceState:
     def staging_bytes(self) -> int:
         return self._staging.nbytes
 
-    def call(self, function: Callable[[], T]) -> T:
-        """Run on the feeder thread and wait, with OpenCL's errors as ours."""
-        try:
-            return self.feeder.call(function)
-        except cl.Error as error:
-            raise as_device_error(error) from error
-
     def pinned(self, count: int) -> Matrix:
-        context, interleave = self.target.context, self._placement.interleave
-        return pinning.pinned_doubles(count, self.device, context, interleave)
+        return self.device.pinned_doubles(count, self.target, self._placement.interleave)
 
     def kernel(self) -> Kernel:
-        if self._kernel is None:
-            self._kernel = self._plugin.build(self.target)
-        return self._kernel
+        if self.built_kernel is None:
+            self.built_kernel = self.device.build(self._plugin, self.target)
+        return self.built_kernel
 
     def link(self, serial: bool = False, timed: bool = False) -> Link:
         if (serial, timed) not in self._links:
-            self._links[serial, timed] = Link(self.target, self.kernel(), MAX_LANES, serial, timed)
+            self._links[serial, timed] = self.device.link(self.target, serial, timed)
         return self._links[serial, timed]
 
     def warm_up(self) -> None:
         """Some drivers finish compiling a kernel only at its first launch."""
         facts = self.kernel().facts
         # A padded product and one that fits exactly, since packing has a kernel for each.
-        edge = math.lcm(facts.row_multiple, facts.column_multiple, PATCH)
+        edge = math.lcm(facts.row_multiple, facts.column_multiple, _PACKING_PATCH)
         edge = min(edge, facts.max_tile or edge, _WARM_UP_EDGE)
-        for extent, depth in ((1, 1), (edge, min(PATCH, facts.max_depth or PATCH))):
-            StandaloneProduct(self.link(), np.ones((extent, depth)), np.ones((depth, extent))).run()
+        for extent, depth in (
+            (1, 1),
+            (edge, min(_PACKING_PATCH, facts.max_depth or _PACKING_PATCH)),
+        ):
+            ones = np.ones((extent, depth)), np.ones((depth, extent))
+            StandaloneProduct(self.link(), self.kernel(), *ones).run()
 
     def allocate(self, worker: WorkerPlan, plan: DevicePlan, timed: bool) -> RunResources:
         """Make everything ready for a run. A plan that comes again costs nothing."""
         if self._ready is None or self._ready[0] is not plan or self._ready[1] != timed:
             self._ready = None
-            self._ready = plan, timed, self.call(partial(self._allocate, worker, plan, timed))
+            self._ready = (
+                plan,
+                timed,
+                self.feeder.call(partial(self._allocate, worker, plan, timed)),
+            )
         return self._ready[2]
 
-    def reset(self) -> None:
-        """After a failure, trust nothing that the device held."""
-        self._ready = None
-        self.feeder.afterwards(self._drop_device_state)
+    def shrink(self, failed_bytes: int) -> int:
+        """Halve the budget for a while, and return it."""
+        budget = min(failed_bytes, self.budget_bytes) // 2
+        self._shortage = budget, time.monotonic() + _SHORTAGE_SECONDS
+        self._reset()
+        return budget
+
+    def record_failure(self) -> None:
+        self.failures += 1
+        self._shortage = 0, 0.0
+        self._reset()
 
     def close(self, timeout: float | None = None) -> None:
         self._ready = None
@@ -153,13 +164,20 @@ class DeviceState:
 
     def _allocate(self, worker: WorkerPlan, plan: DevicePlan, timed: bool) -> RunResources:
         link = self.link(serial=not plan.overlap, timed=timed)
-        buffers = self._pools.provide(link, plan, self.budget_bytes)
+        buffers = self._pools.provide(link, self.kernel(), plan, self.full_budget_bytes)
         if worker.threads and worker.threads != self._stagers.copiers.threads:
             self._stagers.close()
             self._stagers = StagingThreads(worker.threads, self._merge_cores(worker.threads))
         chunks = self._staging_chunks(plan.staging_chunks, plan.staging_chunk_bytes // DOUBLE_BYTES)
         (up, down), copiers = self._stagers.directions(chunks), self._stagers.copiers
-        return RunResources(link, buffers, up, down, copiers, self._retirer, self._finisher)
+        return RunResources(
+            link, self.kernel(), buffers, up, down, copiers, self._retirer, self._finisher
+        )
+
+    def _reset(self) -> None:
+        """Trust nothing that the device held."""
+        self._ready = None
+        self.feeder.afterwards(self._drop_device_state)
 
     def _drop_device_state(self) -> None:
         self._links.clear()
@@ -169,7 +187,7 @@ class DeviceState:
         for threads in (self._retirer, self._finisher, self._stagers):
             threads.close()
         self._drop_device_state()
-        self._kernel, self._staging = None, np.empty(0)
+        self.built_kernel, self._staging = None, np.empty(0)
 
     def _merge_cores(self, threads: int) -> Sequence[int]:
         if self._merge_core is None:

@@ -14,19 +14,16 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from queue import SimpleQueue
-from typing import NamedTuple, cast
-
-import pyopencl as cl
+from typing import NamedTuple
 
 from caldgemm.arrays import DOUBLE_BYTES, round_up, runs_along_rows
-from caldgemm.backends.opencl.link import Events, Memory, as_device_error
 from caldgemm.errors import OutOfDeviceMemoryError
 from caldgemm.execution.device_state import RunResources
 from caldgemm.execution.problem import Problem
 from caldgemm.execution.tile_queue import TileQueue
-from caldgemm.execution.timeline import Recorder
 from caldgemm.execution.transfers import Transfers, Upload, Writeback
-from caldgemm.execution.watch import Watch
+from caldgemm.execution.watch import Recorder, Watch
+from caldgemm.interfaces.device import Buffer, Event, Events
 from caldgemm.interfaces.kernel import Panel, Product, RawPanel, Side
 from caldgemm.planning.dispatch import WorkerLoad
 from caldgemm.planning.memory import total_bytes
@@ -39,9 +36,9 @@ from caldgemm.report import WorkerReport
 
 @dataclass
 class _PanelSlot:
-    memory: Memory
-    packed: list[cl.Event] = field(default_factory=list)
-    readers: dict[int, cl.Event] = field(default_factory=dict)  # the last in each lane
+    memory: Buffer
+    packed: list[Event] = field(default_factory=list)
+    readers: dict[int, Event] = field(default_factory=dict)  # the last in each lane
 
 
 class _Operand(NamedTuple):
@@ -55,7 +52,7 @@ class _Operand(NamedTuple):
 class _Accumulator(NamedTuple):
     """A tile's place on the device while its slices add up."""
 
-    buffer: cl.Buffer
+    buffer: Buffer
     lane: int
     pitch: int
     merged_on_host: bool
@@ -68,7 +65,7 @@ class _Step:
     accumulator: _Accumulator
     operands: list[_Operand] = field(default_factory=list)
     c_upload: Upload | None = None
-    events: list[cl.Event] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
 
     @property
     def uploads(self) -> list[Upload]:
@@ -94,15 +91,15 @@ class DeviceWorker:
         self._problem, self._tiling, self._plan = problem, tiling, plan
         self._queue, self._worker_load = queue, load
         self._link, self._retirer = resources.link, resources.retirer
-        self._copiers = resources.copiers
+        self._kernel, self._copiers = resources.kernel, resources.copiers
         self._recorder = Recorder(load.plan.name, watch)
         self._transfers = Transfers(resources, self._recorder, lambda: queue.cancelled)
 
         buffers = resources.buffers
         self._caches = {"a": PanelCache(plan.slots.a), "b": PanelCache(plan.slots.b)}
         self._panel_slots = {side: [_PanelSlot(m) for m in buffers[side]] for side in ("a", "b")}
-        self._free_raw: deque[tuple[cl.Buffer, Events]] = deque(
-            (cast(cl.Buffer, buffer), ()) for buffer in buffers["raw"]
+        self._free_raw: deque[tuple[Buffer, Events]] = deque(
+            (buffer, ()) for buffer in buffers["raw"]
         )
         self._accumulators: dict[Tile, _Accumulator] = {}
         self._loaded: deque[_Step] = deque()
@@ -111,7 +108,7 @@ class DeviceWorker:
         self._tiles_begun = self._peak_in_flight = self._host_waits = 0
 
         self._changed = threading.Condition()  # guards the four below
-        self._free_c_buffers = deque(cast(cl.Buffer, buffer) for buffer in buffers["c"])
+        self._free_c_buffers = deque(buffers["c"])
         self._in_flight = 0  # steps loaded and not yet retired
         self._writing = 0
         self._failure: BaseException | None = None
@@ -282,7 +279,9 @@ class DeviceWorker:
             else self._problem.beta
         )
         product = Product(a.panel, b.panel, step.accumulator.buffer, self._problem.alpha, beta)
-        kernel = self._link.multiply(step.accumulator.lane, product, self._after(needed))
+        kernel = self._link.multiply(
+            self._kernel, step.accumulator.lane, product, self._after(needed)
+        )
         flops = 2 * step.tile.area * self._tiling.depth_of(step.slice_index)
         self._recorder.on_device("multiply", step.tile, kernel, flops)
         a.slot.readers[step.accumulator.lane] = b.slot.readers[step.accumulator.lane] = kernel
@@ -295,7 +294,7 @@ class DeviceWorker:
         if raw is None or upload is None:
             return
         after = self._after([*upload.events, *slot.readers.values()])
-        slot.packed, slot.readers = [self._link.pack(side, raw, panel, after)], {}
+        slot.packed, slot.readers = [self._link.pack(self._kernel, side, raw, panel, after)], {}
         self._recorder.on_device(
             "pack", step.tile, slot.packed[0], raw.extent * raw.depth * DOUBLE_BYTES
         )
@@ -374,7 +373,7 @@ class DeviceWorker:
     def _fail(self, error: BaseException) -> None:
         if isinstance(error, InterruptedError) and self._stopped():
             return  # only the unwinding of a run that has been stopped
-        if isinstance(error := as_device_error(error), OutOfDeviceMemoryError):
+        if isinstance(error, OutOfDeviceMemoryError):
             # Its traceback would keep this worker's buffers alive while the retry needs the room.
             error = OutOfDeviceMemoryError(str(error))
         with self._changed:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -20,17 +21,34 @@ _OVERLAP_SEARCH_LIMIT = 100_000
 
 
 @dataclass(frozen=True)
-class Problem:
-    """c = alpha * a @ b + beta * c, on views of the caller's arrays.
-
-    Transposes are already applied, c runs along its rows, and c overlaps neither input.
-    """
+class Operands:
+    """c = alpha * a @ b + beta * c, with the transposes already applied to the views."""
 
     alpha: float
     a: Matrix
     b: Matrix
     beta: float
     c: Matrix
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        return self.c.shape[0], self.c.shape[1], self.a.shape[1]
+
+    @property
+    def flops(self) -> int:
+        return 2 * math.prod(self.sizes)
+
+    def corner(self, m: int, n: int, k: int) -> Operands:
+        return replace(self, a=self.a[:m, :k], b=self.b[:k, :n], c=self.c[:m, :n])
+
+    def transposed(self) -> Operands:
+        return replace(self, a=self.b.T, b=self.a.T, c=self.c.T)
+
+
+@dataclass(frozen=True)
+class Problem(Operands):
+    """A problem views the caller's arrays so that c runs along its rows and overlaps no input."""
+
     c_is_new: bool = False  # its pages have never been touched
     swapped: bool = False  # the caller's C is column-major, so this is C' = B' A'
     origin: tuple[int, int] = (0, 0)  # of c within the whole result
@@ -44,15 +62,6 @@ class Problem:
         if runs_along_rows(c):
             return cls(alpha, a, b, beta, c, c_is_new)
         return cls(alpha, b.T, a.T, beta, c.T, c_is_new, swapped=True)
-
-    @property
-    def sizes(self) -> tuple[int, int, int]:
-        return self.c.shape[0], self.c.shape[1], self.a.shape[1]
-
-    @property
-    def flops(self) -> int:
-        m, n, k = self.sizes
-        return 2 * m * n * k
 
     def part(self, rows: slice, columns: slice) -> Problem:
         origin = (self.origin[0] + rows.start, self.origin[1] + columns.start)

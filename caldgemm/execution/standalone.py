@@ -3,25 +3,22 @@
 import time
 
 import numpy as np
-import pyopencl as cl
 
 from caldgemm.arrays import DOUBLE_BYTES, Matrix, round_up, runs_along_rows
-from caldgemm.backends.opencl.devices import Device, context_for
-from caldgemm.backends.opencl.link import Link
-from caldgemm.interfaces.kernel import Panel, Plugin, Product, RawPanel, Side, Target
+from caldgemm.interfaces.device import Device, Events, Link
+from caldgemm.interfaces.kernel import Kernel, Panel, Plugin, Product, RawPanel, Side
 
 
-def link_to(device: Device, plugin: Plugin) -> Link:
-    """With default settings, and in a context that holds this device alone."""
-    target = Target(context=context_for(device, [device], exclude_cpu=True), device=device.handle)
-    return Link(target, plugin.build(target))
+def open_alone(device: Device, plugin: Plugin) -> tuple[Link, Kernel]:
+    """Build with default settings, in a context that holds this device alone."""
+    target = device.target()
+    return device.link(target), device.build(plugin, target)
 
 
 class StandaloneProduct:
-    def __init__(self, link: Link, a: Matrix, b: Matrix) -> None:
+    def __init__(self, link: Link, kernel: Kernel, a: Matrix, b: Matrix) -> None:
         """`a` and `b` are float64 matrices in either storage order."""
-        self._link = link
-        facts = link.kernel.facts
+        self._link, self._kernel, facts = link, kernel, kernel.facts
         self._shape = a.shape[0], b.shape[1]
         self.flops = 2 * a.shape[0] * a.shape[1] * b.shape[1]
         self._operands: dict[Side, tuple[RawPanel, Panel]] = {
@@ -34,18 +31,19 @@ class StandaloneProduct:
     def run(self, repeats: int = 1, beta: float = 0.0) -> float:
         """Seconds for each product, packing included."""
         start = time.perf_counter()
-        last: list[cl.Event] = []
+        link, kernel = self._link, self._kernel
+        last: Events = ()
         try:
             for _ in range(repeats):
                 packs = [
-                    self._link.pack(side, *both, last) for side, both in self._operands.items()
+                    link.pack(kernel, side, *both, last) for side, both in self._operands.items()
                 ]
                 last = [
-                    self._link.multiply(0, Product(self._a, self._b, self._c, 1.0, beta), packs)
+                    link.multiply(kernel, 0, Product(self._a, self._b, self._c, 1.0, beta), packs)
                 ]
-            self._link.wait(last)
+            link.wait(last)
         finally:
-            self._link.drain()
+            link.drain()
         return (time.perf_counter() - start) / repeats
 
     def result(self) -> Matrix:
@@ -59,6 +57,6 @@ class StandaloneProduct:
         dense = np.ascontiguousarray(operand if depth_contiguous else operand.T, np.float64)
         raw = RawPanel(self._link.allocate(dense.nbytes), extent, depth, depth_contiguous)
         self._link.wait([self._link.upload(dense, raw.buffer, 0, dense.shape[1])])
-        kernel = self._link.kernel
+        kernel = self._kernel
         padded = round_up(extent, multiple), round_up(depth, kernel.facts.depth_multiple)
-        return raw, Panel(kernel.allocate_panel(side, *padded), *padded)
+        return raw, Panel(self._link.allocate_panel(kernel, side, *padded), *padded)

@@ -6,12 +6,16 @@ worker's running tiles can be done again by others, and a cancelled run can be m
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Protocol
 
 from caldgemm.errors import DeviceError
 from caldgemm.planning.dispatch import Dispatcher, WorkerLoad
 from caldgemm.planning.plan import Plan
 from caldgemm.planning.tiling import Batch, Tile
+from caldgemm.report import WorkerReport
+from caldgemm.system.threads import ThreadPool
 
 # A worker that was refused a tile asks again this often, in case the others have fallen behind.
 _RECONSIDER_SECONDS = 0.02
@@ -89,3 +93,25 @@ class TileQueue:
         if batch and len(self.loads) > 1:
             self._changed.notify_all()
         return batch
+
+
+class Worker(Protocol):
+    def run(self) -> None:
+        """Take tiles from the queue until the run is over, and then leave it."""
+
+    def report(self) -> WorkerReport: ...
+
+
+def run_workers(queue: TileQueue, workers: Sequence[tuple[Worker, ThreadPool]]) -> None:
+    """However this ends, C is written no more. Devices may go on draining their queues."""
+    for _, pool in workers:
+        pool.start_threads()  # if that fails, it must be before any worker writes
+    try:
+        for jobs in [pool.start([worker.run]) for worker, pool in workers]:
+            jobs.wait()
+    except BaseException:
+        while True:
+            with suppress(KeyboardInterrupt):  # a second Ctrl-C must not cut this short
+                queue.cancel()
+                break
+        raise

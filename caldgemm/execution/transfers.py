@@ -13,13 +13,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-import pyopencl as cl
-
 from caldgemm.arrays import DOUBLE_BYTES, Matrix
-from caldgemm.backends.opencl.link import Events
 from caldgemm.execution.device_state import RunResources
-from caldgemm.execution.timeline import Recorder
-from caldgemm.execution.watch import Stage
+from caldgemm.execution.watch import Recorder, Stage
+from caldgemm.interfaces.device import Buffer, Events
 from caldgemm.planning.tiling import Tile
 from caldgemm.system.threads import Jobs
 
@@ -38,7 +35,7 @@ class Writeback:
 
     tile: Tile
     window: Matrix
-    buffer: cl.Buffer
+    buffer: Buffer
     pitch: int
     beta: float  # for the host to apply
     then: Callable[[Writeback, BaseException | None], None]
@@ -60,7 +57,7 @@ class Transfers:
         self.bytes_staged_up = self.bytes_staged_down = 0
 
     def upload(
-        self, tile: Tile, window: Matrix, buffer: cl.Buffer, pitch: int, direct: bool, after: Events
+        self, tile: Tile, window: Matrix, buffer: Buffer, pitch: int, direct: bool, after: Events
     ) -> Upload:
         """Start copying a window into a buffer, once `after` has finished with that buffer."""
         size_bytes = window.size * DOUBLE_BYTES
@@ -102,7 +99,7 @@ class Transfers:
         self._finisher.start([work], then=partial(writeback.then, writeback))
 
     def _stage_up(
-        self, tile: Tile, part: Matrix, buffer: cl.Buffer, offset: int, pitch: int, after: Events
+        self, tile: Tile, part: Matrix, buffer: Buffer, offset: int, pitch: int, after: Events
     ) -> None:
         self._check_running()
         with self._up.chunk_for(part) as staged:

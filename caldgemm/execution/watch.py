@@ -1,11 +1,13 @@
 """Looking into calls as they run: their progress, their plans and a timeline of their work."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from caldgemm.interfaces.device import Event, Link
 from caldgemm.planning.plan import Plan
 from caldgemm.planning.tiling import Tile
 
@@ -58,3 +60,29 @@ def watching(watch: Watch) -> Iterator[Watch]:
         yield watch
     finally:
         _watch.reset(token)
+
+
+class Recorder:
+    """Does nothing unless the watch is timed."""
+
+    def __init__(self, worker: str, watch: Watch | None) -> None:
+        self._worker = worker
+        self._spans = watch.spans if watch is not None and watch.timed else None
+        self._events: list[tuple[Stage, Tile, Event, int]] = []
+
+    def on_host(self, stage: Stage, tile: Tile, start: float, amount: int) -> None:
+        """An operation that ends now."""
+        if self._spans is not None:
+            self._spans.append(Span(self._worker, stage, start, time.perf_counter(), tile, amount))
+
+    def on_device(self, stage: Stage, tile: Tile, event: Event, amount: int) -> None:
+        if self._spans is not None:
+            self._events.append((stage, tile, event, amount))
+
+    def finish(self, link: Link) -> None:
+        """Read the events' times, once all are complete."""
+        if self._spans is None:
+            return
+        times = link.times([event for _, _, event, _ in self._events])
+        for (stage, tile, _, amount), (start, end) in zip(self._events, times, strict=True):
+            self._spans.append(Span(self._worker, stage, start, end, tile, amount))

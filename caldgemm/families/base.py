@@ -1,9 +1,9 @@
-"""The built-in kernels as data: each family's parameters, and which values can work."""
+"""A variant is a built-in kernel with its parameters set, and a family is a class of variants."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import product
 from typing import ClassVar
@@ -11,21 +11,29 @@ from typing import ClassVar
 import numpy as np
 import pyopencl as cl
 
-from caldgemm.arrays import DOUBLE_BYTES
 from caldgemm.backends.opencl.programs import build_builtin, max_work_items, typed_kernel
 from caldgemm.errors import BuildError, ConfigError
 from caldgemm.families.packing import Layout, PackedBuffers
 from caldgemm.interfaces.kernel import Kernel, KernelFacts, Product, Target
 
-_POWERS_OF_TWO = (1, 2, 4, 8, 16, 32, 64)
+GROUP_EDGES = (1, 2, 4, 8, 16, 32, 64)
 _ARGUMENT_TYPES = (None, None, None, np.int32, np.int32, np.int32, np.float64, np.float64)
 
 
 @dataclass(frozen=True)
 class Variant(ABC):
-    """A built-in kernel with its parameters set. It is a plugin like any other."""
+    """A variant is a plugin like any other. Its fields become the macros of its .cl file."""
 
     family: ClassVar[str]  # also the name of its .cl file
+    nominal_flops_per_unit: ClassVar[float]  # a second: a guess that is the same on every run
+    # The tuner moves a parameter one rung along its ladder, or two together as limits demand.
+    ladders: ClassVar[Mapping[str, tuple[int, ...]]]
+    joint_steps: ClassVar[Sequence[Mapping[str, int]]]
+
+    @classmethod
+    @abstractmethod
+    def defaults_for(cls, device: cl.Device) -> list[Variant]:
+        """Return the family's variants that suit the device, fastest first."""
 
     @property
     @abstractmethod
@@ -75,43 +83,16 @@ class Variant(ABC):
 
 
 @dataclass(frozen=True)
-class TensorCore(Variant):
-    family = "tensor_core"
-    instruction: str = "M16N8K8"
-    warp_rows: int = 2
-    warp_columns: int = 4
-    band: int = 12
+class RegisterBlocked(Variant):
+    """Each work-item keeps a block of C in its registers."""
 
-    @property
-    def facts(self) -> KernelFacts:
-        return KernelFacts(
-            name=f"tensor core {self.instruction.lower()}",
-            row_multiple=64 * self.warp_rows,
-            column_multiple=32 * self.warp_columns,
-            depth_multiple=16,
-            work_group=self.work_group,
-        )
-
-    @property
-    def work_group(self) -> tuple[int, int]:
-        return 32 * self.warp_columns, self.warp_rows
-
-    @property
-    def layouts(self) -> tuple[Layout, Layout]:
-        return Layout("FRAGMENTS_A", 64), Layout("FRAGMENTS_B", 32)
-
-    def regrouped(self) -> Iterator[Variant]:
-        for rows, columns in product((1, 2, 4), (1, 2, 4, 8)):
-            yield replace(self, warp_rows=rows, warp_columns=columns)
-
-    def obstacle(self, device: cl.Device) -> str | None:
-        if self.warp_rows * self.warp_columns > 8:
-            return "a multiprocessor has registers for 8 of this kernel's warps"
-        return super().obstacle(device)
-
-
-@dataclass(frozen=True)
-class _RegisterBlocked(Variant):
+    joint_steps = (
+        {"item_rows": 1, "item_columns": -1},
+        {"group_rows": 1, "group_columns": -1},
+        {"item_rows": 1, "group_rows": -1},
+        {"item_columns": 1, "group_columns": -1},
+        {"width": 1, "item_columns": 1},
+    )
     group_columns: int
     group_rows: int
     item_rows: int
@@ -132,7 +113,7 @@ class _RegisterBlocked(Variant):
         )
 
     def regrouped(self) -> Iterator[Variant]:
-        for columns, rows in product(_POWERS_OF_TWO, repeat=2):
+        for columns, rows in product(GROUP_EDGES, repeat=2):
             yield replace(self, group_columns=columns, group_rows=rows)
 
     def obstacle(self, device: cl.Device) -> str | None:
@@ -141,65 +122,11 @@ class _RegisterBlocked(Variant):
         return super().obstacle(device)
 
 
-@dataclass(frozen=True)
-class Portable(_RegisterBlocked):
-    family = "portable"
-    group_columns: int = 16
-    group_rows: int = 16
-    item_rows: int = 4
-    item_columns: int = 4
-    width: int = 2
-    step: int = 8
-
-    @property
-    def facts(self) -> KernelFacts:
-        return replace(super().facts, depth_multiple=self.step)
-
-    @property
-    def layouts(self) -> tuple[Layout, Layout]:
-        facts = self.facts
-        return Layout("STRIPS", facts.row_multiple), Layout("STRIPS", facts.column_multiple)
-
-    def obstacle(self, device: cl.Device) -> str | None:
-        if self.width not in (1, 2, 4) or self.item_rows % self.width:
-            return "a work-item's rows must be whole vectors of 1, 2 or 4"
-        facts = self.facts
-        local_bytes = 2 * self.step * (facts.row_multiple + facts.column_multiple) * DOUBLE_BYTES
-        if local_bytes > device.local_mem_size:
-            return f"it needs {local_bytes} bytes of local memory, of {device.local_mem_size}"
-        sums = facts.row_multiple * facts.column_multiple
-        if sums > 128 * 128:
-            return "a work-group's sums must fit in half of a 256 KiB register file"
-        return super().obstacle(device)
-
-
-@dataclass(frozen=True)
-class Cpu(_RegisterBlocked):
-    family = "cpu"
-    group_columns: int = 8
-    group_rows: int = 8
-    item_rows: int = 6
-    item_columns: int = 8
-    width: int = 4
-
-    @property
-    def facts(self) -> KernelFacts:
-        # Deeper strips fall out of a core's cache before the work-group has reused them.
-        return replace(super().facts, preferred_depth=1024)
-
-    @property
-    def layouts(self) -> tuple[Layout, Layout]:
-        return Layout("STRIPS", self.item_rows), Layout("STRIPS", self.item_columns)
-
-    def obstacle(self, device: cl.Device) -> str | None:
-        if self.width not in (2, 4, 8):
-            return "vectors hold 2, 4 or 8 doubles"
-        if self.group_columns * self.group_rows > 256:
-            return "PoCL keeps every work-item's sums on one thread's stack"
-        return super().obstacle(device)
-
-
-FAMILIES: dict[str, type[Variant]] = {kind.family: kind for kind in (TensorCore, Portable, Cpu)}
+def compute_capability(device: cl.Device) -> tuple[int, int] | None:
+    """Return an NVIDIA GPU's generation, and None for any other device."""
+    if "cl_nv_device_attribute_query" not in device.extensions or device.type & cl.device_type.CPU:
+        return None
+    return device.compute_capability_major_nv, device.compute_capability_minor_nv
 
 
 class _BuiltinKernel(PackedBuffers):
@@ -211,7 +138,7 @@ class _BuiltinKernel(PackedBuffers):
         if self._group[0] * self._group[1] > max_work_items(self._multiply, target.device):
             raise BuildError(f"{variant} needs more registers than {target.device.name} has")
         super().__init__(target, *variant.layouts)
-        self.facts = variant.facts
+        self.facts, self.nominal_flops_per_unit = variant.facts, variant.nominal_flops_per_unit
 
     def multiply(
         self, queue: cl.CommandQueue, product: Product, wait_for: Sequence[cl.Event]

@@ -6,31 +6,22 @@ from dataclasses import dataclass
 import pyopencl as cl
 
 from caldgemm.errors import BuildError
-from caldgemm.families.base import Cpu, Portable, TensorCore, Variant
+from caldgemm.families.base import Variant
+from caldgemm.families.cpu import Cpu
+from caldgemm.families.portable import Portable
+from caldgemm.families.tensor_core import TensorCore
 from caldgemm.interfaces.kernel import Kernel, Target
 
 _log = logging.getLogger(__name__)
 
 
+# Where two families suit a device, the earlier one is the faster.
+FAMILIES: dict[str, type[Variant]] = {kind.family: kind for kind in (Cpu, TensorCore, Portable)}
+
+
 def default_variants(device: cl.Device) -> list[Variant]:
-    """The variants that may work on the device, fastest first."""
-    variants: list[Variant] = []
-    if device.type & cl.device_type.CPU:
-        # Twelve sums suit AVX2's 16 registers, and sixteen suit the 32 of AVX-512 and NEON.
-        width = device.native_vector_width_double
-        wide = Cpu(item_rows=8, item_columns=16, width=8, group_columns=4)
-        narrow = Cpu(item_rows=4, item_columns=8, width=2)
-        variants.append(wide if width >= 8 else Cpu() if width >= 4 else narrow)
-    elif "cl_nv_device_attribute_query" in device.extensions:
-        capability = device.compute_capability_major_nv, device.compute_capability_minor_nv
-        if capability >= (9, 0):
-            variants.append(TensorCore("M16N8K8"))
-        elif capability == (8, 0):
-            variants.append(TensorCore("M8N8K4"))
-        variants.append(
-            Portable(group_columns=8, group_rows=8, item_rows=8, item_columns=8, step=16)
-        )
-    variants += [Portable(), Portable(group_columns=8, group_rows=8)]
+    """Return the variants that may work on the device, fastest first."""
+    variants = (variant for kind in FAMILIES.values() for variant in kind.defaults_for(device))
     return [variant for variant in variants if not variant.obstacle(device)]
 
 

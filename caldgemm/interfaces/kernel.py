@@ -18,9 +18,9 @@ from typing import TYPE_CHECKING, Literal, Protocol
 if TYPE_CHECKING:
     import pyopencl as cl
 
-    from caldgemm.config import RangeRounding, WorkGroup
-
 Side = Literal["a", "b"]
+RangeRounding = Literal["on", "force", "off"]
+WorkGroup = int | tuple[int, int]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ from mpi4py import MPI
 
 from caldgemm.api import empty_for
 from caldgemm.arrays import Matrix
-from caldgemm.backends.discovery import DEVICES_VARIABLE, chosen_devices
+from caldgemm.backends.selection import DEVICES_VARIABLE, chosen_devices
 from caldgemm.config import Config, Placement
 from caldgemm.engine.engine import Engine, node_share
 from caldgemm.errors import CaldgemmError

@@ -10,8 +10,8 @@ import numpy as np
 from mpi4py import MPI
 
 from caldgemm.arrays import DOUBLE_BYTES, Matrix, ceil_div, cuts
+from caldgemm.engine import DgemmFuture
 from caldgemm.engine.call_log import CallLog
-from caldgemm.engine.engine import DgemmFuture
 from caldgemm.execution.problem import is_transposed, overlaps_itself, real_scalar
 from caldgemm.mpi.grid import Grid, Member, member_of
 from caldgemm.mpi.matrix import DistributedMatrix

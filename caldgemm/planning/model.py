@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from caldgemm.arrays import DOUBLE_BYTES, ceil_div, round_up
+from caldgemm.interfaces.device import MAX_LANES
 from caldgemm.planning.facts import DeviceFacts, HostRates, Shape, Storage
 from caldgemm.planning.routes import Routes
 from caldgemm.planning.tiling import SlotSizes, Tiling
@@ -19,7 +20,6 @@ ROW_BYTES = 2500  # a strided copy pays this much again for each row
 SHORT_ROW_BYTES = 24 << 10
 SHORT_ROW_COST = 1.2
 DEPTH_OVERHEAD = 64  # a launch's reading and writing of C, in steps of k
-MAX_LANES = 4
 STAGING_CHUNK_BYTES = 32 << 20
 
 

@@ -1,36 +1,50 @@
-"""A process that runs trials, so that one which hangs or crashes takes nothing else with it."""
+"""A child process runs trials, so that one which hangs or crashes takes nothing else with it.
+
+It is a fresh interpreter: fork would hang in OpenCL, and multiprocessing would run the user's main
+script again. Calls and answers cross as pickles.
+"""
 
 from __future__ import annotations
 
 import ctypes
+import operator
 import os
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
-from typing import IO, Any, Generic, NamedTuple, TypeVar
+from pathlib import Path
+from typing import IO, Any, Literal, NamedTuple, TypeVar, cast
 
-from caldgemm.children import command_for, describe_exit
 from caldgemm.errors import BuildError, CaldgemmError, ConfigError, PluginError
-from caldgemm.tuning.results import Failure
 
-State = TypeVar("State")
+Failure = Literal["failed", "wrong", "hung", "crashed"]
 T = TypeVar("T")
 
+START_SECONDS = 120.0  # enough for imports and drivers on a slow machine
 _EXIT_SECONDS = 5.0
 _LONGEST_WAIT_SECONDS = 1e6  # poll counts milliseconds in 32 bits
-_CAUSE_CHARACTERS = 600
+_SUMMARY_CHARACTERS = 600
 _PR_SET_PDEATHSIG = 1
+_STANDARD_ERROR = 2
 
 
 class TrialError(CaldgemmError):
     def __init__(self, status: Failure, cause: str) -> None:
-        super().__init__(" ".join(cause.split())[:_CAUSE_CHARACTERS])
+        super().__init__(cause)
         self.status = status
+        self.summary = " ".join(cause.split())[:_SUMMARY_CHARACTERS]
+
+
+class Progress(NamedTuple):
+    """A trial sends this while it runs. It starts the clock again, with `seconds` on it."""
+
+    message: Any
+    seconds: float
 
 
 class _Refusal(NamedTuple):
@@ -45,43 +59,70 @@ class _Running(NamedTuple):
     output: IO[bytes]
 
 
-class Child(Generic[State]):
-    """Keeps one State in another process, which starts when needed and again after a failure."""
+class Child:
+    """The process starts when it is needed, and again after a failure."""
 
-    def __init__(self, make_state: Callable[[], State]) -> None:
-        self._make_state = make_state
+    def __init__(
+        self,
+        make_state: Callable[[], object] | None = None,
+        environment: Mapping[str, str] | None = None,
+        shows_output: bool = False,
+    ) -> None:
+        """What `make_state` makes over there is each function's first argument."""
+        self._make_state, self._shows_output = make_state, shows_output
+        self._environment = dict(environment or {})
         self._running: _Running | None = None
 
-    def call(self, function: Callable[..., T], *arguments: Any, seconds: float) -> T:
-        """function(state, *arguments) over there. Whatever goes wrong raises TrialError."""
-        process, connection, output = self._running = self._running or _start()
+    def call(
+        self,
+        function: Callable[..., T],
+        *arguments: Any,
+        seconds: float,
+        on_progress: Callable[[Any], object] = print,
+    ) -> T:
+        """Call the function over there. Whatever goes wrong raises TrialError."""
+        running = self._running = self._running or self._start()
         try:
-            output.truncate(0)
-            connection.send((self._make_state, function, arguments))
-            if not connection.poll(min(max(seconds, 0.0), _LONGEST_WAIT_SECONDS)):
-                raise TrialError("hung", f"no answer within {seconds:.3g} s")
-            answer: T | _Refusal = connection.recv()
-        except (EOFError, OSError):
-            cause = _cause_of_death(process, output)
-            self._kill()
-            raise TrialError("crashed", cause) from None
+            running.output.truncate(0)
+            with suppress(OSError):  # if it has died, receiving says how
+                running.connection.send((self._make_state, function, arguments))
+            while isinstance(answer := _receive(running, seconds), Progress):
+                on_progress(answer.message)
+                seconds = answer.seconds
         except BaseException:
             self._kill()
             raise
         if not isinstance(answer, _Refusal):
-            return answer
+            return cast(T, answer)
         if not answer.is_harmless:
             self._kill()
         raise TrialError(answer.status, answer.cause)
 
-    def close(self) -> None:
+    def close(self, seconds: float = _EXIT_SECONDS) -> int | None:
+        """End the process, and return its exit status unless it had to be killed."""
         try:
             if self._running is not None:
                 self._running.connection.close()
                 with suppress(subprocess.TimeoutExpired):
-                    self._running.process.wait(_EXIT_SECONDS)
+                    return self._running.process.wait(seconds)
+            return None
         finally:
             self._kill()
+
+    def _start(self) -> _Running:
+        ours, theirs = Pipe()
+        output = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
+        with theirs:
+            process = subprocess.Popen(
+                command_for(_serve, str(theirs.fileno())),
+                env=os.environ | self._environment,
+                stdin=subprocess.PIPE,
+                stdout=_STANDARD_ERROR if self._shows_output else output,
+                stderr=subprocess.STDOUT,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C is for the parent, and must not look like a crash
+            )
+        return _Running(process, ours, output)
 
     def _kill(self) -> None:
         if self._running is None:
@@ -97,48 +138,68 @@ class Child(Generic[State]):
         output.close()
 
 
-def _start() -> _Running:
-    ours, theirs = Pipe()
-    output = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
-    with theirs:
-        process = subprocess.Popen(
-            command_for(_serve, str(theirs.fileno())),
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=output,
-            pass_fds=[theirs.fileno()],
-            start_new_session=True,  # Ctrl-C is for the parent, and must not look like a crash
-        )
-    return _Running(process, ours, output)
+def command_for(function: Callable[..., object], *arguments: str) -> list[str]:
+    """The child imports as this process does, except that the working folder comes last."""
+    search_path = sorted(map(str, sys.path), key=operator.not_)
+    if (home := str(Path(__file__).parents[2])) not in search_path:
+        search_path.insert(0, home)
+    name = function.__name__
+    code = (
+        f"import sys; sys.path[:] = {search_path!r}; "
+        f"from {function.__module__} import {name}; {name}(*sys.argv[1:])"
+    )
+    return [sys.executable, "-c", code, *arguments]
 
 
-def _cause_of_death(process: subprocess.Popen[bytes], output: IO[bytes]) -> str:
+def describe_exit(status: int) -> str:
+    if status < 0:
+        return f"the process crashed with signal {-status} ({signal.strsignal(-status)})"
+    return f"the process exited with status {status} before it had finished"
+
+
+def _receive(running: _Running, seconds: float) -> Any:
+    process, connection, output = running
+    with suppress(EOFError, OSError):
+        if not connection.poll(min(max(seconds, 0.0), _LONGEST_WAIT_SECONDS)):
+            raise TrialError("hung", f"no answer within {seconds:.3g} s")
+        return connection.recv()
     with suppress(subprocess.TimeoutExpired):
         process.wait(_EXIT_SECONDS)
     output.seek(0)
-    last_words = output.read().decode(errors="replace").strip().splitlines()[-1:]
-    return ": ".join([describe_exit(process.returncode or 0), *last_words])
+    last_line = output.read().decode(errors="replace").strip().splitlines()[-1:]
+    raise TrialError("crashed", ": ".join([describe_exit(process.returncode or 0), *last_line]))
+
+
+# The rest runs in the child.
+
+_parent: Connection
+
+
+def send_progress(message: object, seconds: float) -> None:
+    _parent.send(Progress(message, seconds))
 
 
 def _serve(descriptor: str) -> None:
-    """The child's whole life."""
+    global _parent
     _die_with_parent()
     os.set_inheritable(int(descriptor), False)
-    connection, state = Connection(int(descriptor)), None
+    _parent = Connection(int(descriptor))
+    states: list[object] = []
     while True:
         try:
-            make_state, function, arguments = connection.recv()
+            make_state, function, arguments = _parent.recv()
         except EOFError:
             return
         try:
-            state = state or make_state()
-            answer = function(state, *arguments)
+            if make_state and not states:
+                states.append(make_state())
+            answer = function(*states, *arguments)
         except TrialError as error:
             answer = _Refusal(error.status, str(error), is_harmless=False)
         except Exception as error:
-            cause = str(error) if isinstance(error, CaldgemmError) else repr(error)
-            answer = _Refusal("failed", cause, _is_harmless(error))
-        connection.send(answer)
+            kind = "" if isinstance(error, CaldgemmError) else f"{type(error).__name__}: "
+            answer = _Refusal("failed", f"{kind}{error}", _is_harmless(error))
+        _parent.send(answer)
 
 
 def _is_harmless(error: BaseException | None) -> bool:
@@ -150,12 +211,12 @@ def _is_harmless(error: BaseException | None) -> bool:
 
 
 def _die_with_parent() -> None:
-    """Even in the middle of a kernel that never returns."""
+    """End with the parent, even in the middle of a kernel that never returns."""
 
     def await_end_of_input() -> None:
         os.read(0, 1)
         os._exit(1)
 
     threading.Thread(target=await_end_of_input, daemon=True).start()
-    if sys.platform == "linux":  # that thread needs the GIL, which a plugin may be holding
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+    # That thread needs the GIL, which a plugin may be holding.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)

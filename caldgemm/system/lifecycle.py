@@ -114,9 +114,8 @@ def leak(thing: object) -> None:
 
 RUNTIME = Runtime()
 atexit.register(RUNTIME._before_exit)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=RUNTIME._before_fork,
-        after_in_parent=RUNTIME._after_fork_in_parent,
-        after_in_child=RUNTIME._after_fork,
-    )
+os.register_at_fork(
+    before=RUNTIME._before_fork,
+    after_in_parent=RUNTIME._after_fork_in_parent,
+    after_in_child=RUNTIME._after_fork,
+)

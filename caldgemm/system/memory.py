@@ -11,15 +11,12 @@ from caldgemm.errors import CaldgemmError
 from caldgemm.system import topology
 
 PROC = Path("/proc")
-_ASSUMED_BYTES = 16 << 30  # where the system does not say
 
 
 def total_bytes() -> int:
     """The machine's memory, or the job's limit if that is less."""
     limits = [limit for limit, _ in _control_groups()]
-    with suppress(AttributeError, ValueError):
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    return min(limits, default=_ASSUMED_BYTES)
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *limits])
 
 
 def require_memory(needed_bytes: int) -> None:

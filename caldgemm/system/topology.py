@@ -24,9 +24,7 @@ _MPOL_INTERLEAVE = 3
 
 
 def allowed_cores() -> tuple[int, ...]:
-    if hasattr(os, "sched_getaffinity"):
-        return tuple(sorted(os.sched_getaffinity(os.getpid())))
-    return tuple(range(os.cpu_count() or 1))
+    return tuple(sorted(os.sched_getaffinity(os.getpid())))
 
 
 def usable_cores(placement: Placement) -> tuple[int, ...]:
@@ -69,17 +67,16 @@ def _cpu_quotas() -> Iterator[float]:
 
 def bind_thread(cores: Collection[int]) -> None:
     """Keep the calling thread on these cores, where the system can."""
-    if hasattr(os, "sched_setaffinity"):
-        try:
-            os.sched_setaffinity(0, cores)
-        except OSError as error:
-            _log.warning("cannot move a thread to cores %s: %s", sorted(cores), error)
+    try:
+        os.sched_setaffinity(0, cores)
+    except OSError as error:
+        _log.warning("cannot move a thread to cores %s: %s", sorted(cores), error)
 
 
 @contextmanager
 def running_on(core: int | None) -> Iterator[None]:
     """Move the calling thread for a while, so that what it touches first lies near that core."""
-    if core is None or not hasattr(os, "sched_getaffinity"):
+    if core is None:
         yield
         return
     before = os.sched_getaffinity(0)

@@ -28,7 +28,7 @@ def unmeasured(point: Point) -> PointResult:
 
 
 def race(
-    child: Child[Rig],
+    child: Child,
     points: Sequence[Point],
     results: list[PointResult],
     repeats: int,
@@ -63,7 +63,9 @@ def race(
             except TrialError as error:
                 if time.monotonic() >= deadline:
                     return
-                results[index] = replace(unmeasured(point), status=error.status, cause=str(error))
+                results[index] = replace(
+                    unmeasured(point), status=error.status, cause=error.summary
+                )
             yield results[index]
 
 

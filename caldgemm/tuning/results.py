@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import os
 import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Literal
 
-Failure = Literal["failed", "wrong", "hung", "crashed"]
+from caldgemm.system.child import Failure
+
 Status = Literal["ok", "unfinished", Failure]
 Ranking = Literal["speed", "energy"]
 
@@ -74,7 +73,7 @@ def beats(one: PointResult, other: PointResult, rank_by: Ranking = "speed") -> b
 
 
 @dataclass(frozen=True)
-class SweepResult:
+class RankedPoints:
     points: tuple[PointResult, ...]  # in the order of the grid
     rank_by: Ranking = "speed"
 
@@ -95,12 +94,6 @@ class SweepResult:
         if point is self.best:
             return "best"
         return "" if beats(self.best, point, self.rank_by) else "tie"
-
-    def plot(self, path: str | os.PathLike[str]) -> None:
-        """A curve for one field, and a heat map for more."""
-        from caldgemm.tuning.sweep_plots import draw_sweep
-
-        draw_sweep(self, Path(path))
 
 
 def _spread(samples: tuple[float, ...]) -> float | None:

@@ -11,14 +11,15 @@ import numpy as np
 
 from caldgemm.api import empty_for
 from caldgemm.arrays import Matrix, ceil_div
-from caldgemm.backends.discovery import chosen_devices
+from caldgemm.backends.selection import chosen_devices
 from caldgemm.config import Config
 from caldgemm.diagnostics.energy import EnergyMeter
 from caldgemm.diagnostics.verification import QuickCheck, Verdict, fill_random
 from caldgemm.diagnostics.workload import Workload
-from caldgemm.engine.engine import Engine, device_states_of
-from caldgemm.engine.profiles import ProfileWarning, trying
+from caldgemm.engine.engine import Engine, TrialEngine, device_states_of
+from caldgemm.engine.profiles import ProfileWarning
 from caldgemm.errors import CaldgemmWarning
+from caldgemm.execution.standalone import StandaloneProduct, open_alone
 from caldgemm.report import Report
 from caldgemm.system.child import TrialError
 from caldgemm.tuning.axes import Point
@@ -122,12 +123,10 @@ class Rig:
 
     def time_kernel(self, devices: str, variant: Variant, size: int) -> float:
         """FLOP/s on data that is already on the device, packing included."""
-        from caldgemm.families.standalone import StandaloneProduct, link_to
-
         config = Config(devices=devices)
         (device,) = chosen_devices(config)
         a, b, _ = self._matrices.renewed(Workload(m=size, n=size, k=size, beta=0.0), config)
-        product = StandaloneProduct(link_to(device, variant), a, b)
+        product = StandaloneProduct(*open_alone(device, variant), a, b)
         product.run()
         _require(QuickCheck(1.0, a, b).check(product.result()))
         repeats = max(1, round(_KERNEL_SAMPLE_SECONDS / product.run()))
@@ -136,21 +135,20 @@ class Rig:
     def _open(self, point: Point) -> tuple[_OpenEngine, Opening]:
         work, config = point.workload, point.config
         shape = work.m, work.n, work.k, work.beta, work.trans_a, work.trans_b, work.pinned
-        with trying(point.profile):
-            # Compiling and calibrating happen once in a process. They would be charged to
-            # whichever point came first, so an engine that is thrown away does them.
-            with Engine(replace(config, preallocate=None)) as scout:
-                needed_bytes = scout.plan(*shape).peak_device_bytes
-                self._make_room(config, needed_bytes)
-                scout.reserve(*shape)
-            start = time.perf_counter()
-            engine = Engine(config)
-            start_seconds = time.perf_counter() - start
-            try:
-                first_call = self._verified_call(engine, point)
-            except BaseException:
-                engine.close()
-                raise
+        # Compiling and calibrating happen once in a process. They would be charged to
+        # whichever point came first, so an engine that is thrown away does them.
+        with TrialEngine(replace(config, preallocate=None), point.profile) as scout:
+            needed_bytes = scout.plan(*shape).peak_device_bytes
+            self._make_room(config, needed_bytes)
+            scout.reserve(*shape)
+        start = time.perf_counter()
+        engine = TrialEngine(config, point.profile)
+        start_seconds = time.perf_counter() - start
+        try:
+            first_call = self._verified_call(engine, point)
+        except BaseException:
+            engine.close()
+            raise
         held_bytes = _held_bytes(engine) if needed_bytes else 0
         self._make_room(config, held_bytes)  # preallocation may have taken more than the plan
         return _OpenEngine(engine, held_bytes), Opening(start_seconds, first_call)

@@ -21,7 +21,8 @@ from caldgemm.system import topology
 from caldgemm.system.cache import UnreadableRecordError, replacing
 from caldgemm.tuning.axes import Point, format_value, label, parse_value
 from caldgemm.tuning.race import unmeasured
-from caldgemm.tuning.results import PointResult, Ranking, Status, SweepResult
+from caldgemm.tuning.results import PointResult, Ranking, Status
+from caldgemm.tuning.sweep_plots import SweepResult
 
 FORMAT_VERSION = 1
 _FORMAT = "caldgemm sweep"

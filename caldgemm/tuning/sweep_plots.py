@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ import numpy as np
 from caldgemm.diagnostics.pictures import FAINT_INK, new_figure, save_figure
 from caldgemm.errors import CaldgemmError
 from caldgemm.tuning.axes import format_value
-from caldgemm.tuning.results import PointResult, SweepResult, noise, score
+from caldgemm.tuning.results import PointResult, RankedPoints, noise, score
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -25,6 +26,15 @@ _LEAST_COLOUR_RANGE = 0.25
 
 
 @dataclass(frozen=True)
+class SweepResult(RankedPoints):
+    """A sweep's result is its ranked points, which it can draw."""
+
+    def plot(self, path: str | os.PathLike[str]) -> None:
+        """Draw a curve for one field, and a heat map for more."""
+        draw_sweep(self, Path(path))
+
+
+@dataclass(frozen=True)
 class _Quantity:
     title: str
     of: Callable[[PointResult], float]
@@ -33,7 +43,7 @@ class _Quantity:
     colour_map: str
 
 
-def draw_sweep(result: SweepResult, path: Path) -> None:
+def draw_sweep(result: RankedPoints, path: Path) -> None:
     if not result.points:
         raise CaldgemmError(f"there is nothing to draw in {path}: no point is finished")
     swept = list(result.points[0].values)
@@ -62,11 +72,11 @@ def _tick(point: PointResult, names: Sequence[str]) -> str:
     return ", ".join(format_value(name, point.values[name]) for name in names)
 
 
-def _ticks(result: SweepResult, names: Sequence[str]) -> list[str]:
+def _ticks(result: RankedPoints, names: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(_tick(point, names) for point in result.points))
 
 
-def _caption(result: SweepResult, point: PointResult, quantity: _Quantity) -> str:
+def _caption(result: RankedPoints, point: PointResult, quantity: _Quantity) -> str:
     if point.status != "ok":
         return point.status
     value = quantity.of(point)
@@ -74,7 +84,9 @@ def _caption(result: SweepResult, point: PointResult, quantity: _Quantity) -> st
     return mark + (f"{value:,.0f}" if value >= 100 else f"{value:.3g}")
 
 
-def _draw_curve(axes: Axes, result: SweepResult, names: Sequence[str], quantity: _Quantity) -> None:
+def _draw_curve(
+    axes: Axes, result: RankedPoints, names: Sequence[str], quantity: _Quantity
+) -> None:
     points = result.points
     values = np.array([quantity.of(p) if p.status == "ok" else np.nan for p in points])
     errors = [noise(point, result.rank_by) / 2 * quantity.is_ranked for point in points] * values
@@ -91,7 +103,7 @@ def _draw_curve(axes: Axes, result: SweepResult, names: Sequence[str], quantity:
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def _draw_map(axes: Axes, result: SweepResult, names: Sequence[str], quantity: _Quantity) -> None:
+def _draw_map(axes: Axes, result: RankedPoints, names: Sequence[str], quantity: _Quantity) -> None:
     """The last field runs across, and every combination of the others down."""
     rows, columns = _ticks(result, names[:-1]), _ticks(result, names[-1:])
     values = np.full((len(rows), len(columns)), np.nan)

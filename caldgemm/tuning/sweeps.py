@@ -10,7 +10,7 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, get_args
 
-from caldgemm.backends.discovery import chosen_devices
+from caldgemm.backends.selection import chosen_devices
 from caldgemm.config import Config
 from caldgemm.diagnostics.energy import EnergyMeter
 from caldgemm.diagnostics.workload import Workload
@@ -19,9 +19,10 @@ from caldgemm.errors import CaldgemmError, ConfigError, DeviceError
 from caldgemm.system.child import Child
 from caldgemm.tuning.axes import Point, grid
 from caldgemm.tuning.race import race, unmeasured
-from caldgemm.tuning.results import PointResult, Ranking, SweepResult
+from caldgemm.tuning.results import PointResult, Ranking
 from caldgemm.tuning.rig import Rig
 from caldgemm.tuning.sweep_file import SweepFile, fingerprint
+from caldgemm.tuning.sweep_plots import SweepResult
 
 DEFAULT_REPEATS = 5
 

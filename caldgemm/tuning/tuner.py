@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from caldgemm.arrays import DOUBLE_BYTES
-from caldgemm.backends.discovery import chosen_devices
+from caldgemm.backends.selection import chosen_devices, filter_for
 from caldgemm.config import Config
 from caldgemm.cpu.blas import BLAS_THREADS
 from caldgemm.diagnostics.workload import Workload
+from caldgemm.engine import calibration
 from caldgemm.engine.adaptive_planner import AdaptivePlanner
-from caldgemm.engine.engine import calibration
 from caldgemm.engine.profiles import (
     Profile,
     describe_kernel,
@@ -27,6 +27,7 @@ from caldgemm.engine.profiles import (
     stored_profile,
 )
 from caldgemm.errors import CaldgemmError, DeviceError
+from caldgemm.interfaces.device import Device
 from caldgemm.system import memory
 from caldgemm.system.child import Child, TrialError
 from caldgemm.tuning.axes import Point, check_workload, label
@@ -37,7 +38,6 @@ from caldgemm.tuning.rig import Rig
 from caldgemm.tuning.sweeps import check_seconds
 
 if TYPE_CHECKING:
-    from caldgemm.backends.opencl.devices import Device
     from caldgemm.families.base import Variant
 
 DEFAULT_SECONDS = 120.0
@@ -117,9 +117,8 @@ def _check_can_store(device: Device) -> None:
 
 class _Tuner:
     def __init__(
-        self, child: Child[Rig], device: Device, seconds: float, say: Callable[[str], object]
+        self, child: Child, device: Device, seconds: float, say: Callable[[str], object]
     ) -> None:
-        from caldgemm.backends.selection import filter_for
         from caldgemm.families.defaults import default_variants
 
         self._child, self._device, self._say = child, device, say
@@ -159,7 +158,7 @@ class _Tuner:
             )
         except TrialError as error:
             if error.status != "hung" or limit < left:
-                self._say(f"  {name}: {error.status}: {error}")
+                self._say(f"  {name}: {error.status}: {error.summary}")
             return 0.0
         self._say(f"  {name}: {rate / 1e9:.1f} GFLOP/s at {size}")
         return rate

@@ -13,8 +13,8 @@ from support.mock_platforms import install_four_gpus_and_a_cpu as install_five
 import caldgemm
 from caldgemm import Config, ConfigError, DeviceError, Engine
 from caldgemm.backends import selection
-from caldgemm.backends.discovery import chosen_devices
 from caldgemm.backends.opencl import devices, drivers
+from caldgemm.backends.selection import chosen_devices
 from caldgemm.cli import main
 
 

@@ -9,14 +9,13 @@ from support import integers, opencl_engine, require_device
 import caldgemm
 from caldgemm.backends import selection
 from caldgemm.backends.opencl import pinning
-from caldgemm.backends.opencl.devices import context_for
 
 
 @pytest.fixture
 def cpu():
     """A CPU device, whose buffers can stand in for a GPU's pins; and its context."""
     device = selection.select(require_device("cpu:0"))[0]
-    return device, context_for(device, [device], exclude_cpu=True)
+    return device, device.target().context
 
 
 def test_nested_pins_are_one_pin_that_the_last_holder_releases(cpu):
@@ -46,7 +45,7 @@ def test_a_range_that_leaves_its_pin_counts_as_plain(cpu):
 @pytest.mark.parametrize("platform", ["nvidia", "amd"])
 def test_pinned_memory_lives_as_long_as_any_view(cpu, platform):
     device = replace(cpu[0], type="gpu", platform=platform)
-    view = pinning.pinned_doubles(3000, device, cpu[1]).reshape(30, 100)[5:, ::2]
+    view = pinning.pinned_doubles(3000, device, cpu[1], False).reshape(30, 100)[5:, ::2]
     view[...] = 7
     assert pinning.pin_covering(view, device) is not None
     assert view.sum() == 7 * 25 * 50

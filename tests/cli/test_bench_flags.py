@@ -9,7 +9,7 @@ from support import ROOT, mock_platforms
 from support.bench import bench, refusal, settled
 
 from caldgemm import Config, Placement
-from caldgemm.backends.discovery import chosen_devices
+from caldgemm.backends.selection import chosen_devices
 from caldgemm.cli.bench import flags, usage
 from caldgemm.cli.bench.options import Options
 from caldgemm.cli.bench.parser import parse

@@ -8,7 +8,7 @@ import pytest
 from support import require_device
 
 from caldgemm import CaldgemmError, Config
-from caldgemm.backends.discovery import chosen_devices
+from caldgemm.backends.selection import chosen_devices
 from caldgemm.diagnostics import energy
 from caldgemm.diagnostics.energy import EnergyMeter
 from caldgemm.report import BLAS_NAME

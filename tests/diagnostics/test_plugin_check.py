@@ -6,12 +6,10 @@ import pytest
 from support import require_device
 from support.plugins import FIXTURE_SOURCE, c_example, c_plugin
 
-from caldgemm.backends.opencl.devices import context_for
 from caldgemm.backends.selection import select
 from caldgemm.cli import main
 from caldgemm.diagnostics.conformance import Conformance, NonconformanceError
 from caldgemm.families.defaults import Builtin
-from caldgemm.plugins import Target
 from caldgemm.plugins.loading import load_plugin
 from thirdparty_plugins.python_example import SOURCE
 from thirdparty_plugins.python_example import plugin as example
@@ -75,7 +73,7 @@ def test_bad_options(options, capsys):
 def failure(plugin, *steps, device="cpu:0", **members):
     """What these steps, or all, find in the plugin's kernel once these members are wrapped."""
     devices = select(require_device(device))
-    target = Target(context=context_for(devices[0], devices, True), device=devices[0].handle)
+    target = devices[0].target(devices)
     kernel = plugin.build(target)
     for name, wrap in members.items():
         setattr(kernel, name, wrap(getattr(kernel, name)))

@@ -11,13 +11,13 @@ import pytest
 from support import checked_run, opencl_engine, operands
 
 from caldgemm import CaldgemmWarning, Config, DeviceError, Engine, PartialResultError
-from caldgemm.backends.opencl.link import Link, as_device_error
+from caldgemm.backends.opencl.link import OpenCLLink
 from caldgemm.engine.engine import device_states_of
 from caldgemm.errors import BuildError, OutOfDeviceMemoryError
 from caldgemm.execution import blas_worker
 from caldgemm.execution.device_worker import DeviceWorker
-from caldgemm.execution.timeline import Recorder
 from caldgemm.execution.transfers import Transfers
+from caldgemm.execution.watch import Recorder
 from caldgemm.families.defaults import Builtin
 
 COMMANDS = ("allocate", "commit", "upload", "pack", "multiply", "download", "mapped", "wait")
@@ -38,7 +38,7 @@ class Saboteur:
         self.failed, self._error = None, error
         self._left, self._lock = -1, threading.Lock()
         for name in commands:
-            monkeypatch.setattr(Link, name, self._wrap(name, getattr(Link, name)))
+            monkeypatch.setattr(OpenCLLink, name, self._wrap(name, getattr(OpenCLLink, name)))
 
     def arm(self, position):
         self.failed, self._left = None, position
@@ -127,7 +127,7 @@ def test_without_blas_the_last_device_failing_raises(monkeypatch):
 
 def test_a_damaged_block_is_named_as_the_caller_knows_it(monkeypatch):
     a, b, c = operands(10, 30, 5)
-    download, wait, downloading = Link.download, Link.wait, []
+    download, wait, downloading = OpenCLLink.download, OpenCLLink.wait, []
 
     def fail_after_download(link, events):
         wait(link, events)
@@ -135,9 +135,11 @@ def test_a_damaged_block_is_named_as_the_caller_knows_it(monkeypatch):
             raise DeviceError("injected")
 
     monkeypatch.setattr(
-        Link, "download", lambda *args: (downloading.append(download(*args)), downloading[-1])[1]
+        OpenCLLink,
+        "download",
+        lambda *args: (downloading.append(download(*args)), downloading[-1])[1],
     )
-    monkeypatch.setattr(Link, "wait", fail_after_download)
+    monkeypatch.setattr(OpenCLLink, "wait", fail_after_download)
     with opencl_engine(use_blas=None, tile=30, gpu_c=True) as engine:
         with pytest.raises(PartialResultError, match=r"C\[0:10, 0:30\] cannot be recovered"):
             engine.dgemm(1.0, a, b, 1.0, np.asfortranarray(c), overwrite_c=True)
@@ -146,7 +148,7 @@ def test_a_damaged_block_is_named_as_the_caller_knows_it(monkeypatch):
 def test_an_event_that_ends_in_error_is_noticed():
     with opencl_engine() as engine:
         state = device_states_of(engine)[0]
-        link = state.call(state.link)
+        link = state.feeder.call(state.link)
         event = cl.UserEvent(state.target.context)
         event.set_status(-5)
         with pytest.raises(DeviceError, match="status -5"):
@@ -173,14 +175,14 @@ def test_a_failed_build_leaves_the_work_to_blas(monkeypatch):
 
 def test_out_of_memory_replans_smaller(monkeypatch):
     """As when another process holds most of the card."""
-    commit = Link.commit
+    commit = OpenCLLink.commit
 
     def scarce(link, memories):
         if sum(memory.size for memory in memories) > 400_000:
             raise OutOfDeviceMemoryError("injected")
         commit(link, memories)
 
-    monkeypatch.setattr(Link, "commit", scarce)
+    monkeypatch.setattr(OpenCLLink, "commit", scarce)
     with opencl_engine() as engine:
         with pytest.warns(CaldgemmWarning, match="ran out of memory"):
             report = checked_run(engine, 300, 300, 300)
@@ -199,14 +201,14 @@ def test_a_retry_does_not_wait_for_the_collector_to_free_the_old_buffers(monkeyp
     saboteur, alive, commit = (
         Saboteur(monkeypatch, ["multiply"], OutOfDeviceMemoryError),
         [],
-        Link.commit,
+        OpenCLLink.commit,
     )
 
     def count_workers(link, memories):
         alive.append(sum(type(thing) is DeviceWorker for thing in gc.get_objects()))
         commit(link, memories)
 
-    monkeypatch.setattr(Link, "commit", count_workers)
+    monkeypatch.setattr(OpenCLLink, "commit", count_workers)
     gc.collect()
     gc.disable()
     try:
@@ -222,16 +224,16 @@ def test_no_memory_at_all_leaves_the_work_to_blas(monkeypatch):
     def none(link, memories):
         raise OutOfDeviceMemoryError("injected")
 
-    monkeypatch.setattr(Link, "commit", none)
+    monkeypatch.setattr(OpenCLLink, "commit", none)
     with opencl_engine(use_blas=None, tile=64) as engine:
         with pytest.warns(CaldgemmWarning, match="it is out of memory"):
             assert checked_run(engine, 100, 100, 100).workers[0].kind == "blas"
 
 
 def test_opencl_errors_become_ours():
-    with opencl_engine() as engine, pytest.raises(cl.Error) as raised:
-        cl.Buffer(device_states_of(engine)[0].target.context, 0, 0)
-    assert type(as_device_error(raised.value)) is DeviceError
+    with opencl_engine() as engine, pytest.raises(DeviceError) as raised:
+        device_states_of(engine)[0].link().allocate(0)
+    assert type(raised.value) is DeviceError and isinstance(raised.value.__cause__, cl.Error)
 
 
 def test_an_error_that_is_no_device_failure_is_not_covered_up(monkeypatch):
@@ -275,7 +277,9 @@ def test_a_failed_flush_after_a_download_never_applies_beta_twice():
 
     with opencl_engine(use_blas=None, tile=32, gpu_c=True) as engine:
         state = device_states_of(engine)[0]
-        state.call(state.link)._download = Unflushable(state.target.context, state.device.handle)
+        state.feeder.call(state.link)._download = Unflushable(
+            state.target.context, state.device.handle
+        )
         checked_run(engine, 64, 64, 8)
 
 
@@ -294,8 +298,8 @@ def test_nothing_is_queued_behind_a_failed_command(device):
         link, window = resources.link, np.ones((4, 4))
         for command in (
             lambda: link.upload(window, buffer, 0, 4, [failed]),
-            lambda: link.pack("a", None, None, [failed]),
-            lambda: link.multiply(0, None, [failed]),
+            lambda: link.pack(None, "a", None, None, [failed]),
+            lambda: link.multiply(None, 0, None, [failed]),
         ):
             with pytest.raises(DeviceError, match="status -5"):
                 command()

@@ -7,7 +7,7 @@ import pytest
 from support import checked_run, require_device, run_python
 
 from caldgemm import Config, Engine, Placement
-from caldgemm.backends.discovery import chosen_devices
+from caldgemm.backends.selection import chosen_devices
 from caldgemm.engine import node_share
 from caldgemm.engine.node_share import launcher_rank, share_of_node
 from caldgemm.system import topology

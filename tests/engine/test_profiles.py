@@ -7,8 +7,9 @@ import pytest
 from support import checked_run, opencl_engine, require_device, run_python
 
 from caldgemm import CaldgemmWarning, Config
-from caldgemm.backends.discovery import chosen_devices
-from caldgemm.engine.profiles import Profile, load_profile, profile_record, save_profile, trying
+from caldgemm.backends.selection import chosen_devices
+from caldgemm.engine.engine import TrialEngine
+from caldgemm.engine.profiles import Profile, load_profile, profile_record, save_profile
 from caldgemm.system.cache import UnreadableRecordError
 
 # As release 0.1 wrote it. Later releases must go on reading this text: do not edit it.
@@ -103,8 +104,8 @@ def test_saving_keeps_everything_and_leaves_one_file(cpu):
 
 def test_a_profile_on_trial_hides_the_stored_one(cpu):
     store(cpu, VERSION_1)
-    with trying(Profile()):
-        assert planned()[2].kernel.work_group != (4, 2)
+    with TrialEngine(Config(devices="cpu:0", use_blas=False), Profile()) as engine:
+        assert engine.plan(128, 128, 128).devices[0].kernel.work_group != (4, 2)
     assert planned()[2].kernel.work_group == (4, 2)
 
 

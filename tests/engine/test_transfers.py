@@ -13,7 +13,7 @@ from support import (
 )
 
 import caldgemm
-from caldgemm.backends.opencl.link import Link
+from caldgemm.backends.opencl.link import OpenCLLink
 from caldgemm.execution.watch import Watch, watching
 
 
@@ -65,8 +65,10 @@ def test_host_visible_output_spares_the_download(device, gpu_c):
 @pytest.mark.parametrize("gpu_c", [False, True])
 @pytest.mark.parametrize("simple_queuing", [False, True])
 def test_simple_queuing_orders_by_events_instead_of_host_waits(monkeypatch, gpu_c, simple_queuing):
-    waits, multiply = [], Link.multiply
-    monkeypatch.setattr(Link, "multiply", lambda *args: (waits.extend(args[3]), multiply(*args))[1])
+    waits, multiply = [], OpenCLLink.multiply
+    monkeypatch.setattr(
+        OpenCLLink, "multiply", lambda *args: (waits.extend(args[3]), multiply(*args))[1]
+    )
     with opencl_engine(tile=32, gpu_c=gpu_c, simple_queuing=simple_queuing) as engine:
         look_ahead = engine.plan(128, 128, 50).devices[0].look_ahead
         worker = checked_run(engine, 128, 128, 50).workers[0]

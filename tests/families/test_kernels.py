@@ -1,7 +1,7 @@
 """Each built-in kernel on its own: its indexing, its launch geometry, and its memory safety."""
 
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyopencl as cl
@@ -10,11 +10,12 @@ from support import checked_run, integers, opencl_engine, require, require_devic
 
 from caldgemm import ConfigError
 from caldgemm.backends import selection
-from caldgemm.backends.opencl.devices import context_for
 from caldgemm.families import defaults
-from caldgemm.families.base import Cpu, Portable, TensorCore
+from caldgemm.families.cpu import Cpu
 from caldgemm.families.packing import DEPTH_CONTIGUOUS, EXTENT_CONTIGUOUS, Packer
-from caldgemm.plugins import Panel, RawPanel, Target
+from caldgemm.families.portable import Portable
+from caldgemm.families.tensor_core import TensorCore
+from caldgemm.plugins import Panel, RawPanel
 
 ANYWHERE = [
     Cpu(),
@@ -27,7 +28,7 @@ ANYWHERE = [
 
 def target_for(device_filter, **settings):
     device = selection.select(require_device(device_filter))[0]
-    return Target(context=context_for(device, [device], True), device=device.handle, **settings)
+    return replace(device.target(), **settings)
 
 
 def assert_right_in_every_orientation(engine, m, n, k):
@@ -161,8 +162,8 @@ def test_every_kernel_is_clean_under_oclgrind(tmp_path):
         import numpy as np
         from support import require, integers
         from test_kernels import *
-        from caldgemm.backends.opencl.link import Link
-        from caldgemm.families.standalone import StandaloneProduct
+        from caldgemm.backends.opencl.link import OpenCLLink
+        from caldgemm.execution.standalone import StandaloneProduct
 
         for variant, rounding, (m, n, k) in [
             (Cpu(2, 2), "on", (13, 17, 5)),
@@ -173,7 +174,7 @@ def test_every_kernel_is_clean_under_oclgrind(tmp_path):
         ]:
             target = target_for("oclgrind:all", range_rounding=rounding)
             a, b = integers(m, k), integers(k, n)
-            product = StandaloneProduct(Link(target, variant.build(target), serial=True), a, b)
+            product = StandaloneProduct(OpenCLLink(target, True), variant.build(target), a, b)
             product.run()
             product.run(beta=1.0)
             np.testing.assert_array_equal(product.result(), 2 * a @ b)

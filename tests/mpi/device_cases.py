@@ -7,7 +7,7 @@ from mpi.product_cases import check_product
 from mpi4py import MPI
 
 from caldgemm import Config, Placement
-from caldgemm.backends.discovery import chosen_devices
+from caldgemm.backends.selection import chosen_devices
 from caldgemm.mpi import Grid
 from caldgemm.system import topology
 

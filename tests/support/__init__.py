@@ -16,6 +16,14 @@ from caldgemm import Config, Engine
 ROOT = Path(__file__).parents[2]
 # For a machine that should have everything but a GPU: a test that lacks something fails.
 STRICT = bool(os.environ.get("CALDGEMM_TESTS_STRICT"))
+# Settings for each kind of worker.
+WORKERS = {
+    "blas": {"devices": "none"},
+    "direct": {"devices": "cpu:0", "use_blas": False, "gpu_c": True},
+    "staged": {"devices": "cpu:0", "use_blas": False, "gpu_c": False},
+    "mixed": {"devices": "cpu:0,1", "gpu_ratio": 0.6},
+    "gpu": {"devices": "gpu:0", "use_blas": False},
+}
 
 
 def integers(rows, columns, seed=0):

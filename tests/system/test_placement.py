@@ -16,7 +16,7 @@ from threadpoolctl import threadpool_info
 
 from caldgemm import Config, ConfigError, Engine, Placement
 from caldgemm.backends import selection
-from caldgemm.backends.opencl import devices, pinning
+from caldgemm.backends.opencl import devices
 from caldgemm.cpu.blas import BLAS_THREADS
 from caldgemm.engine.engine import device_states_of
 from caldgemm.execution import blas_worker
@@ -72,18 +72,18 @@ def test_exclude_cpu_from_context(exclude, members):
 @pytest.mark.skipif(len(topology.allowed_cores()) < 2, reason="needs two cores")
 def test_placement_binds_threads_and_first_touch(monkeypatch):
     first, second, *rest = topology.allowed_cores()
-    touched_on, allocate = [], pinning.pinned_doubles
+    touched_on, allocate = [], devices.OpenCLDevice.pinned_doubles
     before = set(threading.enumerate())  # other tests' engines may still have theirs
 
-    def spy(count, device, context, interleave):
+    def spy(device, count, target, interleave):
         touched_on.append((os.sched_getaffinity(0), interleave))
-        return allocate(count, device, context, interleave)
+        return allocate(device, count, target, interleave)
 
     def affinities(name):
         started = set(threading.enumerate()) - before
         return [os.sched_getaffinity(t.native_id) for t in started if t.name == name]
 
-    monkeypatch.setattr(pinning, "pinned_doubles", spy)
+    monkeypatch.setattr(devices.OpenCLDevice, "pinned_doubles", spy)
     placement = Placement(
         feed_cores=[first], merge_cores=[second], allocation_cores=[second], interleave=True
     )

@@ -8,13 +8,14 @@ from pathlib import Path
 import pytest
 from support import checked_run, opencl_engine, require_device
 
-from caldgemm import CaldgemmError, Config, children, cli
-from caldgemm.backends.discovery import chosen_devices
+from caldgemm import CaldgemmError, Config, cli
+from caldgemm.backends.selection import chosen_devices
 from caldgemm.engine import calibration
 from caldgemm.engine.profiles import Profile, load_profile, profile_record, save_profile
-from caldgemm.families.base import FAMILIES, Cpu
-from caldgemm.families.defaults import default_variants
+from caldgemm.families.cpu import Cpu
+from caldgemm.families.defaults import FAMILIES, default_variants
 from caldgemm.report import Report
+from caldgemm.system import child
 from caldgemm.system.child import TrialError
 from caldgemm.tuning import Workload, kernel_search, tune, tuner
 from caldgemm.tuning.rig import Rig, Visit
@@ -187,8 +188,8 @@ def test_a_real_run(cpu, monkeypatch, capsys):
 
 
 def test_a_child_keeps_the_order_of_the_search_path(tmp_path, monkeypatch):
-    home = str(Path(children.__file__).parents[1])
+    home = str(Path(child.__file__).parents[2])
     monkeypatch.setattr(sys, "path", ["", str(tmp_path), home])
-    assert repr([str(tmp_path), home, ""]) in children.command_for(print)[2]
+    assert repr([str(tmp_path), home, ""]) in child.command_for(print)[2]
     monkeypatch.setattr(sys, "path", [str(tmp_path)])
-    assert repr([home, str(tmp_path)]) in children.command_for(print)[2]
+    assert repr([home, str(tmp_path)]) in child.command_for(print)[2]

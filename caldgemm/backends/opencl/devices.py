@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 
 import pyopencl as cl
 
-from caldgemm.backends.opencl import drivers, probe
+from caldgemm.arrays import Matrix
+from caldgemm.backends.opencl import drivers, pinning, probe
+from caldgemm.backends.opencl.link import OpenCLLink, raising_device_errors
 from caldgemm.device_filter import normalise
+from caldgemm.interfaces.device import Device, Link
+from caldgemm.interfaces.kernel import Kernel, Plugin, Target
 from caldgemm.system.lifecycle import RUNTIME, leak
 
 # Short names for filters, by a part of the platform's name or vendor.
@@ -24,31 +27,10 @@ _PLATFORM_NAMES = {
 }
 
 
-@dataclass(frozen=True, eq=False)
-class Device:
-    handle: cl.Device = field(repr=False)
-    name: str
-    type: str  # gpu, cpu or accelerator
-    platform: str  # its short name
-    platform_name: str
-    platform_number: int
-    number: int  # within the platform
-    driver: str
-    has_fp64: bool
-    memory_bytes: int
-    max_allocation_bytes: int
-    compute_units: int
-    shares_host_memory: bool
-    bus_address: tuple[int, int, int] | None = None  # PCI domain, bus and slot, where known
-
-    @property
-    def key(self) -> tuple[str, str, str]:
-        """What calibrations and profiles are stored under."""
-        return self.name, self.platform_name, self.driver
-
+class OpenCLDevice(Device):
     @functools.cached_property
     def defect(self) -> str | None:
-        """Why the device cannot be used. For PoCL, finding out takes a child process."""
+        """For PoCL, finding out takes a child process."""
         if not self.has_fp64:
             return "it has no FP64 (cl_khr_fp64)"
         if not (self.handle.available and self.handle.compiler_available):
@@ -58,6 +40,42 @@ class Device:
                 return "it deadlocks when threads share it; set POCL_DEVICES=pthread"
             return probe.defect(self.platform_name, self.driver)
         return None
+
+    @raising_device_errors
+    def target(self, selection: Sequence[Device] = (), exclude_cpu: bool = True) -> Target:
+        members = tuple(
+            other
+            for other in all_devices()
+            if other.platform_number == self.platform_number
+            and (other in (self, *selection) or (other.type == "cpu" and not exclude_cpu))
+        )
+        with RUNTIME.lock:  # the process has one context for each set of devices
+            if members not in _contexts:
+                _contexts[members] = cl.Context([member.handle for member in members])
+                leak(_contexts[members])  # plugins and pins may refer to it until the very end
+            return Target(context=_contexts[members], device=self.handle)
+
+    @raising_device_errors
+    def build(self, plugin: Plugin, target: Target) -> Kernel:
+        return plugin.build(target)
+
+    def link(self, target: Target, serial: bool = False, timed: bool = False) -> Link:
+        return OpenCLLink(target, serial, timed)
+
+    def pinned_doubles(
+        self, count: int, target: Target | None = None, interleave: bool = False
+    ) -> Matrix:
+        if self.type == "cpu" or not count:
+            return pinning.aligned_doubles(count, interleave)
+        return pinning.pinned_doubles(count, self, (target or self.target()).context, interleave)
+
+    def pin(self, arrays: Iterable[Matrix], selection: Sequence[Device]) -> Sequence[object]:
+        if not pinning.pins_in_place(self):
+            return []
+        return pinning.pin_arrays(arrays, self, self.target(selection).context)
+
+    def pin_covering(self, array: Matrix) -> object | None:
+        return pinning.pin_covering(array, self)
 
 
 _devices: list[Device] | None = None
@@ -85,21 +103,6 @@ def describe(platforms: Sequence[tuple[cl.Platform, Sequence[cl.Device]]]) -> li
     ]
 
 
-def context_for(device: Device, selection: Sequence[Device], exclude_cpu: bool) -> cl.Context:
-    """The process's one context for the selected devices of this device's platform."""
-    members = tuple(
-        other
-        for other in all_devices()
-        if other.platform_number == device.platform_number
-        and (other in selection or (other.type == "cpu" and not exclude_cpu))
-    )
-    with RUNTIME.lock:
-        if members not in _contexts:
-            _contexts[members] = cl.Context([member.handle for member in members])
-            leak(_contexts[members])  # plugins and pins may refer to it until the very end
-        return _contexts[members]
-
-
 def _describe_device(
     platform: cl.Platform, platform_number: int, handle: cl.Device, number: int
 ) -> Device:
@@ -109,7 +112,7 @@ def _describe_device(
         device_type = "cpu"
     else:
         device_type = "gpu" if handle.type & cl.device_type.GPU else "accelerator"
-    return Device(
+    return OpenCLDevice(
         handle=handle,
         name=handle.name.strip(),
         type=device_type,

@@ -1,22 +1,26 @@
-"""The seam between the engine and one device: every command that the engine can give it."""
+"""This is the Link protocol on OpenCL's in-order queues."""
 
 from __future__ import annotations
 
+import functools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, cast
+from typing import Any, ParamSpec, TypeVar, cast
 
 import numpy as np
 import pyopencl as cl
 from numpy.lib.stride_tricks import as_strided
 
 from caldgemm.arrays import DOUBLE_BYTES, Matrix, row_pitch
-from caldgemm.errors import CaldgemmError, DeviceError, OutOfDeviceMemoryError
+from caldgemm.errors import DeviceError, OutOfDeviceMemoryError
+from caldgemm.interfaces.device import MAX_LANES
 from caldgemm.interfaces.kernel import Kernel, Panel, Product, RawPanel, Side, Target
 
 Events = Sequence[cl.Event]
 Memory = cl.Buffer | cl.Image
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _OUT_OF_MEMORY = (
     cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
@@ -25,15 +29,21 @@ _OUT_OF_MEMORY = (
 )
 
 
-def as_device_error(error: BaseException) -> BaseException:
-    """OpenCL's errors as ours; any other error as it is."""
-    if not isinstance(error, cl.Error) or isinstance(error, CaldgemmError):
-        return error
-    ours = (OutOfDeviceMemoryError if error.code in _OUT_OF_MEMORY else DeviceError)(str(error))
-    ours.__cause__ = error
-    return ours
+def raising_device_errors(function: Callable[P, T]) -> Callable[P, T]:
+    """Make the function raise OpenCL's errors as ours."""
+
+    @functools.wraps(function)
+    def translated(*arguments: P.args, **options: P.kwargs) -> T:
+        try:
+            return function(*arguments, **options)
+        except cl.Error as error:
+            kind = OutOfDeviceMemoryError if error.code in _OUT_OF_MEMORY else DeviceError
+            raise kind(str(error)) from error
+
+    return translated
 
 
+@raising_device_errors
 def map_doubles(
     queue: cl.CommandQueue, buffer: cl.Buffer, flags: int, shape: tuple[int, ...]
 ) -> Matrix:
@@ -42,50 +52,45 @@ def map_doubles(
     return array
 
 
-class Link:
-    """Queues to one device, so that uploads, packing, kernels and downloads can overlap.
+class OpenCLLink:
+    """A copy's event must be kept: pyopencl waits for a dropped one while holding the GIL."""
 
-    No command blocks but `wait`, `mapped` and `drain`. Keep a copy's event until it is done:
-    pyopencl waits for a dropped one while holding the GIL.
-    """
-
-    def __init__(
-        self,
-        target: Target,
-        kernel: Kernel,
-        lanes: int = 4,
-        serial: bool = False,
-        timed: bool = False,
-    ) -> None:
-        self.kernel = kernel
+    @raising_device_errors
+    def __init__(self, target: Target, serial: bool = False, timed: bool = False) -> None:
         self._context = target.context
         properties: Any = cl.command_queue_properties.PROFILING_ENABLE if timed else 0
         self._queues = [
             cl.CommandQueue(target.context, target.device, properties)
-            for _ in range(1 if serial else 3 + lanes)
+            for _ in range(1 if serial else 3 + MAX_LANES)
         ]
         roles = self._queues * 4 if serial else self._queues
         self._upload, self._pack, self._download, *self._lanes = roles
 
+    @raising_device_errors
     def allocate(self, size_bytes: int, host_visible: bool = False) -> cl.Buffer:
         flags = cl.mem_flags.READ_WRITE | (cl.mem_flags.ALLOC_HOST_PTR if host_visible else 0)
         return cl.Buffer(self._context, flags, size_bytes)
 
-    def commit(self, memories: Sequence[Memory]) -> None:
-        """Drivers allocate at first use. Use the memory now, so that a shortage shows now."""
-        for memory in memories:
-            if isinstance(memory, cl.Buffer):
-                cl.enqueue_fill_buffer(self._upload, memory, np.zeros(1), 0, DOUBLE_BYTES)
+    @raising_device_errors
+    def allocate_panel(self, kernel: Kernel, side: Side, extent: int, depth: int) -> Memory:
+        return kernel.allocate_panel(side, extent, depth)
+
+    @raising_device_errors
+    def commit(self, buffers: Sequence[Memory]) -> None:
+        for buffer in buffers:
+            if isinstance(buffer, cl.Buffer):
+                cl.enqueue_fill_buffer(self._upload, buffer, np.zeros(1), 0, DOUBLE_BYTES)
         self._upload.finish()
 
+    @raising_device_errors
     def upload(
         self, source: Matrix, buffer: cl.Buffer, offset: int, pitch: int, wait_for: Events = ()
     ) -> cl.Event:
-        """Copy a row-major window to `offset`, with rows `pitch` apart; both count elements."""
         span, where = _copy_arguments(source, offset, pitch, "dst_offset")
         event = cl.enqueue_copy(self._upload, buffer, span, wait_for=_unfailed(wait_for), **where)
         return _flushed(self._upload, event)
 
+    @raising_device_errors
     def download(self, target: Matrix, buffer: cl.Buffer, offset: int, pitch: int) -> cl.Event:
         span, where = _copy_arguments(target, offset, pitch, "src_offset")
         event = cl.enqueue_copy(self._download, span, buffer, **where)
@@ -94,26 +99,29 @@ class Link:
             self._download.flush()
         return event
 
-    def pack(self, side: Side, raw: RawPanel, panel: Panel, wait_for: Events = ()) -> cl.Event:
-        event = self.kernel.pack(self._pack, side, raw, panel, _unfailed(wait_for))
-        return _flushed(self._pack, event)
+    @raising_device_errors
+    def pack(
+        self, kernel: Kernel, side: Side, raw: RawPanel, panel: Panel, wait_for: Events = ()
+    ) -> cl.Event:
+        return _flushed(self._pack, kernel.pack(self._pack, side, raw, panel, _unfailed(wait_for)))
 
-    def multiply(self, lane: int, product: Product, wait_for: Events = ()) -> cl.Event:
-        """Products in one lane run in order; lanes run side by side."""
+    @raising_device_errors
+    def multiply(
+        self, kernel: Kernel, lane: int, product: Product, wait_for: Events = ()
+    ) -> cl.Event:
         queue = self._lanes[lane % len(self._lanes)]
-        return _flushed(queue, self.kernel.multiply(queue, product, _unfailed(wait_for)))
+        return _flushed(queue, kernel.multiply(queue, product, _unfailed(wait_for)))
 
     @contextmanager
     def mapped(self, buffer: cl.Buffer, rows: int, pitch: int) -> Iterator[Matrix]:
-        """A host-visible buffer as an array, for reading."""
         array = map_doubles(self._download, buffer, cl.map_flags.READ, (rows, pitch))
         try:
             yield array
         finally:
-            cast(cl.MemoryMap, array.base).release(self._download).wait()
+            self._unmap(array)
 
+    @raising_device_errors
     def wait(self, events: Events) -> None:
-        """Returns when all are complete, and raises if any ended in error."""
         for event in events:
             # Asking keeps the GIL, where waiting would give it up and queue for it again.
             if _checked_status(event) != cl.command_execution_status.COMPLETE:
@@ -121,19 +129,23 @@ class Link:
                 _checked_status(event)
 
     def drain(self) -> None:
-        """Wait for everything, even on a failed device."""
         for queue in self._queues:
             with suppress(cl.Error):
                 queue.finish()
 
-    def clock_offset(self) -> float:
-        """What to add to a timed event's seconds to get `time.perf_counter`'s."""
+    @raising_device_errors
+    def times(self, events: Events) -> list[tuple[float, float]]:
         scratch, offsets = self.allocate(DOUBLE_BYTES), []
-        for _ in range(3):
+        for _ in range(3):  # the promptest of a few tiny copies relates the two clocks
             event = self.upload(np.zeros((1, 1)), scratch, 0, 1)
             event.wait()
             offsets.append(time.perf_counter() - event.profile.end * 1e-9)
-        return min(offsets)
+        offset = min(offsets)
+        return [(offset + 1e-9 * e.profile.start, offset + 1e-9 * e.profile.end) for e in events]
+
+    @raising_device_errors
+    def _unmap(self, array: Matrix) -> None:
+        cast(cl.MemoryMap, array.base).release(self._download).wait()
 
 
 def _checked_status(event: cl.Event) -> int:

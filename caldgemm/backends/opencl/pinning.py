@@ -15,8 +15,9 @@ import numpy as np
 import pyopencl as cl
 
 from caldgemm.arrays import DOUBLE_BYTES, Matrix, byte_span, round_up
-from caldgemm.backends.opencl.devices import Device, context_for
-from caldgemm.backends.opencl.link import map_doubles
+from caldgemm.backends.opencl.link import map_doubles, raising_device_errors
+from caldgemm.errors import DeviceError
+from caldgemm.interfaces.device import Device
 from caldgemm.system import topology
 from caldgemm.system.lifecycle import RUNTIME, leak
 
@@ -90,28 +91,23 @@ def pin_arrays(arrays: Iterable[Matrix], device: Device, context: cl.Context) ->
     return held
 
 
-def pinned_doubles(
-    count: int, device: Device, context: cl.Context | None = None, interleave: bool = False
-) -> Matrix:
+def pinned_doubles(count: int, device: Device, context: cl.Context, interleave: bool) -> Matrix:
     """A flat array that the device copies at full speed; plain memory if none can be pinned."""
-    if device.type == "cpu" or not count:
-        return _aligned_doubles(count, interleave)
-    context = context or context_for(device, [device], exclude_cpu=True)
     if pins_in_place(device):
-        memory = _aligned_doubles(count, interleave)
+        memory = aligned_doubles(count, interleave)
         pins = pin_arrays([memory], device, context)
     else:
         try:
             memory = _mapped_doubles(count, device, context)
-        except cl.Error as error:
+        except DeviceError as error:
             _log.info("cannot map %d doubles, so they will be staged: %s", count, error)
-            return _aligned_doubles(count, interleave)
+            return aligned_doubles(count, interleave)
         with RUNTIME.lock:
             pins = [Pin(byte_span(memory), device, memory)]
     return np.asarray(_Memory(byte_span(memory)[0], count, memory.dtype.str, (pins, memory)))
 
 
-def _aligned_doubles(count: int, interleave: bool) -> Matrix:
+def aligned_doubles(count: int, interleave: bool) -> Matrix:
     """Memory that shares no page with any other array."""
     size = count * DOUBLE_BYTES
     alignment = _HUGE_PAGE_BYTES if size >= 8 * _HUGE_PAGE_BYTES else mmap.PAGESIZE
@@ -123,6 +119,7 @@ def _aligned_doubles(count: int, interleave: bool) -> Matrix:
     return memory
 
 
+@raising_device_errors
 def _mapped_doubles(count: int, device: Device, context: cl.Context) -> Matrix:
     flags = cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR
     buffer = cl.Buffer(context, flags, count * DOUBLE_BYTES)

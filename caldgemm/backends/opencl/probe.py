@@ -1,17 +1,18 @@
 """Try a PoCL runtime in a child process: a broken one aborts at a kernel's first launch."""
 
 import functools
-import os
 import platform
+import resource
 import shutil
-import subprocess
-import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 
-from caldgemm.children import command_for, describe_exit
+import numpy as np
+import pyopencl as cl
+
+from caldgemm.backends.opencl.drivers import load_platforms
 from caldgemm.system.cache import Record, UnreadableRecordError
+from caldgemm.system.child import START_SECONDS, Child, TrialError
 
-_TIME_LIMIT_SECONDS = 120
 _SOURCE = "__kernel void twice(__global double* x) { x[0] *= 2; }"
 
 
@@ -24,51 +25,26 @@ def defect(platform_name: str, driver: str) -> str | None:
     with suppress(UnreadableRecordError):
         if record.read(lambda stored: stored["works"] is True):
             return None
-    failure = _run_child(platform_name, driver)
-    if failure is None:
-        record.write_if_possible({"works": True})
-        return None
-    advice = "install binutils and gcc" if linker is None else "install your system's PoCL"
-    return f"a test kernel failed ({failure}); {advice}"
-
-
-def _run_child(platform_name: str, driver: str) -> str | None:
     try:
-        child = subprocess.run(
-            command_for(_launch, platform_name, driver),
-            env=os.environ | {"POCL_KERNEL_CACHE": "0"},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_TIME_LIMIT_SECONDS,
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        return str(error)
-    # The verdict is read from the output: a host that ignores SIGCHLD sees every status as 0.
-    if "works" in child.stdout:
-        return None
-    lines = child.stderr.strip().splitlines() or [describe_exit(child.returncode)]
-    return next((line for line in lines if "error:" in line), lines[-1]).strip()
+        with closing(Child(environment={"POCL_KERNEL_CACHE": "0"})) as child:
+            child.call(_launch, platform_name, driver, seconds=START_SECONDS)
+    except (TrialError, OSError) as error:
+        lines = str(error).splitlines()
+        failure = next((line for line in lines if "error:" in line), lines[-1]).strip()
+        advice = "install binutils and gcc" if linker is None else "install your system's PoCL"
+        return f"a test kernel failed ({failure}); {advice}"
+    record.write_if_possible({"works": True})
+    return None
 
 
 def _launch(platform_name: str, driver: str) -> None:
-    import numpy as np
-    import pyopencl as cl
-
-    from caldgemm.backends.opencl.devices import all_devices
-
-    if sys.platform != "win32":
-        import resource
-
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # an abort here is an answer, not a bug
-    device = next(d for d in all_devices() if d.key[1:] == (platform_name, driver))
-    context = cl.Context([device.handle])
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # an abort here is an answer, not a bug
+    named = (one for found, some in load_platforms() if found.name == platform_name for one in some)
+    context = cl.Context([next(one for one in named if one.driver_version == driver)])
     queue = cl.CommandQueue(context)
     value = np.array([21.0])
     buffer = cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=value)
     cl.Kernel(cl.Program(context, _SOURCE).build(), "twice")(queue, (1,), (1,), buffer)
     cl.enqueue_copy(queue, value, buffer)
     if value[0] != 42:
-        sys.exit(f"it computed 2 * 21 = {value[0]}")
-    print("works")
+        raise TrialError("wrong", f"it computed 2 * 21 = {value[0]}")

@@ -17,7 +17,7 @@ from caldgemm.cli.bench.settings import configure
 from caldgemm.config import Config
 from caldgemm.diagnostics.pictures import picture_format
 from caldgemm.diagnostics.workload import Workload
-from caldgemm.engine.engine import Engine
+from caldgemm.engine import Engine
 from caldgemm.engine.node_share import launcher_rank, share_of_node
 from caldgemm.errors import CaldgemmError
 from caldgemm.system.memory import require_memory

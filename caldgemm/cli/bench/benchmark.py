@@ -17,8 +17,8 @@ from caldgemm.cpu.elementwise import copy_into
 from caldgemm.diagnostics import timeline
 from caldgemm.diagnostics.energy import EnergyMeter
 from caldgemm.diagnostics.explain import explain
-from caldgemm.diagnostics.workload import Operands
-from caldgemm.engine.engine import Engine
+from caldgemm.engine import Engine
+from caldgemm.execution.problem import Operands
 from caldgemm.execution.watch import Watch, watching
 from caldgemm.planning.plan import Plan
 from caldgemm.report import Report

@@ -11,7 +11,7 @@ from caldgemm.arrays import Matrix, cuts, runs_along_rows
 from caldgemm.cli.bench.options import Options
 from caldgemm.cpu.elementwise import copy_into, for_row_chunks
 from caldgemm.diagnostics.verification import QuickCheck, Verdict, check_elements
-from caldgemm.diagnostics.workload import Operands
+from caldgemm.execution.problem import Operands
 
 TORTURE_TOLERANCE = 1e-9
 _DEPTHS_AT_ONCE = 256

@@ -116,13 +116,12 @@ def writing_npy(path: Path, shape: tuple[int, int]) -> Iterator[Matrix]:
 
 def _claim_space(draft: Path, path: Path) -> None:
     """A full disk under a sparse, mapped file would end the process with SIGBUS."""
-    if hasattr(os, "posix_fallocate"):
-        size = draft.stat().st_size
-        with draft.open("r+b") as file:
-            try:
-                os.posix_fallocate(file.fileno(), 0, size)
-            except OSError as error:
-                raise FileError(f"cannot write {size} bytes to {path}: {error.strerror}") from error
+    size = draft.stat().st_size
+    with draft.open("r+b") as file:
+        try:
+            os.posix_fallocate(file.fileno(), 0, size)
+        except OSError as error:
+            raise FileError(f"cannot write {size} bytes to {path}: {error.strerror}") from error
 
 
 def _beginning(path: Path, length: int) -> bytes:

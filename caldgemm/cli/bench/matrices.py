@@ -11,7 +11,7 @@ from caldgemm.cli.bench.inputs import Inputs, Shape
 from caldgemm.config import Config
 from caldgemm.cpu.elementwise import copy_into
 from caldgemm.diagnostics.verification import fill_random
-from caldgemm.diagnostics.workload import Operands
+from caldgemm.execution.problem import Operands
 from caldgemm.system import topology
 
 

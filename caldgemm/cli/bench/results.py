@@ -10,7 +10,8 @@ from caldgemm.arrays import Matrix, runs_along_rows
 from caldgemm.cli.bench.checks import Finding
 from caldgemm.cli.bench.settings import device_share
 from caldgemm.cli.bench.stages import billions_per_second, stage_totals
-from caldgemm.diagnostics.workload import Operands, Workload
+from caldgemm.diagnostics.workload import Workload
+from caldgemm.execution.problem import Operands
 from caldgemm.execution.watch import Watch
 from caldgemm.planning.plan import Plan
 from caldgemm.report import Report, combine_workers

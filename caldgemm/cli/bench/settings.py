@@ -8,7 +8,7 @@ from caldgemm.cli.bench.options import DEFAULT_TILE, Options
 from caldgemm.cli.bench.workers import Workers, choose_workers
 from caldgemm.config import Config, Placement, forces_planning
 from caldgemm.diagnostics.workload import Workload
-from caldgemm.engine.engine import Engine
+from caldgemm.engine import Engine
 from caldgemm.errors import ConfigError
 from caldgemm.planning.plan import Plan
 from caldgemm.system import topology

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from caldgemm.backends.discovery import (
+from caldgemm.backends import selection
+from caldgemm.backends.selection import (
     DEVICES_VARIABLE,
     chosen_devices,
     default_filter,
+    filter_of,
     why_no_device,
 )
 from caldgemm.cli.bench import flags
@@ -18,9 +19,7 @@ from caldgemm.config import Config
 from caldgemm.device_filter import parse_filter
 from caldgemm.diagnostics.workload import Workload
 from caldgemm.errors import DeviceError
-
-if TYPE_CHECKING:
-    from caldgemm.backends.opencl.devices import Device
+from caldgemm.interfaces.device import Device
 
 _OPENCL, _BLAS_ALONE = 1, 3
 _NEED_A_DEVICE = ("devices", *flags.targets(flags.DEVICES, flags.TUNING, flags.SHARING))
@@ -70,8 +69,6 @@ def choose_workers(options: Options, workload: Workload) -> Workers:
     is_whole = devices == candidates and options.platform is None
     if is_whole and (named or inherited or not (explicit or on_cpu or default_filter())):
         return Workers(named, use_blas, len(devices))
-    from caldgemm.backends.selection import filter_of
-
     return Workers(filter_of(devices), use_blas, len(devices))
 
 
@@ -107,8 +104,6 @@ def _fall_back(options: Options, reason: str) -> Workers:
 
 def _candidates(options: Options) -> list[Device]:
     """The devices that -y and -/ count in."""
-    from caldgemm.backends import selection
-
     platform = options.platform
     if named := options.settings.get("devices"):
         options.disregard("with --devices", "cpus_count")

@@ -7,7 +7,8 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -15,6 +16,7 @@ from typing import IO
 import pyopencl as cl
 
 from caldgemm.arrays import DOUBLE_BYTES
+from caldgemm.backends.discovery import all_devices
 from caldgemm.errors import PluginError
 from caldgemm.families.packing import DEPTH_CONTIGUOUS, EXTENT_CONTIGUOUS, PackedBuffers
 from caldgemm.interfaces.kernel import Kernel, KernelFacts, Panel, Product, RawPanel, Side, Target
@@ -28,7 +30,7 @@ from caldgemm.plugins.c_library.panels import (
 )
 from caldgemm.plugins.c_library.private_copy import UndefinedSymbolError
 from caldgemm.plugins.launching import check_fixed_work_group, cleared_if_beta_is_zero
-from caldgemm.plugins.rehearsal import survives_lazy_binding
+from caldgemm.system.child import START_SECONDS, Child, TrialError
 from caldgemm.system.lifecycle import RUNTIME
 
 # Kernels of this interface index a tile with an int.
@@ -63,7 +65,7 @@ class SharedLibraryPlugin:
         try:
             return _Lease(Library(self._path, self._content, target.context, self._lazy))
         except UndefinedSymbolError:
-            if self._lazy or not survives_lazy_binding(self._path, target):
+            if self._lazy or not _survives_lazy_binding(self._path, target):
                 raise
         self._lazy = True
         return self._open(target)
@@ -139,6 +141,26 @@ class _LibraryKernel:
         if (product.alpha, product.beta, product.depth) == (-1, 1, self._linpack_depth):
             return KernelType.LINPACK
         return KernelType.ALPHA_ONE if product.alpha == 1 else KernelType.GENERAL
+
+
+def _survives_lazy_binding(path: Path, target: Target) -> bool:
+    """CALDGEMM binds lazily, so a library may name functions that nothing defines.
+
+    Calling one ends the process, so a child goes through the library's life first.
+    """
+    number = [device.handle for device in all_devices()].index(target.device)
+    child = Child(shows_output=True)
+    with closing(child), suppress(TrialError):
+        child.call(_rehearse, path, number, target.plugin_transpose, seconds=2 * START_SECONDS)
+        return True
+    return False
+
+
+def _rehearse(path: Path, device_number: int, transpose: bool) -> None:
+    target = replace(all_devices()[device_number].target(), plugin_transpose=transpose)
+    kernel = SharedLibraryPlugin(path, lazy=True).build(target)
+    if kernel.facts.suggest_tile is not None:
+        kernel.facts.suggest_tile(64, 64, 64, 1)
 
 
 def _facts(name: str, lease: _Lease, target: Target) -> KernelFacts:

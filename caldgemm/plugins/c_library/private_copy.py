@@ -8,7 +8,6 @@ import _ctypes
 import ctypes
 import os
 import struct
-import sys
 import weakref
 from contextlib import suppress
 from pathlib import Path
@@ -113,8 +112,6 @@ class _ElfHeader(NamedTuple):
 
 def _check_header(path: Path, content: bytes) -> None:
     """The loader calls a foreign library missing, and crashes on one that is cut short."""
-    if sys.platform != "linux":
-        return
     if not content.startswith(_ELF_MAGIC) or len(content) < _ELF_HEADER_BYTES:
         raise PluginError(f"the plugin {path} is neither a shared library (ELF) nor a .py file")
     header = _ElfHeader.of(content)

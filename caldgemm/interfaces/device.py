@@ -1,0 +1,119 @@
+"""A Device and its Link are all that the engine knows of a back end.
+
+Whatever goes wrong in a driver is raised as a DeviceError.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from caldgemm.arrays import Matrix
+from caldgemm.interfaces.kernel import Kernel, Panel, Plugin, Product, RawPanel, Side, Target
+
+# These are the back end's own objects, which the engine only holds and hands back.
+Buffer = Any
+Event = Any
+Events = Sequence[Event]
+
+MAX_LANES = 4
+
+
+class Link(Protocol):
+    """A link is a device's queues for uploads, packing, kernels and downloads, which overlap.
+
+    No command blocks but `commit`, `mapped`, `wait`, `drain` and `times`. The caller keeps a
+    copy's event until the copy is done. Offsets and pitches count elements.
+    """
+
+    def allocate(self, size_bytes: int, host_visible: bool = False) -> Buffer: ...
+
+    def allocate_panel(self, kernel: Kernel, side: Side, extent: int, depth: int) -> Buffer: ...
+
+    def commit(self, buffers: Sequence[Buffer]) -> None:
+        """Use the buffers now, so that a shortage shows now: drivers allocate at first use."""
+
+    def upload(
+        self, source: Matrix, buffer: Buffer, offset: int, pitch: int, wait_for: Events = ()
+    ) -> Event:
+        """Copy a row-major window to `offset`, with its rows `pitch` apart."""
+
+    def download(self, target: Matrix, buffer: Buffer, offset: int, pitch: int) -> Event:
+        """Start a copy to the host. If this raises, the target has not changed."""
+
+    def pack(
+        self, kernel: Kernel, side: Side, raw: RawPanel, panel: Panel, wait_for: Events = ()
+    ) -> Event: ...
+
+    def multiply(self, kernel: Kernel, lane: int, product: Product, wait_for: Events = ()) -> Event:
+        """Enqueue a product. Those in one lane run in order, and lanes run side by side."""
+
+    def mapped(self, buffer: Buffer, rows: int, pitch: int) -> AbstractContextManager[Matrix]:
+        """Show a host-visible buffer as an array, for reading."""
+
+    def wait(self, events: Events) -> None:
+        """Return when all are complete, and raise if any ended in error."""
+
+    def drain(self) -> None:
+        """Wait for every command, even on a failed device."""
+
+    def times(self, events: Events) -> list[tuple[float, float]]:
+        """Return when each command of a timed link began and ended, by `time.perf_counter`."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Device(ABC):
+    """A device is one processor, as one back end offers it."""
+
+    handle: Any = field(repr=False)  # the back end's own object
+    name: str
+    type: str  # gpu, cpu or accelerator
+    platform: str  # its short name
+    platform_name: str
+    platform_number: int
+    number: int  # within the platform
+    driver: str
+    has_fp64: bool
+    memory_bytes: int
+    max_allocation_bytes: int
+    compute_units: int
+    shares_host_memory: bool
+    bus_address: tuple[int, int, int] | None = None  # PCI domain, bus and slot, where known
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        """Calibrations and profiles are stored under this."""
+        return self.name, self.platform_name, self.driver
+
+    @property
+    @abstractmethod
+    def defect(self) -> str | None:
+        """This says why the device cannot be used, if it cannot."""
+
+    @abstractmethod
+    def target(self, selection: Sequence[Device] = (), exclude_cpu: bool = True) -> Target:
+        """Return what to build for, in the context that this device shares with `selection`."""
+
+    @abstractmethod
+    def build(self, plugin: Plugin, target: Target) -> Kernel: ...
+
+    @abstractmethod
+    def link(self, target: Target, serial: bool = False, timed: bool = False) -> Link:
+        """Make new queues. A serial link runs one command at a time."""
+
+    @abstractmethod
+    def pinned_doubles(
+        self, count: int, target: Target | None = None, interleave: bool = False
+    ) -> Matrix:
+        """Make a flat array that copies at full speed, or a plain one if none can be pinned."""
+
+    @abstractmethod
+    def pin(self, arrays: Iterable[Matrix], selection: Sequence[Device]) -> Sequence[object]:
+        """Pin what can be pinned of these arrays in place, for as long as the result is kept."""
+
+    @abstractmethod
+    def pin_covering(self, array: Matrix) -> object | None:
+        """Return the one pin that holds the whole array, if there is one."""

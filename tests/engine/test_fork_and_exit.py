@@ -1,0 +1,140 @@
+"""A process forks, exits or runs for a long time with engines in it."""
+
+import pytest
+from support import require_device, run_python
+
+
+def test_fork_gives_blas_with_one_warning_and_spawn_gets_the_device(device, tmp_path):
+    script = tmp_path / "pools.py"
+    script.write_text(f"""
+import multiprocessing, os, sys, warnings, numpy as np, caldgemm
+
+engine = caldgemm.Engine(caldgemm.Config(devices="{device}", use_blas=False))
+
+def multiply(_):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(3):
+            assert (engine.matmul(np.ones((64, 64)), np.ones((64, 64))) == 64).all()
+    return engine.last_report.workers[0].kind, len(caught)
+
+if __name__ == "__main__":
+    kept = caldgemm.empty((600, 600))
+    assert multiply(0) == ("opencl", 0)
+    for method, expected in (("fork", ("blas", 1)), ("spawn", ("opencl", 0))):
+        with multiprocessing.get_context(method).Pool(1) as pool:
+            assert pool.map(multiply, [0]) == [expected]
+    if not (child := os.fork()):
+        del kept
+        sys.exit(multiply(0) != ("blas", 1))  # a whole shutdown, which a pool's worker skips
+    assert os.waitpid(child, 0)[1] == 0
+    assert multiply(0) == ("opencl", 0)
+""")
+    run_python(f"import runpy; runpy.run_path({str(script)!r}, run_name='__main__')", timeout=60)
+
+
+@pytest.mark.parametrize(
+    "engine", ["Engine()", "opencl_engine(use_blas=True, gpu_ratio=0.5, tile=200)"]
+)
+def test_fork_while_another_thread_multiplies(engine):
+    require_device("cpu:0")
+    run_python(
+        f"""
+        import os, threading, warnings
+        from support import WORKERS, *
+        warnings.simplefilter("ignore")
+
+        engine, stop = {engine}, threading.Event()
+        a = np.ones((600, 600))
+
+        def multiply():
+            while not stop.is_set():
+                assert (engine.matmul(a, a) == 600).all()
+
+        engine.matmul(a, a)
+        (thread := threading.Thread(target=multiply)).start()
+        for _ in range(10):
+            if not (child := os.fork()):
+                os._exit(int((engine.matmul(a, a) != 600).any()))
+            assert os.waitpid(child, 0)[1] == 0
+        stop.set()
+        """,
+        timeout=60,
+    )
+
+
+def test_exit_with_work_in_flight_is_clean(settings):
+    """What is submitted would take hours."""
+    child = run_python(
+        f"""
+        import atexit, threading, numpy as np
+        atexit.register(lambda: print(engine.matmul(np.ones((9, 9)), np.ones((9, 9)))[0, 0]))
+        from caldgemm import Config, Engine
+        from caldgemm.execution.watch import Watch, watching
+
+        engine, started = Engine(Config(tile=256, **{settings})), threading.Event()
+        a = np.broadcast_to(1.0, (8000, 8000))
+        with watching(Watch(progress=lambda flops: started.set())):
+            futures = [engine.submit(1.0, a, a) for _ in range(1000)]
+        started.wait()
+        """,
+        timeout=60,
+    )
+    assert (child.stdout, child.stderr) == ("9.0\n", "")
+
+
+def test_ctrl_c_does_not_cut_the_exit_short():
+    child = run_python(
+        """
+        import signal
+        from caldgemm.system.lifecycle import RUNTIME
+
+        class Draining:
+            def before_exit(self):
+                signal.raise_signal(signal.SIGINT)
+                print("drained")
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        RUNTIME.register(resident := Draining())
+        """
+    )
+    assert (child.stdout, child.stderr) == ("drained\n", "")
+
+
+def test_nothing_leaks(device):
+    run_python(
+        f"""
+        import gc, linecache, os, random, threading, time
+        from support import WORKERS, *
+        from caldgemm.engine.engine import device_states_of
+        from caldgemm.backends.opencl import pinning
+
+        def churn(calls, engines):
+            for _ in range(calls):
+                sizes = [random.randint(1, 90) for _ in "mnk"]
+                checked_run(shared, *sizes)
+            for number in range(engines):
+                engine = opencl_engine("{device}", tile=32, gpu_c=number % 3 == 0)
+                checked_run(engine, 40, 40, 40)
+                if number % 2:  # the others are only dropped
+                    engine.close()
+            del engine
+            gc.collect()
+            while any(thread.name == "caldgemm-close" for thread in threading.enumerate()):
+                time.sleep(0.01)
+            gc.collect()
+            state = device_states_of(shared)[0]
+            resident = int(open("/proc/self/statm").read().split()[1]) * 4096
+            counts = threading.active_count(), len(os.listdir("/proc/self/fd")), len(pinning._pins)
+            counts += (len(linecache.cache),)
+            return counts, state.held_bytes, len(gc.get_objects()), resident
+
+        random.seed(0)
+        shared = opencl_engine("{device}", tile=64, gpu_c=False)
+        before, after = churn(500, 40), churn(1500, 160)
+        assert after[0] == before[0] and after[1] <= 1.2 * before[1], (before, after)
+        assert after[2] < before[2] + 500 and after[3] < before[3] + (30 << 20), (before, after)
+        """,
+        env={"MALLOC_ARENA_MAX": "2"},  # or free memory gathers in up to eight arenas a core
+        timeout=250,
+    )
