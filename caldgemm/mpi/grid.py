@@ -12,7 +12,7 @@ from caldgemm.api import empty_for
 from caldgemm.arrays import Matrix
 from caldgemm.backends.selection import DEVICES_VARIABLE, chosen_devices
 from caldgemm.config import Config, Placement
-from caldgemm.engine.engine import Engine, node_share
+from caldgemm.engine import Engine, node_share
 from caldgemm.errors import CaldgemmError
 from caldgemm.mpi.agreement import Agreement
 from caldgemm.mpi.layout import Pair, integer_pair, squarest_grid

@@ -11,7 +11,7 @@ import pytest
 from support import ROOT, require_device
 
 from caldgemm import CaldgemmError, Config
-from caldgemm.cli.sweep_command import run_sweep
+from caldgemm.cli.bench.sweep_mode import run_sweep
 from caldgemm.system.child import TrialError
 from caldgemm.tuning import Workload, load_sweep, rig, sweep
 from caldgemm.tuning.axes import grid

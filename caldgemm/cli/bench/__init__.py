@@ -63,7 +63,7 @@ def _benchmark(options: Options, console: Console) -> int:
 
 
 def _sweep(options: Options, console: Console) -> int:
-    from caldgemm.cli.sweep_command import run_sweep
+    from caldgemm.cli.bench.sweep_mode import run_sweep
 
     workload = workload_of(options)
     return run_sweep(
@@ -81,7 +81,7 @@ def _sweep(options: Options, console: Console) -> int:
 
 
 def _over_ranks(options: Options, console: Console) -> int:
-    from caldgemm.cli.mpi_command import run_mpi
+    from caldgemm.cli.bench.mpi_mode import run_mpi
 
     workload = workload_of(options)
     place = launcher_rank()
