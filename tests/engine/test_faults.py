@@ -298,8 +298,8 @@ def test_nothing_is_queued_behind_a_failed_command(device):
         link, window = resources.link, np.ones((4, 4))
         for command in (
             lambda: link.upload(window, buffer, 0, 4, [failed]),
-            lambda: link.pack(None, "a", None, None, [failed]),
-            lambda: link.multiply(None, 0, None, [failed]),
+            lambda: link.pack(resources.kernel, "a", None, None, [failed]),
+            lambda: link.multiply(resources.kernel, 0, None, [failed]),
         ):
             with pytest.raises(DeviceError, match="status -5"):
                 command()

@@ -41,7 +41,7 @@ def test_fork_while_another_thread_multiplies(engine):
     run_python(
         f"""
         import os, threading, warnings
-        from support import WORKERS, *
+        from support import *
         warnings.simplefilter("ignore")
 
         engine, stop = {engine}, threading.Event()
@@ -105,7 +105,7 @@ def test_nothing_leaks(device):
     run_python(
         f"""
         import gc, linecache, os, random, threading, time
-        from support import WORKERS, *
+        from support import *
         from caldgemm.engine.engine import device_states_of
         from caldgemm.backends.opencl import pinning
 

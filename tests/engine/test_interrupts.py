@@ -36,7 +36,7 @@ def test_ctrl_c_stops_all_writing_and_the_engine_works_again(settings):
     """The signal comes with the first tile of a long product."""
     run_python(f"""
         import os, signal, time, numpy as np
-        from support import WORKERS, *
+        from support import *
         from caldgemm.execution.watch import Watch, watching
 
         a, c = np.broadcast_to(1.0, (6000, 4000)), np.zeros((6000, 6000))
@@ -57,7 +57,7 @@ def test_ctrl_c_does_not_wait_for_a_running_kernel():
     require_device("cpu:0")
     run_python("""
         import os, signal, threading, numpy as np, pyopencl as cl
-        from support import WORKERS, *
+        from support import *
         from caldgemm.engine.engine import device_states_of
         from caldgemm.backends.opencl.link import OpenCLLink
 
@@ -86,7 +86,7 @@ def test_ctrl_c_at_any_moment_leaves_nothing_held(worker):
     run_python(
         f"""
         import os, random, signal, threading
-        from support import WORKERS, *
+        from support import *
         from caldgemm.cpu.blas import BLAS_THREADS
 
         engine = Engine(Config(tile=16, blas_threads=1, **{WORKERS[worker]}))
