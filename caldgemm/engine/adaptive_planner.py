@@ -1,6 +1,4 @@
-"""Feeding the pure planner: facts from the machine, and what earlier calls have taught."""
-
-from __future__ import annotations
+"""This module gives the pure planner its facts about the machine."""
 
 import functools
 import math
@@ -31,8 +29,9 @@ _SHORT_CALL_SECONDS = 0.012
 # Speeds are rounded to steps of this ratio, so that a steady workload keeps its plan.
 _SPEED_STEP = 1.03
 _ADD_RATE_STEP = 1.25
-# Less than this says more about waking threads than about memory.
+# A smaller copy measures the waking of threads more than the speed of memory.
 _MIN_SAMPLE_BYTES = 1 << 29
+_Factors = tuple[tuple[str, float], ...]  # speed factors by worker, in a form that hashes
 
 
 def shape_of(problem: Problem, pinned: Sequence[bool]) -> Shape:
@@ -44,6 +43,8 @@ def shape_of(problem: Problem, pinned: Sequence[bool]) -> Shape:
 
 
 class AdaptivePlanner:
+    """The adaptive planner plans with measured rates, corrected by the speeds of earlier calls."""
+
     def __init__(self, config: Config) -> None:
         self._config = config
         self.cores = topology.usable_cores(config.placement or Placement())
@@ -56,7 +57,7 @@ class AdaptivePlanner:
         return flops < self.flop_floor and not forces_planning(self._config)
 
     def note_no_devices(self) -> None:
-        """All that planning still does is to cut long calls short, for Ctrl-C."""
+        """Raise the floor: without devices, planning only cuts up long calls, for Ctrl-C."""
         self.flop_floor = PIECE_FLOPS_PER_THREAD
 
     def wants_measured_rates(self, shape: Shape, device_count: int) -> bool:
@@ -73,9 +74,9 @@ class AdaptivePlanner:
         profile: Profile,
         devices_only: bool = False,
     ) -> Plan:
-        """With `devices_only`, the devices take part even where BLAS alone would be faster."""
+        """Plan a product. With `devices_only`, devices take it even where BLAS would be faster."""
         plan = self._choose(shape, devices, profile, devices_only)
-        # Of the user's own settings, not of those that a profile filled in.
+        # The notes concern the user's own settings, not those that a profile filled in.
         notes = unused_settings.notes_on(plan, self._config)
         return replace(plan, notes=notes) if notes else plan
 
@@ -128,20 +129,20 @@ class AdaptivePlanner:
         return _cached_plan(shape, config, machine, factors, force_devices)
 
     def _learn_add_rate(self, report: WorkerReport) -> None:
-        """A host that others keep busy should be given less of C to merge."""
+        """Update the host's merge rate, so that a busy host is given less of C to merge."""
         if report.bytes_staged >= _MIN_SAMPLE_BYTES:
-            shown = report.bytes_staged * report.threads / report.copy_seconds
-            self._add_rate = _in_steps(math.sqrt(shown * (self._add_rate or shown)), _ADD_RATE_STEP)
+            seen = report.bytes_staged * report.threads / report.copy_seconds
+            self._add_rate = _in_steps(math.sqrt(seen * (self._add_rate or seen)), _ADD_RATE_STEP)
 
     def _learn_speeds(self, plan: Plan, reports: Sequence[WorkerReport]) -> None:
         """Move each worker's expected speed halfway to what it showed."""
         factors = self._speed_factors.setdefault(_size_class(plan.shape), {})
-        for expected, shown in zip(plan.workers, reports, strict=True):
-            if shown.tiles and shown.seconds > 0:
-                surprise = shown.flops / shown.seconds / expected.flops_per_second
-                weight = 0.5 if shown.name in factors else 1.0
-                moved = factors.get(shown.name, 1.0) * surprise**weight
-                factors[shown.name] = _in_steps(moved, _SPEED_STEP)
+        for expected, seen in zip(plan.workers, reports, strict=True):
+            if seen.tiles and seen.seconds > 0:
+                ratio = seen.flops / seen.seconds / expected.flops_per_second
+                weight = 0.5 if seen.name in factors else 1.0
+                moved = factors.get(seen.name, 1.0) * ratio**weight
+                factors[seen.name] = _in_steps(moved, _SPEED_STEP)
 
 
 def _in_steps(value: float, step: float) -> float:
@@ -149,16 +150,12 @@ def _in_steps(value: float, step: float) -> float:
 
 
 def _size_class(shape: Shape) -> int:
-    """Small products run well below their rates, which says nothing of large ones."""
+    """Return the class that speeds are learnt in, since small products run below their rates."""
     return shape.flops.bit_length() // 3
 
 
 @functools.lru_cache(maxsize=64)
 def _cached_plan(
-    shape: Shape,
-    config: Config,
-    machine: Machine,
-    factors: tuple[tuple[str, float], ...],
-    force_devices: bool,
+    shape: Shape, config: Config, machine: Machine, factors: _Factors, force_devices: bool
 ) -> Plan:
     return make_plan(shape, config, machine, dict(factors), force_devices)

@@ -1,6 +1,4 @@
-"""The few rates that the cost model needs, measured once for each machine and then stored."""
-
-from __future__ import annotations
+"""Calibration measures the cost model's few rates once for each machine, and stores them."""
 
 import logging
 import math
@@ -45,16 +43,15 @@ _known: dict[Record, Any] = {}
 
 
 def nominal_device_rates(device: Device, kernel: Kernel) -> DeviceRates:
-    """Guess, in the same way on every run. A built-in kernel's family declares its own rate."""
+    """Guess the rates, alike on every run. A built-in kernel's family declares its own rate."""
     usual = _NOMINAL_CPU_RATES if device.type == "cpu" else _NOMINAL_GPU_RATES
     per_unit = getattr(kernel, "nominal_flops_per_unit", usual.kernel_flops)
     return replace(usual, kernel_flops=per_unit * device.compute_units)
 
 
 def device_record(device: Device, kernel: KernelFacts) -> Record:
-    return Record(
-        "calibration", FORMAT_VERSION, (*device.key, str(device.compute_units), repr(kernel))
-    )
+    key = (*device.key, str(device.compute_units), repr(kernel))
+    return Record("calibration", FORMAT_VERSION, key)
 
 
 def host_record(threads: int, blas_threads: int) -> Record:
@@ -64,7 +61,7 @@ def host_record(threads: int, blas_threads: int) -> Record:
 
 
 def remembered(record: Record, kind: type[Rates], measure: Callable[[], Rates]) -> Rates:
-    """From this process, else from the cache folder, else measured now."""
+    """Return the rates that this process knows, else the stored ones, else measure them now."""
     if record not in _known:
         try:
             rates, may_store = record.read(partial(_parse, kind)), True
@@ -92,7 +89,7 @@ def measure_host(threads: int, blas_threads: int) -> HostRates:
         return _best_seconds(lambda: RUNTIME.without_fork(np.matmul, a, b, c))
 
     blas_flops = _flops_per_second(multiply, largest=2048)
-    # More than a cache holds, as when staging.
+    # The arrays are larger than a cache, as when staging.
     source, target = np.empty((2, 4 * _COPY_ELEMENTS // _COPY_ROW, _COPY_ROW))
 
     def copy_rate(copiers: Copiers, rows: int, beta: float) -> float:
@@ -114,7 +111,7 @@ def measure_device(
         product.run()
         return min(product.run() for _ in range(_REPEATS - 1))
 
-    # Two raw panels, two packed ones and C.
+    # The budget must hold two raw panels, two packed ones and C.
     facts, fitting = kernel.facts, math.isqrt(budget_bytes // (6 * 8))
     largest = min(filter(None, (4096, fitting, facts.max_tile, facts.max_depth)))
     kernel_flops = _flops_per_second(multiply, largest)
@@ -139,7 +136,7 @@ def _is_stale(record: Record) -> bool:
 
 
 def _flops_per_second(seconds_at: Callable[[int], float], largest: int) -> float:
-    """Double the size until the time means something."""
+    """Measure a rate, doubling the size until the time is long enough to trust."""
     size = min(256, largest)
     while (seconds := seconds_at(size)) < _LONG_ENOUGH_SECONDS and 2 * size <= largest:
         size *= 2
@@ -156,7 +153,7 @@ def _best_seconds(operation: Callable[[], object]) -> float:
 
 
 def _noise(size: int) -> Matrix:
-    """Random enough to draw real power, and quick to make."""
+    """Return a matrix that is random enough to draw real power, and quick to make."""
     return np.resize(np.random.default_rng(0).standard_normal(65521), (size, size))
 
 

@@ -1,4 +1,4 @@
-"""What adds up over the runs that make one call."""
+"""A call log adds up the reports, notes and warnings of the runs that make one call."""
 
 import logging
 import time
@@ -45,6 +45,6 @@ class CallLog:
         )
 
     def warn(self) -> None:
-        """Only once C is whole, since a warning may be set to raise."""
+        """Issue the warnings, but only once C is whole, since a warning may be set to raise."""
         if self.warnings:
             warnings.warn("; ".join(self.warnings), CaldgemmWarning, stacklevel=4)

@@ -1,4 +1,4 @@
-"""An engine's devices: opening them, describing them to the planner, and tracking their health."""
+"""This module holds an engine's devices."""
 
 import threading
 from collections import Counter
@@ -20,15 +20,17 @@ _FAILURES_TO_RETIRE = 3
 
 
 class DeviceSet:
+    """A device set opens the devices, describes them to the planner, and tracks their health."""
+
     def __init__(self, config: Config, profile: Profile | None = None) -> None:
-        """A `profile` stands in for every device's stored one."""
+        """Open nothing yet. A `profile` replaces every device's stored one."""
         self._config, self._given_profile = config, profile
         self._opening = threading.Lock()
         self._states: list[DeviceState] | None = None
         self.profile = Profile()  # the first device's
 
     def states(self) -> list[DeviceState]:
-        """Those that are still worth asking. The first call opens them."""
+        """Return the devices that are still in use. The first call opens them."""
         with self._opening:
             if self._states is None:
                 devices = chosen_devices(self._config)
@@ -38,7 +40,7 @@ class DeviceSet:
         return [one for one in self._states if one.failures < _FAILURES_TO_RETIRE]
 
     def facts(self, state: DeviceState, measured: bool) -> DeviceFacts:
-        """Builds the kernel and calibrates, the first time that either is needed."""
+        """Describe a device. Build its kernel and calibrate, the first time either is needed."""
         device, budget = state.device, state.budget_bytes
         kernel = state.built_kernel or state.feeder.call(state.kernel)
         if measured and not state.measured_rates and budget >= calibration.LEAST_BUDGET_BYTES:

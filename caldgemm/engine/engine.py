@@ -1,6 +1,4 @@
-"""The Engine: validate, plan, execute, report."""
-
-from __future__ import annotations
+"""An Engine takes each call through four stages: validate, plan, execute and report."""
 
 import contextvars
 import math
@@ -10,7 +8,6 @@ from collections.abc import Iterable
 from concurrent.futures import Future
 from functools import partial
 from time import perf_counter
-from types import TracebackType
 from typing import Any, Literal
 
 import numpy as np
@@ -38,13 +35,13 @@ _EXIT_WAIT_SECONDS = 10.0
 
 
 class DgemmFuture(Future[Matrix]):
-    """A submitted product. `report` is set before its result is."""
+    """This future stands for a submitted product. `report` is set before its result is."""
 
     report: Report | None = None
 
 
 class Engine:
-    """Keeps kernels, buffers and threads from call to call. Threads may share one."""
+    """An engine keeps kernels, buffers and threads from call to call. Threads may share one."""
 
     _profile: Profile | None = None
 
@@ -55,8 +52,8 @@ class Engine:
         self._always_plans = forces_planning(config) or config.blas_threads is not None
         self._closed = False
         self._last = threading.local()
-        self._resources = workers = _EngineResources(config, self._profile)
-        self._release = weakref.finalize(self, workers.close_in_background)
+        self._resources = resources = _EngineResources(config, self._profile)
+        self._release = weakref.finalize(self, resources.close_in_background)
         self._release.atexit = False
         try:
             self._open_early()
@@ -70,18 +67,17 @@ class Engine:
 
     @property
     def last_report(self) -> Report | None:
-        """Of this thread's last call; None if that failed or was no float64 matrix product."""
+        """This reports the thread's last call; None if it failed or was no float64 GEMM."""
         last: Report | tuple[int, float] | None = getattr(self._last, "call", None)
         if not isinstance(last, tuple):
             return last
         flops, seconds = last
         blas = WorkerReport(name=BLAS_NAME, kind="blas", tiles=1, flops=flops, seconds=seconds)
-        return Report(
-            seconds=seconds, workers=(blas,), notes=unused_settings.notes_on_blas(self._config)
-        )
+        notes = unused_settings.notes_on_blas(self._config)
+        return Report(seconds=seconds, workers=(blas,), notes=notes)
 
     def matmul(self, a: ArrayLike, b: ArrayLike, out: Matrix | None = None) -> Any:
-        """numpy.matmul, with large float64 products on the engine."""
+        """Multiply as numpy.matmul does, with large float64 products on the engine."""
         self._begin_call()
         left: Any = a
         right: Any = b
@@ -111,7 +107,7 @@ class Engine:
         trans_b: int = False,
         overwrite_c: int = False,
     ) -> Matrix:
-        """alpha * op(a) @ op(b) + beta * c. With `overwrite_c`, c itself is updated."""
+        """Return alpha * op(a) @ op(b) + beta * c. With `overwrite_c`, c itself is updated."""
         self._begin_call()
         log = CallLog()
         call = check_dgemm(alpha, a, b, beta, c, trans_a, trans_b, overwrite_c)
@@ -130,7 +126,7 @@ class Engine:
         trans_b: int = False,
         overwrite_c: int = False,
     ) -> DgemmFuture:
-        """dgemm in the background, after those submitted before it. Bad arguments raise here."""
+        """Run dgemm in the background, after those submitted before. Bad arguments raise here."""
         self._check_open()
         call = check_dgemm(alpha, a, b, beta, c, trans_a, trans_b, overwrite_c)
         future = DgemmFuture()
@@ -150,7 +146,7 @@ class Engine:
         pinned: bool = False,
         order: Literal["C", "F"] = "C",
     ) -> Plan:
-        """What dgemm would do with whole arrays of these sizes, all stored in this order."""
+        """Return what dgemm would do with whole arrays of these sizes, all stored in this order."""
         self._check_open()
         log = CallLog()
         shape = _shape(m, n, k, beta, trans_a, trans_b, pinned, order)
@@ -172,32 +168,24 @@ class Engine:
         """Make that product's kernels and buffers now, so that its first call is as fast as any."""
         self._check_open()
         log = CallLog()
-        self._resources.scheduler.reserve(
-            _shape(m, n, k, beta, trans_a, trans_b, pinned, order), log
-        )
+        shape = _shape(m, n, k, beta, trans_a, trans_b, pinned, order)
+        self._resources.scheduler.reserve(shape, log)
         log.warn()
 
     def close(self) -> None:
         """Finish what was submitted, then free the threads and the devices' memory."""
         self._closed = True
-        if (
-            self._resources.submitter.is_current
-        ):  # a future's callback cannot wait for those behind it
-            self._release()
+        if self._resources.submitter.is_current:
+            self._release()  # a future's callback cannot wait for the futures behind it
         else:
             self._resources.close()
             self._release.detach()
 
-    def __enter__(self) -> Engine:
+    def __enter__(self) -> "Engine":
         self._check_open()
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, KeyboardInterrupt):
             # Stop now; the devices drain and are freed in the background.
             self._closed = True
@@ -207,7 +195,7 @@ class Engine:
             self.close()
 
     def _open_early(self) -> None:
-        """A device, plugin or size that the user named is checked now, not at some later call."""
+        """Check now, not at some later call, any device, plugin or size that the user named."""
         config, scheduler, log = self._config, self._resources.scheduler, CallLog()
         if config.devices is not None:
             scheduler.device_set.states()
@@ -265,7 +253,7 @@ class TrialEngine(Engine):
 
 
 class _EngineResources:
-    """An engine's threads and devices, apart from it so that they can end when it is dropped."""
+    """These are an engine's threads and devices, held apart so that they end when it is dropped."""
 
     def __init__(self, config: Config, profile: Profile | None) -> None:
         self._config, self._profile = config, profile
@@ -331,7 +319,7 @@ def _with_numpy(a: Matrix, b: Matrix, out: Any, flops_each: int) -> Matrix:
 
 
 def device_states_of(engine: Engine) -> list[DeviceState]:
-    """For the package's own tools, which look at what an engine holds on its devices."""
+    """Return an engine's devices, for the package's tools that inspect what they hold."""
     return engine._resources.scheduler.device_set.states()
 
 

@@ -15,7 +15,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceInfo:
-    """One OpenCL device, as `caldgemm.devices` lists it."""
+    """This describes one OpenCL device, as `caldgemm.devices` lists it."""
 
     name: str
     type: str  # gpu, cpu or accelerator

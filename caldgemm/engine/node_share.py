@@ -1,6 +1,4 @@
-"""How the ranks of an MPI job divide a node among themselves. Needs no MPI library."""
-
-from __future__ import annotations
+"""This module divides a node among the ranks of an MPI job. It needs no MPI library."""
 
 import os
 import re
@@ -28,7 +26,7 @@ _CPU_ROOT = Path("/sys/devices/system/cpu")
 
 
 def launcher_rank() -> tuple[int, int] | None:
-    """This process's rank within its node and the node's number of ranks, if a launcher says."""
+    """Return this process's rank in its node and the node's number of ranks, if a launcher says."""
     pairs = [(os.getenv(rank), os.getenv(size)) for rank, size in _RANK_AND_SIZE_VARIABLES]
     # Slurm comes last: under mpiexec, its variables describe the launcher's own daemons.
     pairs.append((os.getenv("SLURM_LOCALID"), _slurm_tasks_here()))
@@ -39,7 +37,7 @@ def launcher_rank() -> tuple[int, int] | None:
 
 
 def share_of_node(config: Config, rank: int, size: int) -> Config:
-    """The settings of one of a node's `size` ranks, from those that all of them were given."""
+    """Return the settings of one of a node's `size` ranks, from those that all were given."""
     if not 0 <= rank < size:
         raise ValueError(f"there is no rank {rank} among {size}")
     if size == 1:
@@ -53,7 +51,7 @@ def share_of_node(config: Config, rank: int, size: int) -> Config:
 
 
 def share_of_devices(config: Config, rank: int, size: int) -> Config:
-    """Whole devices if there are enough; otherwise one, with its memory divided."""
+    """Give the rank whole devices if there are enough, or else one with its memory divided."""
     if size == 1 or not (devices := chosen_devices(config)):
         return config
     positions = _part(range(len(devices)), rank, size)
@@ -75,7 +73,7 @@ def share_of_devices(config: Config, rank: int, size: int) -> Config:
 
 
 def share_of_cores(config: Config, rank: int, size: int) -> Config:
-    """For one of `size` ranks that may all run on the same cores: keep off the others' part."""
+    """Keep one of `size` ranks that may all run on the same cores off the others' part."""
     placement = config.placement or Placement()
     cores = sorted(topology.usable_cores(placement), key=_location)
     named = (*placement.feed_cores, *placement.merge_cores, *placement.allocation_cores)
@@ -87,11 +85,10 @@ def share_of_cores(config: Config, rank: int, size: int) -> Config:
 
 
 def share_of_threads(config: Config, core_sharers: int, node_size: int) -> Config:
-    """Fewer threads than cores, where other ranks use those cores or the same CPU quota."""
+    """Lower the thread counts, where other ranks use the same cores or the same CPU quota."""
     threads = topology.thread_budget(topology.usable_cores(config.placement or Placement()))
-    node_threads = topology.thread_budget(
-        range(max(_cores_of_job(), len(topology.allowed_cores())))
-    )
+    node_cores = max(_cores_of_job(), len(topology.allowed_cores()))
+    node_threads = topology.thread_budget(range(node_cores))
     fair = max(1, min(threads // core_sharers, ceil_div(node_threads, node_size)))
     if fair == threads:
         return config
@@ -101,13 +98,13 @@ def share_of_threads(config: Config, core_sharers: int, node_size: int) -> Confi
 
 
 def _part(things: Sequence[T], rank: int, size: int) -> Sequence[T]:
-    """Neighbouring ranks get neighbouring things, and the same one if there are too few."""
+    """Return a rank's part. Neighbours get neighbouring things, or share if there are too few."""
     first = rank * len(things) // size
     return things[first : max(first + 1, (rank + 1) * len(things) // size)]
 
 
 def _location(core: int) -> tuple[int, ...]:
-    """Sorts a socket's cores together, and a core's hardware threads side by side."""
+    """Return a key that sorts a socket's cores together, and a core's threads side by side."""
     topology = _CPU_ROOT / f"cpu{core}" / "topology"
     with suppress(OSError, ValueError):
         names = ("physical_package_id", "core_id")
@@ -116,7 +113,7 @@ def _location(core: int) -> tuple[int, ...]:
 
 
 def _cores_of_job() -> int:
-    """How many cores the node's ranks have between them, before a launcher binds each."""
+    """Count the cores that the node's ranks have between them, before a launcher binds each."""
     for folder in reversed(topology.cgroup_folders()):
         with suppress(OSError, ValueError):
             spans = (folder / "cpuset.cpus.effective").read_text().split(",")
@@ -129,7 +126,7 @@ def _cores_of_job() -> int:
 
 
 def _slurm_tasks_here() -> str | None:
-    """Only srun sets this list, in which "4(x2),3" means 4, 4 and 3 tasks."""
+    """Read this node's task count from srun's list, in which "4(x2),3" means 4, 4 and 3 tasks."""
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.getenv("SLURM_STEP_TASKS_PER_NODE", ""))
     counts: list[str] = [count for count, nodes in runs for _ in range(int(nodes or 1))]
     node = os.getenv("SLURM_NODEID", "")

@@ -1,6 +1,4 @@
-"""Getting devices ready for one call, and setting aside those that fail it."""
-
-from __future__ import annotations
+"""This module gets devices ready for one call."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,28 +19,33 @@ ReadyDevices = dict[DeviceState, RunResources]
 
 
 class Preparation:
+    """A preparation builds, plans and allocates for one call, without the devices that fail."""
+
     def __init__(
         self, device_set: DeviceSet, planner: AdaptivePlanner, log: CallLog, may_use_blas: bool
     ) -> None:
         self._device_set, self._planner, self._log = device_set, planner, log
         self._may_use_blas = may_use_blas
 
-    def build(self, measured: bool = False) -> list[DeviceFacts]:
-        """Build the kernels of the devices that work."""
+    def build(self, shape: Shape | None = None) -> list[DeviceFacts]:
+        """Build the kernels of the devices that work, and calibrate them if `shape` needs it."""
+        states = self._healthy()
+        measured = shape is not None and self._planner.wants_measured_rates(shape, len(states))
         while True:
-            states, devices = self._healthy(), []
+            devices = []
             for state in states:
                 with self.catching_device_errors(state, state.budget_bytes):
                     devices.append(self._device_set.facts(state, measured))
             if len(devices) == len(states):
                 return devices
+            states = self._healthy()
 
     def plan(self, shape: Shape, devices_only: bool = False) -> Plan:
         device_set, planner = self._device_set, self._planner
         if not shape.flops or (planner.is_small(shape.flops) and not devices_only):
             return planner.plan(shape, [], device_set.profile)
         while True:
-            devices = self.build(planner.wants_measured_rates(shape, len(self._healthy())))
+            devices = self.build(shape)
             try:
                 return planner.plan(shape, devices, device_set.profile, devices_only)
             except ConfigError as error:
@@ -54,9 +57,9 @@ class Preparation:
     def allocate(
         self, plan: Plan, devices_only: bool = False, worst_case: bool = False
     ) -> tuple[Plan, ReadyDevices]:
-        """This plan or a smaller one, with all its memory in hand before anything is written.
+        """Allocate all the memory of this plan or of a smaller one, before anything is written.
 
-        With `worst_case`, also the buffers that it would need if the workers' shares moved.
+        With `worst_case`, add the buffers that it would need if the workers' shares moved.
         """
         while (ready := self._try_to_allocate(plan, worst_case)) is None:
             plan = self.plan(plan.shape, devices_only)
@@ -70,7 +73,7 @@ class Preparation:
             self.take_failure(state, error, wanted_bytes)
 
     def take_failure(self, state: DeviceState, error: DeviceError, wanted_bytes: int) -> None:
-        """A shortage halves the device's budget. Any other failure ends its part in the call."""
+        """Halve the device's budget after a shortage. Any other failure drops it from the call."""
         if isinstance(error, OutOfDeviceMemoryError) and (budget := state.shrink(wanted_bytes)):
             self._log.add_warning(f"{state.name} ran out of memory, so it gets {budget} bytes")
         else:

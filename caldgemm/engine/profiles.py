@@ -1,4 +1,4 @@
-"""Tuned profiles: what a search found for one device and driver, for later calls to use."""
+"""This module stores what the tuner found for one device and driver, for later calls to use."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ class ProfileWarning(CaldgemmWarning):
 
 @dataclass(frozen=True)
 class Profile:
+    """A profile holds a device's tuned kernel and settings."""
+
     kernel: Variant | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)  # Config fields
     sizes: tuple[int, int, int] | None = None  # m, n and k that the settings were tuned at
@@ -48,7 +50,7 @@ def profile_record(device: Device) -> Record:
 
 
 def stored_profile(device: Device) -> Profile | None:
-    """Raises UnreadableRecordError if the file is damaged or newer."""
+    """Read the device's profile. Raise UnreadableRecordError if its file is damaged or newer."""
     return profile_record(device).read(parse_profile)
 
 
@@ -63,7 +65,7 @@ def load_profile(device: Device) -> Profile:
 def save_profile(
     device: Device, profile: Profile, measured: Mapping[str, float] | None = None
 ) -> None:
-    """Raises rather than replace a damaged or newer file. `measured` is only for its readers."""
+    """Store a profile, but raise over a damaged or newer file. `measured` is only for readers."""
     stored_profile(device)
     content = {
         "kernel": describe_kernel(profile.kernel),

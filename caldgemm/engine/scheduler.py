@@ -1,6 +1,4 @@
-"""One product from plan to result, whatever the devices do on the way."""
-
-from __future__ import annotations
+"""This module takes one product from its plan to its result."""
 
 import threading
 from collections.abc import Sequence
@@ -34,6 +32,8 @@ class _Outcome(NamedTuple):
 
 
 class Scheduler:
+    """The scheduler plans and runs a GEMM, and replans unfinished tiles after a device fails."""
+
     def __init__(self, config: Config, profile: Profile | None) -> None:
         self._may_use_blas = config.use_blas is not False
         self.planner = planner = AdaptivePlanner(config)
@@ -49,9 +49,8 @@ class Scheduler:
     def reserve(self, shape: Shape, log: CallLog, devices_only: bool = False) -> None:
         preparation = self.preparation(log)
         with self._devices_free:
-            _, ready = preparation.allocate(
-                preparation.plan(shape, devices_only), devices_only, worst_case=True
-            )
+            plan = preparation.plan(shape, devices_only)
+            _, ready = preparation.allocate(plan, devices_only, worst_case=True)
             for state in ready:
                 with preparation.catching_device_errors(state, state.held_bytes):
                     state.feeder.call(state.warm_up)
@@ -100,11 +99,8 @@ class Scheduler:
         preparation = self.preparation(log)
         with log.setting_up():
             # Holding the pins keeps another thread from unpinning in the middle of a copy.
-            small = self.planner.is_small(problem.flops)
-            pins = [
-                None if small else self.device_set.pin_of(x)
-                for x in (problem.a, problem.b, problem.c)
-            ]
+            small, arrays = self.planner.is_small(problem.flops), (problem.a, problem.b, problem.c)
+            pins = [None if small else self.device_set.pin_of(array) for array in arrays]
             plan = preparation.plan(shape_of(problem, [pin is not None for pin in pins]))
         if not plan.devices:
             return self._run(problem, plan, {}, log)
@@ -118,7 +114,10 @@ class Scheduler:
         queue = TileQueue(plan, watch.progress if watch else None)
         if watch is not None:
             watch.plans.append(plan)
-        workers = _device_workers(problem, plan, ready, queue)
+        workers: list[tuple[Worker, ThreadPool]] = []
+        for state, device, load in zip(ready, plan.devices, queue.loads, strict=False):
+            worker = DeviceWorker(problem, plan.tiling, device, ready[state], queue, load, watch)
+            workers.append((worker, state.feeder))
         work = partial(self._work, queue, workers)
         if (load := queue.loads[-1]).plan.kind == "blas":
             workers.append((BlasWorker(problem, plan.shape, queue, load, watch), self._blas_thread))
@@ -151,7 +150,7 @@ class Scheduler:
     def _take_failures(
         self, plan: Plan, ready: ReadyDevices, queue: TileQueue, log: CallLog
     ) -> BaseException | None:
-        """Hold each device's failure against it, and return any of another kind."""
+        """Record each device's failure, and return any failure of another kind."""
         failures = {load.plan.name: failure for load, failure in queue.failures}
         for state, device in zip(ready, plan.devices, strict=True):
             if (failure := failures.get(state.name)) is None:
@@ -163,18 +162,6 @@ class Scheduler:
             # SystemExit ends a daemon thread quietly.
             raise SystemExit if RUNTIME.exiting else CaldgemmError("the engine was closed mid-call")
         return next(iter(failures.values()), None)
-
-
-def _device_workers(
-    problem: Problem, plan: Plan, ready: ReadyDevices, queue: TileQueue
-) -> list[tuple[Worker, ThreadPool]]:
-    watch, workers = current_watch(), []
-    for state, device, load in zip(ready, plan.devices, queue.loads, strict=False):
-        worker: Worker = DeviceWorker(
-            problem, plan.tiling, device, ready[state], queue, load, watch
-        )
-        workers.append((worker, state.feeder))
-    return workers
 
 
 def _incomplete(

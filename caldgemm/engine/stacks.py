@@ -1,4 +1,4 @@
-"""Which of numpy.matmul's many inputs are float64 matrix products, and those products."""
+"""This module finds the float64 matrix products among numpy.matmul's many inputs."""
 
 import math
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ _PLAIN_TYPES = (np.ndarray, np.memmap)
 
 
 def matrix_flops(a: Any, b: Any) -> int | None:
-    """The flops of each matrix product, if both are float64 matrices or stacks that fit."""
+    """Return the flops of each product, if both are float64 matrices or stacks that fit."""
     if not (_is_stack(a) and _is_stack(b)) or a.shape[-1] != b.shape[-2]:
         return None
     flops: int = 2 * a.shape[-2] * a.shape[-1] * b.shape[-1]
@@ -22,7 +22,7 @@ def matrix_flops(a: Any, b: Any) -> int | None:
 
 
 def result_for(a: Matrix, b: Matrix, out: Any) -> Matrix | None:
-    """The array to fill, or None if NumPy has to cast, broadcast or refuse this call."""
+    """Return the array to fill, or None if NumPy has to cast, broadcast or refuse this call."""
     try:
         stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if a.ndim + b.ndim > 4 else ()
     except ValueError:
@@ -46,7 +46,7 @@ def products(a: Matrix, b: Matrix, result: Matrix, is_new: bool) -> Iterator[Pro
 
 
 def portions(a: Matrix, b: Matrix, result: Matrix, most: int) -> Iterator[tuple[Matrix, ...]]:
-    """A stack of small products in parts of at most this many, so that Ctrl-C gets a chance."""
+    """Cut a stack of small products into parts of at most `most`, so that Ctrl-C is prompt."""
     result = np.asarray(result)
     a, b, stack = _stacked(a, result), _stacked(b, result), result.shape[:-2]
     # Cut the outermost axis whose inner axes fit whole.

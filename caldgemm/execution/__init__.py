@@ -1,1 +1,1 @@
-"""Running a Plan: the shared tile queue, and the workers that draw from it."""
+"""This package runs a Plan: workers take its tiles from a shared queue."""

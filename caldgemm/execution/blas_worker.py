@@ -1,4 +1,4 @@
-"""The worker that multiplies tiles on CPU BLAS, in place."""
+"""This module computes tiles on the CPU."""
 
 import time
 from itertools import product
@@ -19,6 +19,8 @@ from caldgemm.system.lifecycle import RUNTIME
 
 
 class BlasWorker:
+    """A BLAS worker multiplies the tiles that it claims in place, one piece at a time."""
+
     def __init__(
         self,
         problem: Problem,
@@ -28,22 +30,22 @@ class BlasWorker:
         watch: Watch | None,
     ) -> None:
         self._problem, self._shape, self._watch = problem, shape, watch
-        self._queue, self._worker_load = queue, load
+        self._queue, self._load = queue, load
         self._piece = piece_for(shape, load.plan.threads)
 
     def run(self) -> None:
         failure = None
         try:
-            while batch := self._queue.await_claim(self._worker_load, gave_up=lambda: False):
+            while batch := self._queue.await_claim(self._load, gave_up=lambda: False):
                 for tile in batch:
                     self._compute(tile)
         except Exception as error:
             failure = error
         finally:
-            self._queue.leave(self._worker_load, failure)
+            self._queue.leave(self._load, failure)
 
     def report(self) -> WorkerReport:
-        load = self._worker_load
+        load = self._load
         return WorkerReport(
             name=BLAS_NAME,
             kind="blas",
@@ -71,11 +73,10 @@ class BlasWorker:
             done = True
         finally:
             damaged = not done and pieces_done > 0 and part.beta != 0
-            self._queue.end_write(self._worker_load, tile, done, damaged)
+            self._queue.end_write(self._load, tile, done, damaged)
         if self._watch is not None and self._watch.timed:
-            self._watch.spans.append(
-                Span(BLAS_NAME, "blas", start, time.perf_counter(), tile, part.flops)
-            )
+            end = time.perf_counter()
+            self._watch.spans.append(Span(BLAS_NAME, "blas", start, end, tile, part.flops))
 
     def _multiply(self, piece: Problem) -> None:
         shape = self._shape

@@ -1,6 +1,6 @@
-"""A device's buffers, kept from call to call."""
+"""This module allocates the device buffers that a plan needs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -35,9 +35,11 @@ class _Held:
 
 
 class BufferPools:
+    """The pools keep one device's buffers from call to call, for any plan that they fit."""
+
     def __init__(self) -> None:
         self._held: dict[_Pool, list[_Held]] = {}
-        self._most_needed_bytes = 0
+        self._peak_need_bytes = 0
         self.allocations = 0
 
     @property
@@ -47,47 +49,39 @@ class BufferPools:
     def provide(
         self, link: Link, kernel: Kernel, plan: DevicePlan, budget_bytes: int
     ) -> dict[Kind, list[Buffer]]:
-        """The plan's buffers. All that is held, in use or not, stays within the budget."""
+        """Return the plan's buffers. All that is held, in use or not, stays within the budget."""
         needs = _needs(link, kernel, plan)
-        chosen = {name: self._reusable(name, need) for name, need in needs.items()}
-        if any(len(chosen[name]) < need.count for name, need in needs.items()):
+        chosen = {key: self._reusable(key, need) for key, need in needs.items()}
+        if any(len(chosen[key]) < need.count for key, need in needs.items()):
             self._grow(link, needs, chosen, budget_bytes)
         return {kind: [held.memory for held in pool] for (kind, _), pool in chosen.items()}
 
     def release(self) -> None:
         self._held.clear()
 
-    def _reusable(self, name: _Pool, need: _Need) -> list[_Held]:
-        fitting = (held for held in self._held.get(name, ()) if held.serves(need))
+    def _reusable(self, key: _Pool, need: _Need) -> list[_Held]:
+        fitting = (held for held in self._held.get(key, ()) if held.serves(need))
         return sorted(fitting, key=lambda held: held.size_bytes)[: need.count]
 
     def _grow(
-        self,
-        link: Link,
-        needs: Mapping[_Pool, _Need],
-        chosen: dict[_Pool, list[_Held]],
-        budget: int,
+        self, link: Link, needs: dict[_Pool, _Need], chosen: dict[_Pool, list[_Held]], budget: int
     ) -> None:
-        missing_bytes = sum(
-            (n.count - len(chosen[name])) * n.size_bytes for name, n in needs.items()
-        )
+        missing_bytes = sum((n.count - len(chosen[key])) * n.size_bytes for key, n in needs.items())
         needed_bytes = sum(need.count * need.size_bytes for need in needs.values())
-        self._most_needed_bytes = max(self._most_needed_bytes, needed_bytes)
-        if self.held_bytes + missing_bytes > min(
-            budget, _MAX_POOL_GROWTH * self._most_needed_bytes
-        ):
-            self._held = {name: list(in_use) for name, in_use in chosen.items()}
+        self._peak_need_bytes = max(self._peak_need_bytes, needed_bytes)
+        if self.held_bytes + missing_bytes > min(budget, _MAX_POOL_GROWTH * self._peak_need_bytes):
+            self._held = {key: list(in_use) for key, in_use in chosen.items()}
         if self.held_bytes + missing_bytes > budget:
             self.release()
-            chosen.update({name: [] for name in needs})
+            chosen.update({key: [] for key in needs})
         fresh = []
         try:
-            for name, need in needs.items():
-                while len(chosen[name]) < need.count:
+            for key, need in needs.items():
+                while len(chosen[key]) < need.count:
                     held = _Held(need.allocate(), need.size, need.size_bytes)
                     self.allocations += 1
-                    chosen[name].append(held)
-                    self._held.setdefault(name, []).append(held)
+                    chosen[key].append(held)
+                    self._held.setdefault(key, []).append(held)
                     fresh.append(held.memory)
             link.commit(fresh)
         except BaseException:
@@ -101,18 +95,11 @@ class BufferPools:
 def _needs(link: Link, kernel: Kernel, plan: DevicePlan) -> dict[_Pool, _Need]:
     sizes, slots = plan.sizes, plan.slots
     a, b = (sizes.rows, sizes.depth), (sizes.columns, sizes.depth)
-    visible = plan.routes.output == "host"
+    output, c_bytes, raw_bytes = plan.routes.output, sizes.c_bytes, sizes.raw_bytes
+    panel, buffer, visible = link.allocate_panel, link.allocate, output == "host"
     return {
-        ("a", kernel): _Need(
-            slots.a, a, sizes.a_bytes, lambda: link.allocate_panel(kernel, "a", *a)
-        ),
-        ("b", kernel): _Need(
-            slots.b, b, sizes.b_bytes, lambda: link.allocate_panel(kernel, "b", *b)
-        ),
-        ("c", plan.routes.output): _Need(
-            slots.c, (sizes.c_bytes,), sizes.c_bytes, lambda: link.allocate(sizes.c_bytes, visible)
-        ),
-        ("raw", None): _Need(
-            slots.raw, (sizes.raw_bytes,), sizes.raw_bytes, lambda: link.allocate(sizes.raw_bytes)
-        ),
+        ("a", kernel): _Need(slots.a, a, sizes.a_bytes, lambda: panel(kernel, "a", *a)),
+        ("b", kernel): _Need(slots.b, b, sizes.b_bytes, lambda: panel(kernel, "b", *b)),
+        ("c", output): _Need(slots.c, (c_bytes,), c_bytes, lambda: buffer(c_bytes, visible)),
+        ("raw", None): _Need(slots.raw, (raw_bytes,), raw_bytes, lambda: buffer(raw_bytes)),
     }

@@ -1,6 +1,4 @@
-"""What an engine keeps for one device: its kernel, queues, buffers, staging memory and threads."""
-
-from __future__ import annotations
+"""An engine keeps a kernel, queues, buffers, staging memory and threads for each device."""
 
 import math
 import time
@@ -25,7 +23,7 @@ from caldgemm.system.threads import ThreadPool
 
 _WARM_UP_EDGE = 256
 _PACKING_PATCH = 32  # panels that are whole patches have a packing kernel of their own
-# Whoever took the device's memory may give it back, so a shrunken budget does not last.
+# Another process may free the device's memory again, so a reduced budget expires.
 _SHORTAGE_SECONDS = 60.0
 _GPU_MEMORY_SHARE = 0.85
 # Memory that is really the host's also has to hold the caller's matrices.
@@ -34,7 +32,7 @@ _SHARED_MEMORY_BYTES = 1 << 30
 
 @dataclass(frozen=True)
 class RunResources:
-    """What a device worker has for one run."""
+    """These are the resources that a device worker has for one run."""
 
     link: Link
     kernel: Kernel
@@ -47,9 +45,10 @@ class RunResources:
 
 
 class DeviceState:
-    """`kernel`, `link`, `pinned` and `warm_up` run on the `feeder` thread.
+    """A device state holds what an engine keeps for one device from call to call.
 
-    A cancelled run may still be draining there, and this is what keeps the next one behind it.
+    `kernel`, `link`, `pinned` and `warm_up` run on the `feeder` thread. A cancelled run may still
+    be draining there, and the next run then queues behind it.
     """
 
     def __init__(
@@ -68,9 +67,8 @@ class DeviceState:
             for cores in (placement.feed_cores, placement.merge_cores, placement.allocation_cores)
         )
         self._cores = topology.usable_cores(placement)
-        self.feeder = ThreadPool(
-            "caldgemm-feed", cores=self._cores if feed_core is None else [feed_core]
-        )
+        feed_cores = self._cores if feed_core is None else [feed_core]
+        self.feeder = ThreadPool("caldgemm-feed", cores=feed_cores)
         self._retirer = ThreadPool("caldgemm-retire", cores=self._merge_cores(1))
         self._finisher = ThreadPool("caldgemm-finish", cores=self._merge_cores(1))
         self._stagers = StagingThreads(0)
@@ -79,7 +77,7 @@ class DeviceState:
         self._pools = BufferPools()
         self._staging: Matrix = np.empty(0)
         self._staging_allocations = 0
-        self._ready: tuple[DevicePlan, bool, RunResources] | None = None
+        self._ready: tuple[DevicePlan, bool, RunResources] | None = None  # last plan, timed
 
     @property
     def target(self) -> Target:
@@ -122,15 +120,13 @@ class DeviceState:
         return self._links[serial, timed]
 
     def warm_up(self) -> None:
-        """Some drivers finish compiling a kernel only at its first launch."""
+        """Launch the kernels once, since some drivers finish compiling only at the first launch."""
         facts = self.kernel().facts
-        # A padded product and one that fits exactly, since packing has a kernel for each.
+        # One product is padded and one fits exactly, since packing has a kernel for each.
         edge = math.lcm(facts.row_multiple, facts.column_multiple, _PACKING_PATCH)
         edge = min(edge, facts.max_tile or edge, _WARM_UP_EDGE)
-        for extent, depth in (
-            (1, 1),
-            (edge, min(_PACKING_PATCH, facts.max_depth or _PACKING_PATCH)),
-        ):
+        patch_depth = min(_PACKING_PATCH, facts.max_depth or _PACKING_PATCH)
+        for extent, depth in ((1, 1), (edge, patch_depth)):
             ones = np.ones((extent, depth)), np.ones((depth, extent))
             StandaloneProduct(self.link(), self.kernel(), *ones).run()
 
@@ -138,11 +134,8 @@ class DeviceState:
         """Make everything ready for a run. A plan that comes again costs nothing."""
         if self._ready is None or self._ready[0] is not plan or self._ready[1] != timed:
             self._ready = None
-            self._ready = (
-                plan,
-                timed,
-                self.feeder.call(partial(self._allocate, worker, plan, timed)),
-            )
+            resources = self.feeder.call(partial(self._allocate, worker, plan, timed))
+            self._ready = plan, timed, resources
         return self._ready[2]
 
     def shrink(self, failed_bytes: int) -> int:
@@ -175,7 +168,7 @@ class DeviceState:
         )
 
     def _reset(self) -> None:
-        """Trust nothing that the device held."""
+        """Drop the device's queues and buffers, which a failure may have left unusable."""
         self._ready = None
         self.feeder.afterwards(self._drop_device_state)
 

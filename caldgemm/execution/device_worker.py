@@ -1,12 +1,9 @@
-"""The worker that keeps one device busy.
+"""A device worker computes tiles as a pipeline of steps, each one tile through one slice of k.
 
-A step takes one tile through one slice of k. The feeder thread *loads* steps, which starts their
-uploads, and *launches* them in the same order, which enqueues their packing and their kernel. The
-retirer thread waits for each step in turn. Only when all of a tile's steps have ended well does it
-start the tile's way back into C.
+The feeder thread *begins* steps, which starts their uploads, and *launches* them in the same order,
+which enqueues their packing and their kernel. The retirer thread waits for each step in turn. It
+starts to write a tile into C only when all of the tile's steps have succeeded.
 """
-
-from __future__ import annotations
 
 import threading
 from collections import deque
@@ -50,7 +47,7 @@ class _Operand(NamedTuple):
 
 
 class _Accumulator(NamedTuple):
-    """A tile's place on the device while its slices add up."""
+    """An accumulator is the device buffer in which a tile's slices add up."""
 
     buffer: Buffer
     lane: int
@@ -73,11 +70,13 @@ class _Step:
 
     @property
     def is_staged(self) -> bool:
-        """Whether launching it would not wait for host threads."""
+        """This says whether the step can be launched without waiting for host threads."""
         return all(up.staging is None or up.staging.done for up in self.uploads)
 
 
 class DeviceWorker:
+    """A device worker claims tiles from the queue and keeps one device busy, for one run."""
+
     def __init__(
         self,
         problem: Problem,
@@ -89,7 +88,7 @@ class DeviceWorker:
         watch: Watch | None,
     ) -> None:
         self._problem, self._tiling, self._plan = problem, tiling, plan
-        self._queue, self._worker_load = queue, load
+        self._queue, self._load = queue, load
         self._link, self._retirer = resources.link, resources.retirer
         self._kernel, self._copiers = resources.kernel, resources.copiers
         self._recorder = Recorder(load.plan.name, watch)
@@ -98,18 +97,16 @@ class DeviceWorker:
         buffers = resources.buffers
         self._caches = {"a": PanelCache(plan.slots.a), "b": PanelCache(plan.slots.b)}
         self._panel_slots = {side: [_PanelSlot(m) for m in buffers[side]] for side in ("a", "b")}
-        self._free_raw: deque[tuple[Buffer, Events]] = deque(
-            (buffer, ()) for buffer in buffers["raw"]
-        )
+        self._free_raw: deque[tuple[Buffer, Events]] = deque((raw, ()) for raw in buffers["raw"])
         self._accumulators: dict[Tile, _Accumulator] = {}
-        self._loaded: deque[_Step] = deque()
+        self._unlaunched: deque[_Step] = deque()
         self._launched: SimpleQueue[_Step | None] = SimpleQueue()
         self._last_kernel: Events = ()
         self._tiles_begun = self._peak_in_flight = self._host_waits = 0
 
         self._changed = threading.Condition()  # guards the four below
         self._free_c_buffers = deque(buffers["c"])
-        self._in_flight = 0  # steps loaded and not yet retired
+        self._in_flight = 0  # steps begun and not yet retired
         self._writing = 0
         self._failure: BaseException | None = None
 
@@ -131,15 +128,13 @@ class DeviceWorker:
             if not self._stopped():
                 self._recorder.finish(self._link)
         finally:
-            self._loaded.clear()  # their errors refer back to this worker
-            self._queue.leave(self._worker_load, self._failure)
+            self._unlaunched.clear()  # their errors refer back to this worker
+            self._queue.leave(self._load, self._failure)
 
     def report(self) -> WorkerReport:
-        load, transfers, plan = self._worker_load, self._transfers, self._plan
+        load, transfers, plan = self._load, self._transfers, self._plan
         panels = len(self._caches["a"]), len(self._caches["b"])
-        used = Slots(
-            *panels, min(self._tiles_begun, plan.slots.c), min(sum(panels), plan.slots.raw)
-        )
+        c_slots, raw_slots = min(self._tiles_begun, plan.slots.c), min(sum(panels), plan.slots.raw)
         return WorkerReport(
             name=load.plan.name,
             kind="opencl",
@@ -154,7 +149,7 @@ class DeviceWorker:
             bytes_mapped=transfers.bytes_mapped,
             bytes_staged=transfers.bytes_staged_up + transfers.bytes_staged_down,
             copy_seconds=transfers.copy_seconds,
-            peak_device_bytes=total_bytes(used, plan.sizes),
+            peak_device_bytes=total_bytes(Slots(*panels, c_slots, raw_slots), plan.sizes),
             peak_host_bytes=load.plan.peak_host_bytes,
             peak_steps_in_flight=self._peak_in_flight,
             host_waits=self._host_waits,
@@ -163,61 +158,61 @@ class DeviceWorker:
     # The feeder thread.
 
     def _paging_in(self) -> AbstractContextManager[None]:
-        """One device's copiers get a new C ready, while its first tiles are on their way."""
-        is_ours = self._problem.c_is_new and self._worker_load is self._queue.loads[0]
+        """Have the first device's copiers fault in a new C, while its first tiles are computed."""
+        is_ours = self._problem.c_is_new and self._load is self._queue.loads[0]
         return self._copiers.paging_in(self._problem.c) if is_ours else nullcontext()
 
     def _feed(self) -> None:
         while batch := self._next_batch():
             for tile, slice_index in steps(batch, self._tiling.slices):
-                self._await(self._has_room_for_tile if slice_index == 0 else self._has_room)
-                self._load(tile, slice_index)
-                while self._loaded and self._loaded[0].is_staged:
+                self._await(self._can_begin_tile if slice_index == 0 else self._can_begin_step)
+                self._begin_step(tile, slice_index)
+                while self._unlaunched and self._unlaunched[0].is_staged:
                     self._launch()
 
     def _next_batch(self) -> Batch | None:
         # Claim no sooner than the work can start, so that it stays free to be stolen.
-        self._await(self._has_room_for_tile)
-        if batch := self._queue.claim(self._worker_load):
+        self._await(self._can_begin_tile)
+        if batch := self._queue.claim(self._load):
             return batch
-        while self._loaded:
+        while self._unlaunched:
             self._launch()
-        return self._queue.await_claim(self._worker_load, gave_up=self._stopped)
+        return self._queue.await_claim(self._load, gave_up=self._stopped)
 
-    def _has_room(self) -> bool:
+    def _can_begin_step(self) -> bool:
         if self._writing and not self._plan.overlap:
             return False
         return self._in_flight < self._plan.look_ahead and len(self._free_raw) >= 2
 
-    def _has_room_for_tile(self) -> bool:
-        return self._has_room() and bool(self._free_c_buffers)
+    def _can_begin_tile(self) -> bool:
+        return self._can_begin_step() and bool(self._free_c_buffers)
 
-    def _await(self, has_room: Callable[[], bool]) -> None:
-        """Launch what is loaded, and then sleep, until there is room to load more."""
-        while self._loaded and not has_room():
+    def _await(self, can_begin: Callable[[], bool]) -> None:
+        """Launch the steps that have begun, and then sleep, until another can begin."""
+        while self._unlaunched and not can_begin():
             self._launch()
         with self._changed:
-            self._changed.wait_for(lambda: has_room() or self._failure is not None)
+            self._changed.wait_for(lambda: can_begin() or self._failure is not None)
         if self._stopped():
             raise InterruptedError
 
-    def _load(self, tile: Tile, slice_index: int) -> None:
+    def _begin_step(self, tile: Tile, slice_index: int) -> None:
         with self._changed:
             self._in_flight += 1
             self._peak_in_flight = max(self._peak_in_flight, self._in_flight)
         if slice_index == 0:
             self._accumulators[tile] = self._begin_tile(tile)
-        step = _Step(tile, slice_index, self._accumulators[tile])
-        self._loaded.append(step)
+        accumulator = self._accumulators[tile]
+        step = _Step(tile, slice_index, accumulator)
+        self._unlaunched.append(step)
         if slice_index == self._tiling.slices - 1:
             del self._accumulators[tile]
         for side in ("a", "b"):
-            step.operands.append(self._load_panel(side, tile, slice_index))
-        if slice_index == 0 and self._problem.beta != 0 and not step.accumulator.merged_on_host:
+            step.operands.append(self._fetch_panel(side, tile, slice_index))
+        if slice_index == 0 and self._problem.beta != 0 and not accumulator.merged_on_host:
             window, direct = self._problem.c[tile.block], self._plan.routes.direct_c
-            step.c_upload = self._transfers.upload(
-                tile, window, step.accumulator.buffer, step.accumulator.pitch, direct, after=()
-            )
+            buffer, pitch = accumulator.buffer, accumulator.pitch
+            step.c_upload = self._transfers.upload(tile, window, buffer, pitch, direct, after=())
 
     def _begin_tile(self, tile: Tile) -> _Accumulator:
         ordinal, plan = self._tiles_begun, self._plan
@@ -226,7 +221,7 @@ class DeviceWorker:
         on_host = plan.routes.merges_on_host(ordinal)
         return _Accumulator(self._free_c_buffers.popleft(), ordinal % plan.lanes, pitch, on_host)
 
-    def _load_panel(self, side: Side, tile: Tile, slice_index: int) -> _Operand:
+    def _fetch_panel(self, side: Side, tile: Tile, slice_index: int) -> _Operand:
         problem, kernel, routes = self._problem, self._plan.kernel, self._plan.routes
         if side == "a":
             index, extent, multiple = tile.row, tile.rows, kernel.row_multiple
@@ -235,9 +230,8 @@ class DeviceWorker:
         depth = self._tiling.depth_of(slice_index)
         number, missing = self._caches[side].place(index, slice_index)
         slot = self._panel_slots[side][number]
-        panel = Panel(
-            slot.memory, round_up(extent, multiple), round_up(depth, kernel.depth_multiple)
-        )
+        padded = round_up(extent, multiple), round_up(depth, kernel.depth_multiple)
+        panel = Panel(slot.memory, *padded)
         if not missing:
             return _Operand(side, slot, panel)
 
@@ -248,15 +242,12 @@ class DeviceWorker:
         window = window if depth_contiguous else window.T
         buffer, last_use = self._free_raw.popleft()
         direct = routes.direct_a if side == "a" else routes.direct_b
-        upload = self._transfers.upload(
-            tile, window, buffer, window.shape[1], direct, self._after(last_use)
-        )
-        return _Operand(
-            side, slot, panel, RawPanel(buffer, extent, depth, depth_contiguous), upload
-        )
+        raw, after = RawPanel(buffer, extent, depth, depth_contiguous), self._after(last_use)
+        upload = self._transfers.upload(tile, window, buffer, window.shape[1], direct, after)
+        return _Operand(side, slot, panel, raw, upload)
 
     def _launch(self) -> None:
-        step = self._loaded[0]
+        step = self._unlaunched[0]
         for upload in step.uploads:
             step.events += upload.events
             if upload.staging is not None:
@@ -270,24 +261,17 @@ class DeviceWorker:
         if not self._plan.simple_queuing:
             needed += self._last_kernel
 
-        a, b = step.operands
-        beta = (
-            1.0
-            if step.slice_index
-            else 0.0
-            if step.accumulator.merged_on_host
-            else self._problem.beta
-        )
-        product = Product(a.panel, b.panel, step.accumulator.buffer, self._problem.alpha, beta)
-        kernel = self._link.multiply(
-            self._kernel, step.accumulator.lane, product, self._after(needed)
-        )
+        (a, b), (buffer, lane, _, merged_on_host) = step.operands, step.accumulator
+        first_beta = 0.0 if merged_on_host else self._problem.beta
+        beta = 1.0 if step.slice_index else first_beta
+        product = Product(a.panel, b.panel, buffer, self._problem.alpha, beta)
+        event = self._link.multiply(self._kernel, lane, product, self._after(needed))
         flops = 2 * step.tile.area * self._tiling.depth_of(step.slice_index)
-        self._recorder.on_device("multiply", step.tile, kernel, flops)
-        a.slot.readers[step.accumulator.lane] = b.slot.readers[step.accumulator.lane] = kernel
-        self._last_kernel = [kernel]
-        step.events.append(kernel)
-        self._launched.put(self._loaded.popleft())
+        self._recorder.on_device("multiply", step.tile, event, flops)
+        a.slot.readers[lane] = b.slot.readers[lane] = event
+        self._last_kernel = [event]
+        step.events.append(event)
+        self._launched.put(self._unlaunched.popleft())
 
     def _pack(self, step: _Step, operand: _Operand) -> None:
         side, slot, panel, raw, upload = operand
@@ -295,14 +279,13 @@ class DeviceWorker:
             return
         after = self._after([*upload.events, *slot.readers.values()])
         slot.packed, slot.readers = [self._link.pack(self._kernel, side, raw, panel, after)], {}
-        self._recorder.on_device(
-            "pack", step.tile, slot.packed[0], raw.extent * raw.depth * DOUBLE_BYTES
-        )
+        size_bytes = raw.extent * raw.depth * DOUBLE_BYTES
+        self._recorder.on_device("pack", step.tile, slot.packed[0], size_bytes)
         step.events += slot.packed
         self._free_raw.append((raw.buffer, slot.packed))
 
     def _after(self, events: Events) -> Events:
-        """What a command must wait for. Without simple queuing, the host does that waiting."""
+        """Return the events for a command to wait for. Without simple queuing, wait here."""
         if self._plan.simple_queuing or not events:
             return events
         self._host_waits += 1
@@ -310,8 +293,8 @@ class DeviceWorker:
         return ()
 
     def _await_unlaunched_uploads(self) -> None:
-        """Outlast the uploads of steps that were never launched."""
-        for step in self._loaded:
+        """Wait for the uploads of steps that were never launched."""
+        for step in self._unlaunched:
             for upload in step.uploads:
                 if upload.staging is not None:
                     upload.staging.settle()
@@ -339,17 +322,15 @@ class DeviceWorker:
 
     def _write(self, tile: Tile, accumulator: _Accumulator) -> None:
         routes, transfers = self._plan.routes, self._transfers
-        beta = self._problem.beta if accumulator.merged_on_host else 0.0
-        window = self._problem.c[tile.block]
-        writeback = Writeback(
-            tile, window, accumulator.buffer, accumulator.pitch, beta, self._written
-        )
+        buffer, _, pitch, merged_on_host = accumulator
+        beta = self._problem.beta if merged_on_host else 0.0
+        writeback = Writeback(tile, self._problem.c[tile.block], buffer, pitch, beta, self._written)
         with self._changed:
             self._writing += 1
         try:
             if routes.output == "host":
                 transfers.map_and_merge(writeback)
-            elif routes.direct_c and not accumulator.merged_on_host:
+            elif routes.direct_c and not merged_on_host:
                 transfers.download(writeback)
             else:
                 transfers.download_and_merge(writeback)
@@ -363,7 +344,7 @@ class DeviceWorker:
         # With beta 0 the old values do not matter, so another worker can simply start again.
         damaged = error is not None and writeback.touched and self._problem.beta != 0
         try:
-            self._queue.end_write(self._worker_load, writeback.tile, error is None, damaged)
+            self._queue.end_write(self._load, writeback.tile, error is None, damaged)
         finally:
             with self._changed:
                 self._writing -= 1
@@ -374,7 +355,7 @@ class DeviceWorker:
         if isinstance(error, InterruptedError) and self._stopped():
             return  # only the unwinding of a run that has been stopped
         if isinstance(error, OutOfDeviceMemoryError):
-            # Its traceback would keep this worker's buffers alive while the retry needs the room.
+            # Its traceback would keep this worker's buffers alive while the retry needs memory.
             error = OutOfDeviceMemoryError(str(error))
         with self._changed:
             self._failure = self._failure or error

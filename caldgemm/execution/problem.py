@@ -1,4 +1,4 @@
-"""Validation: a caller's arguments become one canonical product, or an error before any write."""
+"""Validation turns a caller's arguments into one canonical product, or raises before any write."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ from caldgemm.arrays import DOUBLE_BYTES, Matrix, runs_along_rows
 from caldgemm.cpu.elementwise import copy_into
 from caldgemm.errors import Block
 
-# Enough for NumPy to prove that two blocks of one array are disjoint.
+# This much work lets NumPy prove that two blocks of one array are disjoint.
 _OVERLAP_SEARCH_LIMIT = 100_000
 
 
 @dataclass(frozen=True)
 class Operands:
-    """c = alpha * a @ b + beta * c, with the transposes already applied to the views."""
+    """Operands define c = alpha * a @ b + beta * c, with the transposes applied to the views."""
 
     alpha: float
     a: Matrix
@@ -71,17 +71,15 @@ class Problem(Operands):
 
     @property
     def callers_block(self) -> Block:
-        """Where c lies in the array that the caller knows."""
-        rows, columns = (
-            slice(start, start + length)
-            for start, length in zip(self.origin, self.c.shape, strict=True)
-        )
+        """This is where c lies in the array that the caller knows."""
+        (top, left), (height, width) = self.origin, self.c.shape
+        rows, columns = slice(top, top + height), slice(left, left + width)
         return (columns, rows) if self.swapped else (rows, columns)
 
 
 @dataclass(frozen=True)
 class DgemmCall:
-    """dgemm's arguments, checked. No element has been read yet."""
+    """A call holds dgemm's checked arguments. No element has been read yet."""
 
     alpha: float
     a: Matrix
@@ -91,7 +89,7 @@ class DgemmCall:
     overwrite_c: bool
 
     def start(self, cores: Collection[int]) -> tuple[Problem, Matrix]:
-        """The product to compute, and the array to return when it is done."""
+        """Return the product to compute, and the array that holds the result when it is done."""
         if self.c is None:
             result = np.empty((self.a.shape[0], self.b.shape[1]))
         elif self.overwrite_c:
@@ -131,7 +129,7 @@ def check_dgemm(
 def imagined_problem(
     m: int, n: int, k: int, beta: float, trans_a: int, trans_b: int, order: str
 ) -> Problem:
-    """For planning: its arrays have the strides of real ones, but no memory behind them."""
+    """Return a problem for planning: its arrays have real strides, but no memory behind them."""
     m, n, k = map(operator.index, (m, n, k))
     if min(m, n, k) < 0:
         raise ValueError(f"sizes cannot be negative: m={m}, n={n}, k={k}")
@@ -161,12 +159,12 @@ def is_transposed(name: str, value: int) -> bool:
 
 
 def is_double(array: Matrix) -> bool:
-    """float64 in either byte order."""
+    """Say whether the array is float64, in either byte order."""
     return array.dtype.type is np.float64
 
 
 def overlaps_itself(array: Matrix) -> bool:
-    """Whether two indices may name one element, as after broadcasting."""
+    """Say whether two indices may name one element, as after broadcasting."""
     reach = array.itemsize
     for stride, length in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
         if length > 1 and stride < reach:
@@ -176,7 +174,7 @@ def overlaps_itself(array: Matrix) -> bool:
 
 
 def _interleaves(array: Matrix) -> bool:
-    """Whether a matrix whose rows' spans overlap still keeps all its elements apart."""
+    """Say whether a matrix whose rows' spans overlap still keeps all its elements apart."""
     if array.ndim != 2 or min(array.shape) == 1 or 0 in array.strides:
         return False
     if min(map(abs, array.strides)) < array.itemsize:
@@ -185,7 +183,7 @@ def _interleaves(array: Matrix) -> bool:
 
 
 def apart_from(output: Matrix, operand: Matrix) -> Matrix:
-    """The operand, copied only if writing the output could change it."""
+    """Return the operand, copied only if writing the output could change it."""
     try:
         shared = np.shares_memory(output, operand, max_work=_OVERLAP_SEARCH_LIMIT)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:

@@ -1,4 +1,4 @@
-"""The pinned chunks and the threads through which unpinned memory reaches one device."""
+"""Staging takes unpinned memory to and from one device, through pinned chunks and host threads."""
 
 import threading
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ from caldgemm.system.threads import ThreadPool
 
 
 class Direction:
-    """Each way over the link has its own movers and chunks, so that neither starves the other."""
+    """A direction of the link has its own movers and chunks, so that neither starves the other."""
 
     def __init__(self, movers: ThreadPool, chunks: Sequence[Matrix]) -> None:
         self.movers = movers
@@ -24,7 +24,7 @@ class Direction:
             self._free.put(chunk)
 
     def parts_of(self, window: Matrix, pitch: int) -> Iterator[tuple[Matrix, int]]:
-        """Pieces that each fit a chunk, with their offsets on the device."""
+        """Yield parts of the window that each fit a chunk, with their offsets on the device."""
         height, width = window.shape
         count = ceil_div(height, max(1, self._chunk_elements // width))
         for rows in cuts(height, ceil_div(height, count)):
@@ -41,7 +41,7 @@ class Direction:
 
 
 class StagingThreads:
-    """The copiers, and a mover for each chunk."""
+    """The staging threads are the copiers, and a mover for each chunk."""
 
     def __init__(self, copy_threads: int, cores: Sequence[int] = ()) -> None:
         self.copiers = Copiers(copy_threads, cores)
@@ -49,7 +49,7 @@ class StagingThreads:
         self._downloaders = ThreadPool("caldgemm-download", chunks_each_way(copy_threads), cores)
 
     def directions(self, chunks: Sequence[Matrix]) -> tuple[Direction, Direction]:
-        """Up and down, with half of the chunks each."""
+        """Return the upload and download directions, with half of the chunks each."""
         return Direction(self._uploaders, chunks[::2]), Direction(self._downloaders, chunks[1::2])
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""One product whose operands stay on the device: a kernel on its own, without the scheduler."""
+"""A standalone product runs a kernel without the scheduler, on operands that stay on the device."""
 
 import time
 
@@ -17,7 +17,7 @@ def open_alone(device: Device, plugin: Plugin) -> tuple[Link, Kernel]:
 
 class StandaloneProduct:
     def __init__(self, link: Link, kernel: Kernel, a: Matrix, b: Matrix) -> None:
-        """`a` and `b` are float64 matrices in either storage order."""
+        """Upload `a` and `b`, which are float64 matrices in either storage order."""
         self._link, self._kernel, facts = link, kernel, kernel.facts
         self._shape = a.shape[0], b.shape[1]
         self.flops = 2 * a.shape[0] * a.shape[1] * b.shape[1]
@@ -29,18 +29,15 @@ class StandaloneProduct:
         self._c = link.allocate(self._a.extent * self._b.extent * DOUBLE_BYTES)
 
     def run(self, repeats: int = 1, beta: float = 0.0) -> float:
-        """Seconds for each product, packing included."""
+        """Multiply, and return the seconds for each product, packing included."""
         start = time.perf_counter()
         link, kernel = self._link, self._kernel
+        product, operands = Product(self._a, self._b, self._c, 1.0, beta), self._operands.items()
         last: Events = ()
         try:
             for _ in range(repeats):
-                packs = [
-                    link.pack(kernel, side, *both, last) for side, both in self._operands.items()
-                ]
-                last = [
-                    link.multiply(kernel, 0, Product(self._a, self._b, self._c, 1.0, beta), packs)
-                ]
+                packs = [link.pack(kernel, side, *panels, last) for side, panels in operands]
+                last = [link.multiply(kernel, 0, product, packs)]
             link.wait(last)
         finally:
             link.drain()

@@ -1,4 +1,4 @@
-"""The tiles of one run, shared by its workers, and the gate through which C is written.
+"""The workers of a run take their tiles from one queue, and ask it before they write to C.
 
 A tile is waiting, running, writing or done. Only a tile that is writing may touch C, so a failed
 worker's running tiles can be done again by others, and a cancelled run can be made to stop.
@@ -22,6 +22,8 @@ _RECONSIDER_SECONDS = 0.02
 
 
 class TileQueue:
+    """A tile queue puts the dispatcher behind a lock, and counts the workers that write to C."""
+
     def __init__(self, plan: Plan, progress: Callable[[int], None] | None = None) -> None:
         self._dispatcher = Dispatcher(plan)
         self._flops_per_element = 2 * plan.tiling.k
@@ -37,16 +39,16 @@ class TileQueue:
 
     @property
     def unfinished(self) -> list[Tile]:
-        """Once every worker has left: the tiles that none was left to do."""
+        """These are the tiles that remain undone once every worker has left."""
         return list(self._dispatcher.orphans)
 
     def claim(self, load: WorkerLoad) -> Batch | None:
-        """The worker's next tiles, if there are any for it right now."""
+        """Return the worker's next tiles, if there are any for it right now."""
         with self._lock:
             return self._claim(load)
 
     def await_claim(self, load: WorkerLoad, gave_up: Callable[[], bool]) -> Batch | None:
-        """The worker's next tiles; None only when the run is over for it."""
+        """Wait for the worker's next tiles. Return None only when the run is over for it."""
         with self._lock:
             while not (self.cancelled or gave_up() or self._dispatcher.finished):
                 if batch := self._claim(load):
@@ -55,7 +57,7 @@ class TileQueue:
             return None
 
     def begin_write(self) -> bool:
-        """Whether a finished tile may be written. If so, `end_write` must follow."""
+        """Say whether a finished tile may be written. If so, `end_write` must follow."""
         with self._lock:
             self._writers += not self.cancelled
             return not self.cancelled
@@ -72,7 +74,7 @@ class TileQueue:
             self._progress(tile.area * self._flops_per_element)
 
     def leave(self, load: WorkerLoad, failure: BaseException | None) -> None:
-        """The worker writes no more. What it has not finished goes to the others."""
+        """Take the worker out of the run. What it has not finished goes to the others."""
         with self._lock:
             self._dispatcher.retire(load)
             if failure is not None:
@@ -82,7 +84,7 @@ class TileQueue:
             self._changed.notify_all()
 
     def cancel(self) -> None:
-        """When this returns, C is written no more."""
+        """Cancel the run, and wait until no worker writes to C."""
         with self._lock:
             self.cancelled = True
             self._changed.notify_all()
@@ -103,7 +105,7 @@ class Worker(Protocol):
 
 
 def run_workers(queue: TileQueue, workers: Sequence[tuple[Worker, ThreadPool]]) -> None:
-    """However this ends, C is written no more. Devices may go on draining their queues."""
+    """Run the workers. However this ends, C is written no more, though devices may still drain."""
     for _, pool in workers:
         pool.start_threads()  # if that fails, it must be before any worker writes
     try:

@@ -1,11 +1,9 @@
-"""Moving windows of host matrices to and from one device: directly, or staged by host threads.
+"""Transfers move windows of host matrices to and from a device: directly, or staged by threads.
 
 An OpenCL command costs far more than handing a job to a thread. So a staged window crosses the
-link in a few large chunks, each seen through by one mover thread, while all the copier threads
+link in a few large chunks, each handled by one mover thread, while all the copier threads
 fill or merge that chunk together.
 """
-
-from __future__ import annotations
 
 import threading
 import time
@@ -23,7 +21,7 @@ from caldgemm.system.threads import Jobs
 
 @dataclass(frozen=True)
 class Upload:
-    """A direct upload is an event to wait for. A staged one is over when its jobs are."""
+    """An upload in progress is an event if it is direct, and host jobs if it is staged."""
 
     events: Events = ()
     staging: Jobs | None = None
@@ -31,14 +29,14 @@ class Upload:
 
 @dataclass
 class Writeback:
-    """One finished tile on its way into C."""
+    """A writeback is one finished tile on its way into C."""
 
     tile: Tile
     window: Matrix
     buffer: Buffer
     pitch: int
     beta: float  # for the host to apply
-    then: Callable[[Writeback, BaseException | None], None]
+    then: Callable[["Writeback", BaseException | None], None]
     touched: bool = False  # whether C may have changed
 
 
@@ -74,7 +72,7 @@ class Transfers:
         return Upload(staging=self._up.movers.start(jobs))
 
     def download(self, writeback: Writeback) -> None:
-        """Straight into C, by the device's copy engine."""
+        """Download a tile straight into C, by the device's copy engine."""
         window = writeback.window
         event = self._link.download(window, writeback.buffer, 0, writeback.pitch)
         writeback.touched = True
@@ -93,7 +91,7 @@ class Transfers:
         self._down.movers.start(jobs, then=partial(writeback.then, writeback))
 
     def map_and_merge(self, writeback: Writeback) -> None:
-        """From a buffer in host-visible memory, with no copy on the link."""
+        """Merge a tile from a buffer in host-visible memory, with no copy on the link."""
         self.bytes_mapped += writeback.window.nbytes
         work = partial(self._merge_mapped, writeback)
         self._finisher.start([work], then=partial(writeback.then, writeback))

@@ -1,4 +1,4 @@
-"""Looking into calls as they run: their progress, their plans and a timeline of their work."""
+"""A watch observes calls as they run: their progress, their plans and a timeline of their work."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -15,7 +15,7 @@ Stage = Literal["stage", "upload", "pack", "multiply", "download", "merge", "bla
 
 
 class Span(NamedTuple):
-    """One operation. Times are `time.perf_counter`'s; a device's come from its events."""
+    """A span is one operation. Times are `time.perf_counter`'s; a device's come from its events."""
 
     worker: str
     stage: Stage
@@ -26,7 +26,7 @@ class Span(NamedTuple):
 
 
 def busy_seconds(spans: Iterable[Span]) -> float:
-    """Summed over the workers. A worker's spans that run side by side count once."""
+    """Sum the workers' busy time. A worker's spans that run side by side count once."""
     seconds = 0.0
     reached: dict[str, float] = {}
     for span in sorted(spans, key=lambda span: span.start):
@@ -54,7 +54,7 @@ def current_watch() -> Watch | None:
 
 @contextmanager
 def watching(watch: Watch) -> Iterator[Watch]:
-    """Calls that this thread makes or submits in the block report to `watch`."""
+    """Make the calls that this thread makes or submits in the block report to `watch`."""
     token = _watch.set(watch)
     try:
         yield watch
@@ -63,7 +63,7 @@ def watching(watch: Watch) -> Iterator[Watch]:
 
 
 class Recorder:
-    """Does nothing unless the watch is timed."""
+    """A recorder collects one worker's spans. It does nothing unless the watch is timed."""
 
     def __init__(self, worker: str, watch: Watch | None) -> None:
         self._worker = worker
@@ -71,7 +71,7 @@ class Recorder:
         self._events: list[tuple[Stage, Tile, Event, int]] = []
 
     def on_host(self, stage: Stage, tile: Tile, start: float, amount: int) -> None:
-        """An operation that ends now."""
+        """Record a host operation that ends now."""
         if self._spans is not None:
             self._spans.append(Span(self._worker, stage, start, time.perf_counter(), tile, amount))
 

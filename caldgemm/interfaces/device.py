@@ -3,8 +3,6 @@
 Whatever goes wrong in a driver is raised as a DeviceError.
 """
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -94,7 +92,7 @@ class Device(ABC):
         """This says why the device cannot be used, if it cannot."""
 
     @abstractmethod
-    def target(self, selection: Sequence[Device] = (), exclude_cpu: bool = True) -> Target:
+    def target(self, selection: Sequence["Device"] = (), exclude_cpu: bool = True) -> Target:
         """Return what to build for, in the context that this device shares with `selection`."""
 
     @abstractmethod
@@ -111,7 +109,7 @@ class Device(ABC):
         """Make a flat array that copies at full speed, or a plain one if none can be pinned."""
 
     @abstractmethod
-    def pin(self, arrays: Iterable[Matrix], selection: Sequence[Device]) -> Sequence[object]:
+    def pin(self, arrays: Iterable[Matrix], selection: Sequence["Device"]) -> Sequence[object]:
         """Pin what can be pinned of these arrays in place, for as long as the result is kept."""
 
     @abstractmethod

@@ -1,4 +1,4 @@
-"""The contract between the engine and a kernel, built in or plugged in.
+"""This is the contract between the engine and a kernel, built in or plugged in.
 
 A kernel is three operations on one device: pack a panel of op(A), pack a panel of op(B), and
 multiply two packed panels into a tile of C. The engine moves the data, pads every size to the
@@ -25,7 +25,7 @@ WorkGroup = int | tuple[int, int]
 
 @dataclass(frozen=True, kw_only=True)
 class KernelFacts:
-    """What the planner must know of a kernel."""
+    """These facts are what the planner must know of a kernel."""
 
     name: str
     row_multiple: int = 1  # of a tile's rows
@@ -37,7 +37,7 @@ class KernelFacts:
     preferred_depth: int | None = None  # likewise, unless the user sets `k_tile`
     panel_element_bytes: int = 8  # device memory for each element of a packed panel
     work_group: tuple[int, int] | None = None  # shown in plans
-    # From m, n, k and the number of devices, an edge for that product, or None for no opinion.
+    # Given m, n, k and the number of devices, this returns a tile's edge, or None to leave it.
     suggest_tile: Callable[[int, int, int, int], int | None] | None = field(
         default=None, repr=False
     )
@@ -45,7 +45,7 @@ class KernelFacts:
 
 @dataclass(frozen=True, kw_only=True)
 class Target:
-    """The device to build for, and the settings that concern kernels."""
+    """A target is the device to build for, with the settings that concern kernels."""
 
     context: cl.Context  # may hold other devices too
     device: cl.Device
@@ -56,7 +56,7 @@ class Target:
 
 @dataclass(frozen=True)
 class RawPanel:
-    """Part of an operand as it was uploaded: dense and unpadded.
+    """A raw panel is part of an operand as it was uploaded: dense and unpadded.
 
     x counts rows of op(A) or columns of op(B), and p counts along k. Element (x, p) is at
     x * depth + p if `depth_contiguous`, and otherwise at p * extent + x.
@@ -70,7 +70,7 @@ class RawPanel:
 
 @dataclass(frozen=True)
 class Panel:
-    """A packed panel and its padded size. Packing must fill the padding along k with zeros."""
+    """This is a packed panel and its padded size. Packing must fill k's padding with zeros."""
 
     memory: cl.Buffer | cl.Image  # from allocate_panel, possibly for a larger size than this
     extent: int
@@ -79,7 +79,7 @@ class Panel:
 
 @dataclass(frozen=True)
 class Product:
-    """c = alpha * a * b + beta * c, where c is dense, row-major and `rows` by `columns`.
+    """A product is c = alpha * a * b + beta * c, with c dense, row-major, `rows` by `columns`.
 
     With beta 0, c holds junk, NaN included, which must not reach the result.
     """
@@ -104,13 +104,13 @@ class Product:
 
 
 class Kernel(Protocol):
-    """A plugin, built for one device."""
+    """A kernel is a plugin that has been built for one device."""
 
     @property
     def facts(self) -> KernelFacts: ...
 
     def allocate_panel(self, side: Side, extent: int, depth: int) -> cl.Buffer | cl.Image:
-        """Memory for any packed panel of at most this padded size."""
+        """Allocate memory for any packed panel of at most this padded size."""
 
     def pack(
         self,
@@ -127,7 +127,7 @@ class Kernel(Protocol):
 
 
 class Plugin(Protocol):
-    """What `Config.plugin` takes, and what a plugin's file defines."""
+    """A plugin builds kernels. `Config.plugin` takes one, and a plugin's file defines one."""
 
     def build(self, target: Target) -> Kernel:
-        """Called once for each device of each engine."""
+        """Build the kernel. The engine calls this once for each of its devices."""

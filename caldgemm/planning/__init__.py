@@ -1,1 +1,1 @@
-"""Pure planning: a shape, settings and measured rates become a Plan. No OpenCL, no threads."""
+"""The planner turns a shape, settings and measured rates into a Plan, with no device or thread."""

@@ -1,4 +1,4 @@
-"""How BLAS cuts its work, so that Ctrl-C is prompt and copies stay small."""
+"""BLAS multiplies a tile in pieces, so that Ctrl-C is prompt and copies stay small."""
 
 from typing import NamedTuple
 
@@ -37,13 +37,12 @@ def piece_for(shape: Shape, threads: int) -> Piece:
 def _is_long(piece: Piece, threads: int) -> bool:
     rows, columns, depth = piece
     touched = (rows + columns) * depth + rows * columns
-    return (
-        2 * rows * columns * depth > PIECE_FLOPS_PER_THREAD * threads or touched > _PIECE_ELEMENTS
-    )
+    flops = 2 * rows * columns * depth
+    return flops > PIECE_FLOPS_PER_THREAD * threads or touched > _PIECE_ELEMENTS
 
 
 def needs_scratch(shape: Shape, piece: Piece) -> bool:
-    """Partial sums over k never reach C, and BLAS writes only to windows."""
+    """Say whether to sum in scratch: C takes no partial sums, and BLAS writes only windows."""
     return piece.depth < shape.k or not shape.c.window
 
 

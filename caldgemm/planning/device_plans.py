@@ -1,4 +1,4 @@
-"""One device's part of a plan: its order of work, its buffers and its exact traffic."""
+"""This module plans one device's part: its order of work, its buffers and its exact traffic."""
 
 from collections.abc import Sequence
 
@@ -12,8 +12,9 @@ from caldgemm.planning.search import best_schedule, worst_case_slots
 from caldgemm.planning.tiling import Batch, Tile, Tiling
 from caldgemm.planning.walks import Region, Slots
 
-# Work is enqueued this far ahead: enough to ride out a busy host, and little to undo or wait for.
+# Work is enqueued this far ahead: enough to cover a busy host, and little to undo or wait for.
 _LOOK_AHEAD_SECONDS = 0.2
+_CPU_LOOK_AHEAD_SECONDS = 0.02  # a CPU has no link to hide, and what it claims cannot be stolen
 _LOOK_AHEAD_STEPS = range(3, 65)
 
 
@@ -29,7 +30,7 @@ def plan_device(
     rows, columns = len({t.row for t in tiles}) or 1, len({t.column for t in tiles}) or 1
     schedule = best_schedule(model, config, tiling, Region(rows, columns, tiling.slices))
     batches = schedule.walk.batches(tiles)
-    routes, sizes = model.routes, schedule.sizes
+    routes, sizes, slots = model.routes, schedule.sizes, schedule.slots
 
     in_order = [tile for batch in batches for tile in batch]
     area = sum(tile.area for tile in tiles)
@@ -38,25 +39,23 @@ def plan_device(
     )
     may_vary = len(tiles) < tiling.tile_count or bool(config.preallocate or config.use_blas)
     simple_queuing = config.simple_queuing is not False
+    uploaded = _panel_uploads(batches, tiling, slots) + c_uploaded
     device = DevicePlan(
         kernel=model.device.kernel,
         walk=schedule.walk,
         routes=routes,
         sizes=sizes,
-        slots=schedule.slots,
-        worst_case_slots=worst_case_slots(model, config, tiling, schedule.slots)
-        if may_vary
-        else schedule.slots,
+        slots=slots,
+        worst_case_slots=worst_case_slots(model, config, tiling, slots) if may_vary else slots,
         lanes=lanes_for(model.device, sizes),
         look_ahead=_look_ahead(model, simple_queuing, schedule.step_seconds),
         overlap=model.overlap,
         simple_queuing=simple_queuing,
         staging_chunks=2 * chunks_each_way(copy_threads) * routes.stages,
         staging_chunk_bytes=min(STAGING_CHUNK_BYTES, max(sizes.raw_bytes, sizes.c_bytes)),
-        bytes_to_device=(_panel_uploads(batches, tiling, schedule.slots) + c_uploaded)
-        * DOUBLE_BYTES,
+        bytes_to_device=uploaded * DOUBLE_BYTES,
         bytes_from_device=area * DOUBLE_BYTES * (routes.output == "device"),
-        peak_device_bytes=total_bytes(schedule.slots, sizes),
+        peak_device_bytes=total_bytes(slots, sizes),
         estimate=schedule.estimate,
     )
     return WorkerPlan(
@@ -77,13 +76,13 @@ def _look_ahead(model: DeviceModel, simple_queuing: bool, step_seconds: float) -
         return 1
     if not simple_queuing:
         return 2  # one step uploads while the other multiplies
-    # A CPU has no link to hide, and what it claims early can no longer be stolen.
-    wanted = int(_LOOK_AHEAD_SECONDS / (10 if model.device.is_cpu else 1) / step_seconds)
+    seconds = _CPU_LOOK_AHEAD_SECONDS if model.device.is_cpu else _LOOK_AHEAD_SECONDS
+    wanted = int(seconds / step_seconds)
     return min(max(wanted, _LOOK_AHEAD_STEPS[0]), _LOOK_AHEAD_STEPS[-1])
 
 
 def _panel_uploads(batches: Sequence[Batch], tiling: Tiling, slots: Slots) -> int:
-    """Elements of A and B that go up, found by replaying the walk on the executor's cache."""
+    """Count the uploaded elements of A and B, by replaying the walk on the executor's cache."""
     a_cache, b_cache = PanelCache(slots.a), PanelCache(slots.b)
     elements = 0
     for batch in batches:

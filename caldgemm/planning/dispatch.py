@@ -1,4 +1,4 @@
-"""Who takes which tile next, as a run unfolds. Pure: the caller supplies the clock and the lock."""
+"""This module assigns tiles to workers during a run. The caller supplies the clock and the lock."""
 
 from bisect import bisect_left
 from collections import deque
@@ -8,20 +8,24 @@ from typing import NamedTuple
 from caldgemm.planning.plan import Plan, WorkerPlan
 from caldgemm.planning.tiling import Batch, Tile
 
-# BLAS shares its cores with whatever else runs, so its promises are taken with some doubt.
+# BLAS shares its cores with whatever else runs, so its predicted times are scaled by this.
 _BLAS_MARGIN = 1.3
 # Claimed tiles cannot be stolen. Where cutting a batch is free, allow for paces this far off.
 _BATCH_MARGIN = 2.0
+_UNREPORTED_SHARE = 0.9  # of the two oldest running batches may be done before any tile ends
 
 
 class Forecast(NamedTuple):
     pace: float  # elements of C a second
     busy_for: float  # seconds until what the worker has claimed is done
 
+    def finish(self, more_area: float) -> float:
+        return self.busy_for + more_area / self.pace
+
 
 @dataclass(eq=False)
 class WorkerLoad:
-    """One worker's work and pace. Work is counted in elements of C."""
+    """A load is one worker's work and pace. Work is counted in elements of C."""
 
     plan: WorkerPlan
     expected_pace: float
@@ -40,13 +44,13 @@ class WorkerLoad:
         return self.active and tile.only in (None, self.plan.kind)
 
     def forecast(self, now: float) -> Forecast:
-        """The plan's pace, until the run proves it wrong."""
-        elapsed, unseen = self.busy_seconds, 0.0
+        """Predict the worker's pace: the plan's, until the run shows another."""
+        elapsed, unreported = self.busy_seconds, 0.0
         if self.running:
             elapsed += now - self.last_progress
-            # The oldest two batches may be nearly done without any of their tiles showing it.
-            unseen = 0.9 * min(self.running_area, 2 * next(iter(self.running.values())))
-        most = self.done_area + unseen
+            oldest_area = next(iter(self.running.values()))
+            unreported = _UNREPORTED_SHARE * min(self.running_area, 2 * oldest_area)
+        most = self.done_area + unreported
         pace = max(self.expected_pace, self.done_area / elapsed if elapsed else 0.0)
         if (working := elapsed - self._filling_seconds()) > 0 and most:
             pace = min(pace, most / working)
@@ -54,7 +58,7 @@ class WorkerLoad:
         return Forecast(pace, (self.done_area + self.running_area - progress) / pace)
 
     def _filling_seconds(self) -> float:
-        """A device's pipeline starts slowly, which says nothing about its pace."""
+        """Return the time that a device's pipeline takes to fill, which is not part of its pace."""
         if self.plan.device is None:
             return 0.0
         estimate = self.plan.device.estimate
@@ -62,6 +66,8 @@ class WorkerLoad:
 
 
 class Dispatcher:
+    """The dispatcher gives a worker its own tiles, then a failed worker's, then stolen ones."""
+
     def __init__(self, plan: Plan) -> None:
         self._dynamic, self._slices = plan.dynamic, plan.tiling.slices
         self.loads = [
@@ -80,8 +86,8 @@ class Dispatcher:
         return not self.orphans and not any(one.waiting or one.running for one in self.loads)
 
     def claim(self, load: WorkerLoad, now: float) -> Batch | None:
-        """The worker's next batch, or None if it should take nothing for now."""
-        batch = self._own(load, now) or self._orphan(load, now) or self._steal(load, now)
+        """Return the worker's next batch, or None if it should take nothing for now."""
+        batch = self._take_own(load, now) or self._take_orphan(load, now) or self._steal(load, now)
         if batch:
             if not load.running:
                 load.last_progress = now
@@ -107,37 +113,37 @@ class Dispatcher:
         load.running_area = load.waiting_area = 0
         load.active = False
 
-    def _own(self, load: WorkerLoad, now: float) -> Batch | None:
+    def _take_own(self, load: WorkerLoad, now: float) -> Batch | None:
         if not load.waiting:
             return None
         batch = load.waiting[0]
-        count = self._affordable(load, batch, now) if self._dynamic else len(batch)
+        count = self._tiles_to_claim(load, batch, now) if self._dynamic else len(batch)
         if not count:
-            return self._reserved(load)
+            return self._take_reserved(load)
         load.waiting.popleft()
         if rest := batch[count:]:
             load.waiting.appendleft(rest)
         load.waiting_area -= sum(tile.area for tile in batch[:count])
         return batch[:count]
 
-    def _affordable(self, load: WorkerLoad, batch: Batch, now: float) -> int:
-        """How many of the batch's first tiles the worker should take now."""
-        doubt = _BATCH_MARGIN if self._keeps_panels(load, batch) else 1.0
+    def _tiles_to_claim(self, load: WorkerLoad, batch: Batch, now: float) -> int:
+        """Return how many of the batch's first tiles the worker should take now."""
+        margin = _BATCH_MARGIN if len(batch) > 1 and self._keeps_panels(load, batch) else 1.0
 
         def is_too_many(count: int) -> bool:
-            return not self._is_best_placed(load, batch[:count], now, doubt if count > 1 else 1)
+            return not self._ends_first(load, batch[:count], now, margin if count > 1 else 1)
 
         return bisect_left(range(1, len(batch) + 1), True, key=is_too_many)
 
     def _keeps_panels(self, load: WorkerLoad, batch: Batch) -> bool:
-        """If not, each part of a batch that is cut up has to upload its panels again."""
+        """Say whether the batch's panels all stay cached, so that cutting it adds no uploads."""
         if (device := load.plan.device) is None:
             return False
         rows, columns = len({tile.row for tile in batch}), len({tile.column for tile in batch})
         return rows * self._slices <= device.slots.a and columns * self._slices <= device.slots.b
 
-    def _reserved(self, load: WorkerLoad) -> Batch | None:
-        """A tile further on that no other worker may take."""
+    def _take_reserved(self, load: WorkerLoad) -> Batch | None:
+        """Claim a later batch that no other worker may take."""
         for batch in load.waiting:
             if not any(other.accepts(batch[0]) for other in self.loads if other is not load):
                 load.waiting.remove(batch)
@@ -145,8 +151,8 @@ class Dispatcher:
                 return batch
         return None
 
-    def _orphan(self, load: WorkerLoad, now: float) -> Batch | None:
-        if self.orphans and self._is_best_placed(load, (self.orphans[0],), now):
+    def _take_orphan(self, load: WorkerLoad, now: float) -> Batch | None:
+        if self.orphans and self._ends_first(load, (self.orphans[0],), now):
             return (self.orphans.popleft(),)
         return None
 
@@ -154,13 +160,13 @@ class Dispatcher:
         if not self._dynamic:
             return None
         victims = [other for other in self.loads if other is not thief and other.waiting]
-        victims.sort(key=lambda one: _finish(one.forecast(now), one.waiting_area), reverse=True)
+        victims.sort(key=lambda one: one.forecast(now).finish(one.waiting_area), reverse=True)
         for victim in victims:
             for position in reversed(range(len(victim.waiting))):
                 batch = victim.waiting[position]
                 if tile := next(filter(thief.accepts, reversed(batch)), None):
                     break
-            if tile is None or not self._is_best_placed(thief, (tile,), now):
+            if tile is None or not self._ends_first(thief, (tile,), now):
                 continue
             if rest := tuple(other for other in batch if other != tile):
                 victim.waiting[position] = rest
@@ -171,8 +177,8 @@ class Dispatcher:
             return (tile,)
         return None
 
-    def _is_best_placed(self, load: WorkerLoad, batch: Batch, now: float, doubt: float = 1) -> bool:
-        """Whether the worker would finish this batch's last tile before the others could.
+    def _ends_first(self, load: WorkerLoad, batch: Batch, now: float, margin: float = 1) -> bool:
+        """Say whether the worker would finish this batch's last tile before the others could.
 
         The others would reach it when they have done all the work that is left. Whoever would
         finish a tile first always qualifies, so no tile is refused by all.
@@ -188,11 +194,7 @@ class Dispatcher:
         all_done = (left + claimed) / sum(forecasts[one].pace for one in others)
 
         def finish(one: WorkerLoad, more: int) -> float:
-            return _finish(forecasts[one], more * (_BLAS_MARGIN if one.plan.kind == "blas" else 1))
+            return forecasts[one].finish(more * (_BLAS_MARGIN if one.plan.kind == "blas" else 1))
 
         soonest = min(finish(one, last_area) for one in others)
-        return doubt * finish(load, area) <= max(all_done, soonest)
-
-
-def _finish(forecast: Forecast, more_area: float) -> float:
-    return forecast.busy_for + more_area / forecast.pace
+        return margin * finish(load, area) <= max(all_done, soonest)

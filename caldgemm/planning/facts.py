@@ -1,4 +1,4 @@
-"""What the planner is told: the product's shape, and the machine."""
+"""These facts are the planner's input: the product's shape, and the machine."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from caldgemm.interfaces.kernel import KernelFacts
 
 @dataclass(frozen=True)
 class Storage:
-    """How a matrix lies in host memory."""
+    """Storage says how a matrix lies in host memory."""
 
     row_major: bool = True
     window: bool = True  # native doubles that a pointer and a pitch describe
@@ -16,7 +16,7 @@ class Storage:
 
 @dataclass(frozen=True)
 class Shape:
-    """A product without its data. C is row-major."""
+    """A shape is a product without its data. C is row-major."""
 
     m: int
     n: int
@@ -34,7 +34,7 @@ class Shape:
 
 @dataclass(frozen=True)
 class DeviceRates:
-    kernel_flops: float  # a second, as the rest are bytes a second
+    kernel_flops: float  # flops a second; the others are bytes a second
     upload: float
     download: float
     duplex: float  # both ways at once, summed

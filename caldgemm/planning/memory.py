@@ -1,4 +1,4 @@
-"""Fitting a walk into a device's memory budget."""
+"""This module fits a walk into a device's memory budget."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ def total_bytes(slots: Slots, sizes: SlotSizes) -> int:
 
 @dataclass(frozen=True)
 class MemoryBudget:
-    """A device's memory, and the user's limit on the panels of one operand."""
+    """A budget is a device's memory, and the user's limit on the panels of one operand."""
 
     device: DeviceFacts
     sizes: SlotSizes
@@ -43,14 +43,14 @@ class MemoryBudget:
         )
 
     def options(self, region: Region) -> list[tuple[Walk, Slots]]:
-        """The walks worth estimating, each with its buffers. One tile must fit."""
-        for walks in (self._roomy_walks(region), self._tight_walks(region)):
+        """Return the walks worth estimating, each with its buffers. One tile must fit."""
+        for walks in (self._preferred_walks(region), self._streaming_walks(region)):
             if fitting := [(walk, slots) for walk in walks if (slots := self.fit(walk, region))]:
                 return fitting
         raise AssertionError("Blocks(1, 1) fits wherever one tile does")
 
     def fit(self, walk: Walk, region: Region) -> Slots | None:
-        """What the walk needs, and as many spares as help and fit."""
+        """Return the slots that the walk needs, and as many spares as help and fit."""
         least, sizes = walk.least_slots(region), self.sizes
         spare_bytes = self.device.budget_bytes - total_bytes(least, sizes)
         if spare_bytes < 0 or self._limited(least) != least:
@@ -71,7 +71,7 @@ class MemoryBudget:
         return Slots(*counts)
 
     def worst_case(self, region: Region) -> Slots | None:
-        """Every panel of the region and the largest batch, if they fit."""
+        """Return slots for every panel of the region and for the largest batch, if they fit."""
         rows, columns, slices = region
         batch = _LEADS[-1] ** 2 * self._aspect if slices > 1 else 1
         slots = self._wanted(region, rows * slices, columns * slices, held=batch)
@@ -83,9 +83,8 @@ class MemoryBudget:
 
     def _wanted(self, region: Region, a: int, b: int, held: int) -> Slots:
         rows, columns, slices = region
-        spare = min(
-            max(_SPARE_C_BYTES // self.sizes.c_bytes, _SPARE_C_SLOTS[0]), _SPARE_C_SLOTS[-1]
-        )
+        spare = _SPARE_C_BYTES // self.sizes.c_bytes
+        spare = min(max(spare, _SPARE_C_SLOTS[0]), _SPARE_C_SLOTS[-1])
         raw = min(_RAW_SLOTS, (rows + columns) * slices)
         return self._limited(Slots(a, b, min(rows * columns, held + spare), raw))
 
@@ -97,7 +96,7 @@ class MemoryBudget:
     def _of_limited(self, counts: Slots | Region) -> int:
         return counts[0] if self.limited_side == "a" else counts[1]
 
-    def _roomy_walks(self, region: Region) -> Iterator[Walk]:
+    def _preferred_walks(self, region: Region) -> Iterator[Walk]:
         panels = self._of_limited(region)
         if self.bbuffers is not None and self.bbuffers < panels * region.slices:
             yield Bands(self.limited_side, panels, self.bbuffers)
@@ -109,12 +108,12 @@ class MemoryBudget:
                 if lead > 1 and lead * aspect >= region.rows and lead >= region.columns:
                     return
 
-    def _tight_walks(self, region: Region) -> Iterator[Walk]:
+    def _streaming_walks(self, region: Region) -> Iterator[Walk]:
         sizes, budget = self.sizes, self.device.budget_bytes
         yield Blocks(1, 1)
         for kept, passing in _KEPT_AND_PASSING:
             count = region.columns if kept == "b" else region.rows
-            # Leave room for two of the passing panels and for three tiles.
+            # Leave memory for two of the passing panels and for three tiles.
             others = 2 * region.slices * sizes.panel_bytes(passing) + 3 * sizes.c_bytes
             band_bytes = budget - others - SMALLEST.raw * sizes.raw_bytes
             width = band_bytes // (region.slices * sizes.panel_bytes(kept))
@@ -134,5 +133,5 @@ class MemoryBudget:
 
 
 def _evened(count: int, most: int) -> int:
-    """The smallest size that cuts `count` into no more parts than `most` does."""
+    """Return the smallest size that cuts `count` into no more parts than `most` does."""
     return ceil_div(count, ceil_div(count, most))

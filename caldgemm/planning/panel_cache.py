@@ -1,4 +1,4 @@
-"""Which panels a device keeps. The planner and the executor share this, so their bytes agree."""
+"""The planner and the executor share this cache of panels, so that their byte counts agree."""
 
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from caldgemm.planning.tiling import Batch, Tile
 
 
 class PanelCache:
-    """Slots for one operand's packed panels. The least recently used gives way."""
+    """A cache assigns slots to one operand's packed panels, and evicts the least recently used."""
 
     def __init__(self, slots: int) -> None:
         self._slots = slots
@@ -17,7 +17,7 @@ class PanelCache:
         return len(self._slot_of)
 
     def place(self, index: int, slice_index: int) -> tuple[int, bool]:
-        """The panel's slot, and whether the panel has to be uploaded into it."""
+        """Return the panel's slot, and whether the panel has to be uploaded into it."""
         key = index, slice_index
         if key in self._slot_of:
             self._slot_of.move_to_end(key)
@@ -28,5 +28,5 @@ class PanelCache:
 
 
 def steps(batch: Batch, slices: int) -> Iterator[tuple[Tile, int]]:
-    """A batch's kernel launches, in order."""
+    """Return a batch's kernel launches, in order."""
     return ((tile, slice_index) for slice_index in range(slices) for tile in batch)

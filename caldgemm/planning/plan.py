@@ -1,6 +1,4 @@
-"""A Plan: everything that the executor needs to know, as frozen data."""
-
-from __future__ import annotations
+"""A Plan holds everything that the executor needs to know, as frozen data."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +14,8 @@ from caldgemm.report import WorkerKind
 
 @dataclass(frozen=True, kw_only=True)
 class DevicePlan:
+    """A device plan fixes one device's walk, routes, buffers and traffic."""
+
     kernel: KernelFacts
     walk: Walk
     routes: Routes
@@ -58,6 +58,8 @@ class DevicePlan:
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerPlan:
+    """A worker plan holds the tiles that one device, or BLAS, starts with."""
+
     name: str
     kind: WorkerKind
     batches: tuple[Batch, ...] = field(repr=False)
@@ -87,7 +89,7 @@ class WorkerPlan:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """What a call would do. Its byte counts are exact if it is not dynamic and nothing fails."""
+    """A plan describes a call. Its byte counts are exact if it is not dynamic and nothing fails."""
 
     shape: Shape
     tiling: Tiling
@@ -105,7 +107,7 @@ class Plan:
 
     @property
     def seconds(self) -> float:
-        """The model's estimate."""
+        """This is the cost model's estimate of the call's time."""
         return max(worker.seconds for worker in self.workers)
 
     @property
@@ -118,12 +120,12 @@ class Plan:
 
     @property
     def peak_device_bytes(self) -> int:
-        """The most on any one device."""
+        """This is the most memory that any one device holds."""
         return max((device.peak_device_bytes for device in self.devices), default=0)
 
     @property
     def peak_host_bytes(self) -> int:
-        """Staging and scratch memory, beyond the operands."""
+        """This is the staging and scratch memory, beyond the operands."""
         return sum(worker.peak_host_bytes for worker in self.workers)
 
     def to_dict(self) -> dict[str, Any]:

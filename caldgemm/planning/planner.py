@@ -1,4 +1,4 @@
-"""From a shape, settings and a machine to a Plan: who takes part, the tiling, and the shares."""
+"""The planner chooses the workers, the tiling and the shares for a shape on a machine."""
 
 from collections.abc import Mapping, Sequence
 
@@ -43,11 +43,12 @@ def make_plan(
     speed_factors: Mapping[str, float] | None = None,
     force_devices: bool = False,
 ) -> Plan:
-    """`speed_factors` say how much faster than the model each worker ran in earlier calls.
+    """Plan a product. With `force_devices`, devices take part even where BLAS would be faster.
 
-    With `force_devices`, the devices take part even where BLAS alone would be faster.
+    `speed_factors` say how much faster than the model each worker ran in earlier calls.
     """
-    if not machine.devices or not shape.flops or (config.gpu_ratio == 0 and _blas_allowed(config)):
+    wants_only_blas = config.gpu_ratio == 0 and config.use_blas is not False
+    if not machine.devices or not shape.flops or wants_only_blas:
         return plan_on_blas(shape, config, machine)
 
     # A quarter of the cores is left to the threads that wait on the devices, which drivers spin.
@@ -56,11 +57,8 @@ def make_plan(
     models = _device_models(shape, config, machine, copy_threads)
     # Devices are ruled out without a search where they could save no more than sharing costs.
     quickest = min(map(least_seconds, models)) / len(models)
-    if (
-        not force_devices
-        and quickest < _SHARING_SECONDS
-        and _blas_alone_wins(shape, config, machine, quickest)
-    ):
+    is_short = not force_devices and quickest < _SHARING_SECONDS
+    if is_short and _blas_alone_wins(shape, config, machine, quickest):
         return plan_on_blas(shape, config, machine)
     tiling, seconds = best_tiling(models, config)
 
@@ -78,7 +76,7 @@ def make_plan(
         return plan_on_blas(shape, config, machine)
 
     factors = speed_factors or {}
-    # What the model expects of the devices together, divided by the speed of their kernels.
+    # Efficiency is the devices' modelled speed together, divided by the speed of their kernels.
     efficiency = shape.flops / seconds / sum(d.rates.kernel_flops for d in machine.devices)
     speeds = [efficiency * d.rates.kernel_flops * factors.get(d.name, 1) for d in machine.devices]
     tiles = sharing.in_strip_order(tiling)
@@ -105,10 +103,6 @@ def make_plan(
     return Plan(shape=shape, tiling=tiling, workers=workers, dynamic=dynamic)
 
 
-def _blas_allowed(config: Config) -> bool:
-    return config.use_blas is not False
-
-
 def _blas_alone_wins(shape: Shape, config: Config, machine: Machine, seconds: float) -> bool:
     # Whoever names an OpenCL CPU device wants to see it run, however BLAS would compare.
     if needs_device(config) or any(device.is_cpu for device in machine.devices):
@@ -118,7 +112,7 @@ def _blas_alone_wins(shape: Shape, config: Config, machine: Machine, seconds: fl
 
 
 def _blas_is_wanted(config: Config, machine: Machine) -> bool | None:
-    """None leaves it to the model."""
+    """Say whether BLAS works beside the devices, or return None to leave it to the model."""
     if config.use_blas is not None:
         return config.use_blas
     if config.gpu_ratio is not None:
@@ -141,21 +135,15 @@ def _device_models(
     merge_rate = copy_rate / (machine.rates.add_cost if shape.reads_c else 1)
     seen_rate = min(merge_rate, machine.seen_add_rate or merge_rate)
     overlap = config.overlap is not False
-    return tuple(
-        DeviceModel(
-            shape,
-            device,
-            choose_routes(shape, config, device, seen_rate),
-            copy_rate,
-            merge_rate,
-            overlap,
-        )
-        for device in machine.devices
-    )
+    models = []
+    for device in machine.devices:
+        routes = choose_routes(shape, config, device, seen_rate)
+        models.append(DeviceModel(shape, device, routes, copy_rate, merge_rate, overlap))
+    return tuple(models)
 
 
 def _spare_threads(machine: Machine, models: Sequence[DeviceModel], seconds: float) -> int:
-    """The cores left for BLAS once the devices are fed."""
+    """Count the cores that are left for BLAS once the devices are fed."""
     busy = 0.0
     for model in models:
         shape, routes, device = model.shape, model.routes, model.device

@@ -1,4 +1,4 @@
-"""How each matrix travels to and from a device: directly, or through host threads."""
+"""Routes say how each matrix travels to and from a device: directly, or through host threads."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,8 @@ from caldgemm.config import Config, Output
 from caldgemm.planning.facts import DeviceFacts, Shape, Storage
 
 _MERGE_TAIL_SECONDS = 0.005
+_EXPOSED_SHARE = 0.1  # of the link's time is added, since stages never overlap perfectly
+_HOST_WEIGHT = 0.5  # host time counts this much of link time: an idle core is worth a little
 
 
 @dataclass(frozen=True)
@@ -18,21 +20,21 @@ class Routes:
     output: Output
 
     def merges_on_host(self, ordinal: int) -> bool:
-        """For a device's n-th tile. Mixed modes alternate, so that both paths stay busy."""
+        """Say whether the host merges a device's n-th tile. Modes alternate, to keep both busy."""
         return int((ordinal + 1) * self.host_share) > int(ordinal * self.host_share)
 
     @property
     def stages(self) -> bool:
-        """Whether anything passes through staging memory."""
+        """This says whether anything passes through staging memory."""
         direct_result = self.direct_c and self.host_share == 0
         return not (self.direct_a and self.direct_b and direct_result)
 
     def c_uploads(self, shape: Shape) -> float:
-        """The share of C that goes up."""
+        """Return the share of C that is uploaded."""
         return (1 - self.host_share) * shape.reads_c
 
     def c_host_passes(self) -> float:
-        """The share of the result that host threads write."""
+        """Return the share of the result that host threads write."""
         return self.host_share if self.direct_c and self.output == "device" else 1.0
 
 
@@ -64,7 +66,6 @@ def choose_routes(shape: Shape, config: Config, device: DeviceFacts, copy_rate: 
         merged_by = (a_bytes + b_bytes) / rates.upload + host_share * c_bytes / copy_rate
         trailing = _MERGE_TAIL_SECONDS if host_share else 0.0
         busiest = max(shape.flops / rates.kernel_flops, link, host, merged_by) + trailing
-        # Stages never overlap perfectly, and a core left idle is worth a little.
-        return busiest + 0.1 * (link + 0.5 * host)
+        return busiest + _EXPOSED_SHARE * (link + _HOST_WEIGHT * host)
 
     return Routes(*direct, host_share=min((0.0, 0.25, 0.5, 0.75, 1.0), key=seconds), output=output)

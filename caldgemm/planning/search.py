@@ -1,4 +1,4 @@
-"""Choosing the tiling: list the candidates, estimate each, take the cheapest."""
+"""The search lists candidate tilings, estimates each, and takes the cheapest."""
 
 import functools
 import math
@@ -32,10 +32,13 @@ _EDGES_TRIED = 9
 _DEPTHS_TRIED = 5
 # Longer kernels delay the next call after Ctrl-C, and trip a display's watchdog.
 _LONGEST_STEP_SECONDS = 0.25
+_OVERRUN_EXPONENT = 0.1  # a longer step raises the cost gently, so it is taken where it must be
+_LINK_WEIGHT = 0.1  # between near equals in time, the schedule that moves fewer bytes wins
+_THIN_EDGE = 256  # a thinner C counts as this wide, which bounds the growth of its tiles
 
 
 class Schedule(NamedTuple):
-    """How one device would work through its tiles."""
+    """A schedule says how one device would work through its tiles."""
 
     walk: Walk
     slots: Slots
@@ -47,22 +50,21 @@ class Schedule(NamedTuple):
 def best_schedule(model: DeviceModel, config: Config, tiling: Tiling, region: Region) -> Schedule:
     budget = _budget(model, config, tiling)
     pipeline = Pipeline(model, tiling, budget.sizes)
+    sizes, step_seconds = budget.sizes, pipeline.step_seconds
     schedules = (
-        Schedule(
-            walk, slots, budget.sizes, pipeline.step_seconds, pipeline.estimate(walk, region, slots)
-        )
+        Schedule(walk, slots, sizes, step_seconds, pipeline.estimate(walk, region, slots))
         for walk, slots in budget.options(region)
     )
     return min(schedules, key=_cost)
 
 
 def worst_case_slots(model: DeviceModel, config: Config, tiling: Tiling, slots: Slots) -> Slots:
-    """What any part of this grid could need; or just `slots`, if there is no room for that."""
+    """Return the slots that any part of this grid could need, or `slots` if those do not fit."""
     return _budget(model, config, tiling).worst_case(Region(*tiling.grid, tiling.slices)) or slots
 
 
 def preallocated_tiling(devices: Sequence[DeviceFacts], config: Config) -> tuple[int, int]:
-    """The tile and depth that `preallocate` fixes: the user's, or the largest default that fits."""
+    """Return the tile and depth for `preallocate`: the user's, or the largest defaults to fit."""
     edge = _LONGEST_EDGE // 4 if any(device.is_cpu for device in devices) else _LONGEST_EDGE
     tile = config.tile or min(device.kernel.preferred_tile or edge for device in devices)
     depth = config.k_tile or min(device.kernel.preferred_depth or edge for device in devices)
@@ -89,16 +91,16 @@ def preallocated_tiling(devices: Sequence[DeviceFacts], config: Config) -> tuple
 def best_tiling(
     models: tuple[DeviceModel, ...], config: Config, blas_flops: float = 0.0, blas_threads: int = 1
 ) -> tuple[Tiling, float]:
-    """The tiling for these devices, and for BLAS at this rate beside them; and its seconds."""
+    """Return the best tiling and its seconds, for these devices and for BLAS at this rate."""
     speeds = [model.device.rates.kernel_flops for model in models]
     shared = len(models) > 1 or blas_flops > 0
-    # The fastest and the most cramped device speak for the rest, which keeps planning quick.
+    # Only the fastest device and the one with least memory are estimated, to keep planning quick.
     representatives = {
         max(models, key=lambda model: model.device.rates.kernel_flops),
         min(models, key=lambda model: model.device.budget_bytes),
     }
 
-    def judge(tiling: Tiling) -> tuple[float, float]:
+    def cost_and_seconds(tiling: Tiling) -> tuple[float, float]:
         efficiency = blas_tile_efficiency(tiling.tile_rows, tiling.tile_columns, blas_threads)
         all_speeds = [*speeds, blas_flops * efficiency] if blas_flops else speeds
         total_speed, slowest = sum(all_speeds), min(all_speeds)
@@ -116,17 +118,17 @@ def best_tiling(
         return cost + gap, seconds + gap
 
     first, *others = _candidates(models, config)
-    best, verdict = first, judge(first)
+    best, lowest = first, cost_and_seconds(first)
     for tiling in others:
         # Python's work alone rules out most fine tilings, without an estimate.
         launches = tiling.tile_count * tiling.slices * min(speeds) / (sum(speeds) + blas_flops)
-        if 2 * launches * STEP_SECONDS < verdict[0] and (rival := judge(tiling)) < verdict:
-            best, verdict = tiling, rival
-    return best, verdict[1]
+        if 2 * launches * STEP_SECONDS < lowest[0] and (cost := cost_and_seconds(tiling)) < lowest:
+            best, lowest = tiling, cost
+    return best, lowest[1]
 
 
 def check_size(tiling: Tiling) -> None:
-    if _is_absurd(tiling):
+    if _is_too_fine(tiling):
         raise ConfigError(
             f"tiles of {tiling.tile_rows}x{tiling.tile_columns} and depth {tiling.k_tile} cut this "
             f"product into {tiling.tile_count} tiles and {tiling.tile_count * tiling.slices} "
@@ -135,15 +137,13 @@ def check_size(tiling: Tiling) -> None:
         )
 
 
-def _is_absurd(tiling: Tiling) -> bool:
+def _is_too_fine(tiling: Tiling) -> bool:
     return tiling.tile_count > MAX_TILES or tiling.tile_count * tiling.slices > MAX_STEPS
 
 
 def _cost(schedule: Schedule) -> float:
-    """Time first. Between near equals, the one that moves fewer bytes."""
-    estimate = schedule.estimate
-    overrun: float = max(1.0, schedule.step_seconds / _LONGEST_STEP_SECONDS) ** 0.1
-    return (estimate.seconds + 0.1 * estimate.link_seconds) * overrun
+    overrun: float = max(1.0, schedule.step_seconds / _LONGEST_STEP_SECONDS) ** _OVERRUN_EXPONENT
+    return (schedule.estimate.seconds + _LINK_WEIGHT * schedule.estimate.link_seconds) * overrun
 
 
 def _part_of(tiling: Tiling, share: float) -> Region:
@@ -160,7 +160,7 @@ def _budget(model: DeviceModel, config: Config, tiling: Tiling) -> MemoryBudget:
 
 
 def _candidates(models: Sequence[DeviceModel], config: Config) -> list[Tiling]:
-    """The largest few tilings that every device has room for."""
+    """Return the largest few tilings that fit every device."""
     shape = models[0].shape
 
     def fits(tiling: Tiling) -> bool:
@@ -179,14 +179,14 @@ def _candidates(models: Sequence[DeviceModel], config: Config) -> list[Tiling]:
             if not (edges_left := edges_left - 1):
                 break
     if not found:
-        cramped = next(s for s in models if not _budget(s, config, tilings[-1]).holds_one_tile())
-        raise _no_room(cramped, tilings[-1])
-    check_size(min(found, key=_is_absurd))
-    return [tiling for tiling in found if not _is_absurd(tiling)]
+        too_small = next(m for m in models if not _budget(m, config, tilings[-1]).holds_one_tile())
+        raise _does_not_fit(too_small, tilings[-1])
+    check_size(min(found, key=_is_too_fine))
+    return [tiling for tiling in found if not _is_too_fine(tiling)]
 
 
 def _suggested_shapes(models: Sequence[DeviceModel]) -> list[tuple[int, int]]:
-    """The plugin's own choice, if it has one. It is taken wherever it fits."""
+    """Return the plugin's own choice, if it has one. It is taken wherever it fits."""
     shape, suggest = models[0].shape, models[0].device.kernel.suggest_tile
     edge = suggest and suggest(shape.m, shape.n, shape.k, len(models))
     return [(min(edge, shape.m), min(edge, shape.n))] if edge else []
@@ -209,7 +209,8 @@ def _tile_shapes(models: Sequence[DeviceModel], config: Config) -> Iterator[tupl
     seen = set()
     for most_rows, most_columns in limits:
         if not preferred:  # where C is thin one way, a tile grows the other way and keeps its area
-            taller, wider = most_columns // max(shape.n, 256), most_rows // max(shape.m, 256)
+            taller = most_columns // max(shape.n, _THIN_EDGE)
+            wider = most_rows // max(shape.m, _THIN_EDGE)
             most_rows, most_columns = most_rows * max(1, taller), most_columns * max(1, wider)
         rows = _even(shape.m, most_rows, row_multiple)
         if (tile := (rows, _even(shape.n, most_columns, column_multiple))) not in seen:
@@ -240,7 +241,7 @@ def _even(length: int, most: int, multiple: int) -> int:
     return min(length, round_up(ceil_div(length, parts), multiple))
 
 
-def _no_room(model: DeviceModel, smallest: Tiling) -> ConfigError:
+def _does_not_fit(model: DeviceModel, smallest: Tiling) -> ConfigError:
     device, kernel = model.device, model.device.kernel
     sizes = SlotSizes.of(smallest, kernel)
     tile = f"a tile of {sizes.rows}x{sizes.columns} and depth {sizes.depth}"

@@ -1,4 +1,4 @@
-"""The first assignment of tiles to workers."""
+"""This module makes the first assignment of tiles to workers."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from caldgemm.report import WorkerKind
 
 
 def in_strip_order(tiling: Tiling) -> list[Tile]:
-    """Strips cut the longer side of C, so that devices divide the larger operand between them."""
+    """Order tiles in strips that cut C's longer side, so that devices split the larger operand."""
     tiles = tiling.tiles()
     return tiles if tiling.m > tiling.n else sorted(tiles, key=lambda t: (t.column, t.row))
 
@@ -16,7 +16,7 @@ def in_strip_order(tiling: Tiling) -> list[Tile]:
 def split_off_blas(
     tiling: Tiling, tiles: Sequence[Tile], share: float, small_tiles: bool | None, round_down: bool
 ) -> tuple[list[Tile], list[Tile]]:
-    """The devices' tiles and those of BLAS, which takes about `share` of C from the far end."""
+    """Return the devices' tiles and those of BLAS, which takes about `share` from C's far end."""
     if share >= 1:
         return [], list(tiles)
     if small_tiles is not None:
@@ -25,7 +25,7 @@ def split_off_blas(
     taken = {tile for tile in tiles if tile.only == "blas"}
     wanted = share * tiling.m * tiling.n - sum(tile.area for tile in taken)
     free = [tile for tile in reversed(tiles) if tile.only is None]
-    # Slivers first: they are mostly padding and overhead on a device.
+    # Tiles of a quarter or less go first: they are mostly padding and overhead on a device.
     free.sort(key=lambda tile: 4 * tile.area > tiling.tile_rows * tiling.tile_columns)
     for tile in free:
         if wanted < tile.area * (1.0 if round_down else 0.5):
@@ -36,14 +36,14 @@ def split_off_blas(
 
 
 def deal(tiles: Sequence[Tile], devices: int) -> list[list[Tile]]:
-    """Round robin."""
+    """Assign the tiles round robin."""
     return [list(tiles[first::devices]) for first in range(devices)]
 
 
 def strips(
     tiling: Tiling, tiles: Sequence[Tile], speeds: Sequence[float], balancing: Balancing
 ) -> list[list[Tile]]:
-    """One run of neighbouring tiles for each device."""
+    """Give each device one run of neighbouring tiles."""
     if balancing != "speed":
         weights = [tile.area if balancing == "area" else 1 for tile in tiles]
         return _cut(tiles, weights, [1.0] * len(speeds))
@@ -68,7 +68,7 @@ def strips(
 def _cut(
     tiles: Sequence[Tile], weights: Sequence[int], shares: Sequence[float]
 ) -> list[list[Tile]]:
-    """Each tile goes to the part in which its middle lies."""
+    """Cut the tiles into parts by these shares. A tile goes to the part that holds its middle."""
     parts: list[list[Tile]] = [[] for _ in shares]
     scale = sum(weights) / sum(shares)
     part, end, position = 0, shares[0] * scale, 0

@@ -1,4 +1,4 @@
-"""The grid that cuts C into tiles and k into slices."""
+"""Tiles are the blocks of C that workers compute, and slices are the cuts of k."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -26,12 +26,14 @@ class Tile(NamedTuple):
         return slice(self.top, self.top + self.rows), slice(self.left, self.left + self.columns)
 
 
-# Tiles that a device holds together, taking each through a slice of k before the next slice.
+# A batch is tiles that a device holds together, taking all through one slice before the next.
 Batch = tuple[Tile, ...]
 
 
 @dataclass(frozen=True)
 class Tiling:
+    """A tiling is the grid that cuts C into tiles and k into slices."""
+
     m: int
     n: int
     k: int
@@ -69,7 +71,7 @@ class Tiling:
 
 @dataclass(frozen=True)
 class SlotSizes:
-    """A full tile and its panels as one kernel pads them."""
+    """These are the sizes of a full tile and of its panels, as one kernel pads them."""
 
     rows: int
     columns: int

@@ -1,4 +1,4 @@
-"""Which of the user's settings a plan makes no use of.
+"""This module notes which of the user's settings a plan makes no use of.
 
 Limits on memory and threads are not among them, since a plan that needs less still keeps to them.
 """
@@ -28,10 +28,10 @@ def notes_on_blas(config: Config) -> tuple[str, ...]:
 def notes_on(plan: Plan, config: Config) -> tuple[str, ...]:
     if not plan.devices:
         return notes_on_blas(config) if plan.shape.flops else ()
-    return tuple(f"{name} has no effect {reason}" for name, reason in _idle(plan, config))
+    return tuple(f"{name} has no effect {reason}" for name, reason in _unused(plan, config))
 
 
-def _idle(plan: Plan, config: Config) -> Iterator[tuple[str, str]]:
+def _unused(plan: Plan, config: Config) -> Iterator[tuple[str, str]]:
     devices = plan.devices
     if len(devices) == len(plan.workers):
         if config.gpu_ratio not in (None, 1):

@@ -1,10 +1,8 @@
-"""The orders in which a device can visit its tiles, and the memory that each order needs.
+"""A walk is an order in which a device visits its tiles, with the memory that this order needs.
 
 Shells keep every panel and hide the most transfer. When memory is short, Bands keep part of one
 operand and stream the other, and Blocks keep part of C and stream both.
 """
-
-from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -18,7 +16,7 @@ from caldgemm.planning.tiling import Batch, Tile
 
 
 class Region(NamedTuple):
-    """A device's part of the grid."""
+    """A region is a device's part of the grid."""
 
     rows: int
     columns: int
@@ -26,7 +24,7 @@ class Region(NamedTuple):
 
 
 class Slots(NamedTuple):
-    """Buffers on a device: packed panels of A and of B, tiles of C, and uploaded raw panels."""
+    """Slots count a device's buffers: packed panels of A and B, tiles of C, and raw panels."""
 
     a: int
     b: int
@@ -35,7 +33,7 @@ class Slots(NamedTuple):
 
 
 class Phase(NamedTuple):
-    """A stretch of a walk, for the cost model."""
+    """A phase is a stretch of a walk, as the cost model sees it."""
 
     a_panels: float  # uploaded
     b_panels: float
@@ -46,17 +44,19 @@ class Phase(NamedTuple):
 
 
 class Walk(ABC):
+    """A walk orders a region's tiles in batches, and describes that order to the cost model."""
+
     @abstractmethod
     def place(self, row: int, column: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """A tile's batch and its turn in that batch, as keys to sort by."""
+        """Return a tile's batch and its turn in that batch, as keys to sort by."""
 
     @abstractmethod
     def least_slots(self, region: Region) -> Slots:
-        """With fewer, the walk would upload more than its phases say."""
+        """Return the fewest slots with which the walk uploads no more than its phases say."""
 
     @abstractmethod
     def useful_panels(self, region: Region) -> tuple[int, int]:
-        """Slots for A and B beyond which more do not help."""
+        """Return the slots for A and B beyond which more do not help."""
 
     @abstractmethod
     def phases(self, region: Region, slots: Slots) -> Iterator[Phase]: ...
@@ -69,13 +69,13 @@ class Walk(ABC):
         return tuple(tuple(tile for _, tile in entries) for _, entries in grouped)
 
 
-# Panels that may be on their way while the last ones are still in use.
+# This many panels may be uploading while the last ones are still in use.
 _PREFETCH = 3
 
 
 @dataclass(frozen=True)
 class Shells(Walk):
-    """Growing squares, so that each new panel unlocks more tiles than the last.
+    """Shells are growing squares, so that each new panel serves more tiles than the last.
 
     A square grows by one column and `aspect` rows of tiles at a time. The first `lead` shells go
     through k together. That gives the kernel work from the first slice on, where a lone tile
@@ -122,17 +122,16 @@ class Shells(Walk):
         return min(region.rows, self.lead * self.aspect), min(region.columns, self.lead)
 
     def _kept_panels(self, region: Region, spare: int) -> tuple[int, int]:
-        """Past the last whole square, the longer side's panels are used once and let go."""
+        """Count the panels to keep. Past the last whole square, the longer side's are used once."""
         rows, columns, slices = region
         shells = max(min(ceil_div(rows, self.aspect), columns), self.lead)
-        return min(rows, shells * self.aspect + spare) * slices, min(
-            columns, shells + spare
-        ) * slices
+        high, wide = min(rows, shells * self.aspect + spare), min(columns, shells + spare)
+        return high * slices, wide * slices
 
 
 @dataclass(frozen=True)
 class Bands(Walk):
-    """`width` panels of one operand stay, at full depth, while the other operand passes by.
+    """Bands keep `width` panels of one operand, at full depth, and stream the other operand.
 
     The passes zigzag, so that the panels used last are used first again.
     """
@@ -172,13 +171,13 @@ class Bands(Walk):
         return min(whole, self.kept_slots or whole)
 
     def _by_side(self, passing: int, kept: int) -> tuple[int, int]:
-        """Converts between (passing, kept) and (A, B), either way."""
+        """Convert between (passing, kept) and (A, B), either way."""
         return (passing, kept) if self.kept == "b" else (kept, passing)
 
 
 @dataclass(frozen=True)
 class Blocks(Walk):
-    """A block of tiles stays while all of k passes by."""
+    """Blocks keep a block of tiles on the device, and stream all of k through it."""
 
     high: int
     wide: int
@@ -208,7 +207,7 @@ class Blocks(Walk):
 
 
 def _shell_turn(row: int, column: int, aspect: int = 1) -> tuple[int, int, int, int]:
-    """A new column of B against the old rows, then the new rows of A against all columns."""
+    """Order a shell: a new column against the old rows, then the new rows against all columns."""
     return (column, 0, row, column) if column > row // aspect else (row // aspect, 1, row, column)
 
 
@@ -219,7 +218,7 @@ def _zigzag(index: int, lap: int) -> int:
 def _growing(
     rows: int, columns: int, aspect: int, shell: int, slices: int, finish: bool
 ) -> Iterator[Phase]:
-    """The shells from this one on. Outer ones are lumped together, which keeps the model quick."""
+    """Yield the phases from this shell on. Outer shells are merged, to keep the model quick."""
 
     def phase(new_rows: int, new_columns: int, served: int) -> Phase:
         # Of the tiles that the last panel serves, the first runs as its slices arrive.
