@@ -36,8 +36,8 @@ from caldgemm.tuning import Workload
 from caldgemm.tuning.axes import Point, grid, label
 from caldgemm.tuning.race import race, unmeasured
 from caldgemm.tuning.results import PointResult, Ranking, score
-from caldgemm.tuning.rig import Matrices, Rig
 from caldgemm.tuning.sweep_plots import SweepResult
+from caldgemm.tuning.trials import Matrices, TrialRunner
 
 # The most important first, since time may run out.
 PARTS = (
@@ -113,7 +113,9 @@ class Guide:
 
         device, size = self.device, self._scaled(8192)
         variant = default_variants(device.handle)[0]
-        kernel = self._child.call(Rig.time_kernel, self._config.devices, variant, size, seconds=30)
+        kernel = self._child.call(
+            TrialRunner.time_kernel, self._config.devices, variant, size, seconds=30
+        )
         stages = {
             "Host to host, pinned": {},
             "Host to host, plain arrays": {"pinned": False},
@@ -249,7 +251,7 @@ def main() -> int:
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
     tables = options.folder / "tuning-tables.md"
-    with closing(Child(Rig)) as child, tables.open("w", encoding="utf-8") as file:
+    with closing(Child(TrialRunner)) as child, tables.open("w", encoding="utf-8") as file:
         guide = Guide(child, options.folder, options.quick, options.seconds)
         print(f"On {guide.device.name}, driver {guide.device.driver}\n", file=sys.stderr)
         for part in options.parts:

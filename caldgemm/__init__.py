@@ -1,4 +1,4 @@
-"""C = alpha * op(A) * op(B) + beta * C from host to host, on GPUs and CPUs at once."""
+"""caldgemm computes alpha * op(A) * op(B) + beta * C from host to host, on GPUs and CPUs."""
 
 import importlib
 import logging

@@ -1,4 +1,4 @@
-"""The module's functions. Those that multiply share one engine, made when first needed."""
+"""These are the public functions. Those that multiply share one engine, made at first use."""
 
 import math
 import operator
@@ -28,7 +28,7 @@ def default_engine() -> Engine:
 
 
 def matmul(a: ArrayLike, b: ArrayLike, out: Matrix | None = None) -> Any:
-    """numpy.matmul, with large float64 products on the GPUs."""
+    """Compute numpy.matmul, with large float64 products on the GPUs."""
     return default_engine().matmul(a, b, out)
 
 
@@ -42,17 +42,17 @@ def dgemm(
     trans_b: int = False,
     overwrite_c: int = False,
 ) -> Matrix:
-    """alpha * op(a) @ op(b) + beta * c. With `overwrite_c`, c itself is updated."""
+    """Return alpha * op(a) @ op(b) + beta * c. With `overwrite_c`, c itself is updated."""
     return default_engine().dgemm(alpha, a, b, beta, c, trans_a, trans_b, overwrite_c)
 
 
 def empty(shape: int | Sequence[int], order: Literal["C", "F"] = "C") -> Matrix:
-    """An uninitialised float64 array in pinned memory; in plain memory where there is no GPU."""
+    """Return an uninitialised float64 array in pinned memory, or plain if there is no GPU."""
     return empty_for(Config(), shape, order)
 
 
 def empty_for(config: Config, shape: int | Sequence[int], order: Literal["C", "F"] = "C") -> Matrix:
-    """`empty`, pinned for the devices of these settings and placed as they say."""
+    """Do as `empty` does, with the devices and the placement of these settings."""
     sizes = tuple(map(operator.index, np.atleast_1d(np.asarray(shape, dtype=object))))
     if order not in ("C", "F"):
         raise ValueError(f"order must be 'C' or 'F', not {order!r}")
@@ -80,5 +80,5 @@ def pinned(*arrays: Matrix) -> Iterator[None]:
 
 
 def devices() -> list[DeviceInfo]:
-    """Every OpenCL device, with the reason for any that is skipped."""
+    """List every OpenCL device, with the reason for any that is skipped."""
     return describe_devices()

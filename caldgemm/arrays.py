@@ -1,6 +1,7 @@
-"""What a matrix's strides allow, and how to cut it without copying."""
+"""These functions read a matrix's layout from its strides, and cut it without copying."""
 
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ def cuts(length: int, step: int) -> Iterator[slice]:
 
 
 def runs_along_rows(matrix: Matrix) -> bool:
-    """Whether neighbours in a row lie closer in memory than neighbours in a column."""
+    """Tell whether neighbours in a row lie closer in memory than neighbours in a column."""
     down, across = (abs(stride) for stride in matrix.strides)
     if 1 in matrix.shape:
         return across == DOUBLE_BYTES if matrix.shape[0] == 1 else down != DOUBLE_BYTES
@@ -34,7 +35,7 @@ def runs_along_rows(matrix: Matrix) -> bool:
 
 
 def row_pitch(matrix: Matrix) -> int | None:
-    """Elements from row to row, if this is a window of a row-major array of native doubles."""
+    """Return the elements from row to row, if this is a row-major window of native doubles."""
     rows, columns = map(int, matrix.shape)
     down, across = map(int, matrix.strides)
     if matrix.dtype != np.float64 or not matrix.flags.aligned:
@@ -47,13 +48,13 @@ def row_pitch(matrix: Matrix) -> int | None:
 
 
 def is_window(matrix: Matrix, max_pitch: int) -> bool:
-    """Whether a pointer and a pitch of at most `max_pitch` elements describe the matrix."""
+    """Tell whether a pointer and a pitch of at most `max_pitch` elements describe the matrix."""
     pitch = row_pitch(matrix if runs_along_rows(matrix) else matrix.T)
     return pitch is not None and pitch <= max_pitch
 
 
 def byte_span(array: Matrix) -> tuple[int, int]:
-    """The array's lowest address, and the one after its highest."""
+    """Return the array's lowest address, and the one after its highest."""
     low = high = array.__array_interface__["data"][0]
     for length, stride in zip(array.shape, array.strides, strict=True):
         low += min(0, (length - 1) * stride)
@@ -61,8 +62,14 @@ def byte_span(array: Matrix) -> tuple[int, int]:
     return low, high + array.itemsize
 
 
+def array_at(address: int, dtype: type, owners: object = None, **layout: tuple[int, ...]) -> Matrix:
+    """View memory as an array of this `shape` and `strides`, which keeps `owners` alive."""
+    interface = {"version": 3, "typestr": np.dtype(dtype).str, "data": (address, False), **layout}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owners=owners))
+
+
 def merge(c: Matrix, product: Matrix, beta: float) -> None:
-    """c = beta * c + product. With beta 0, c is never read."""
+    """Set c = beta * c + product. With beta 0, c is never read."""
     if beta == 0:
         np.copyto(c, product, casting="unsafe")
         return

@@ -1,10 +1,9 @@
-"""The user's settings. None always means "choose for me"."""
-
-from __future__ import annotations
+"""This module holds and checks the user's settings. None always means "choose for me"."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
+from functools import partial
 from numbers import Integral, Real
 from typing import Any, Literal
 
@@ -23,10 +22,10 @@ MAX_THREADS = 4096
 
 @dataclass(frozen=True, kw_only=True)
 class Placement:
-    """Where the engine's threads run and its host memory lies.
+    """A placement says where the engine's threads run and where its host memory lies.
 
-    The first three hold a core for each device, in the order of selection; None, or a tuple that
-    ends early, leaves a device unplaced.
+    Its first three fields hold a core for each device, in the order of selection; None, or a tuple
+    that ends early, leaves a device unplaced.
     """
 
     feed_cores: tuple[int | None, ...] = ()  # runs the thread that enqueues the device's work
@@ -43,7 +42,7 @@ class Placement:
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """An engine's settings; docs/library.md describes each."""
+    """A Config holds an engine's settings; docs/library.md describes each."""
 
     devices: str | None = None
     use_blas: bool | None = None
@@ -80,22 +79,22 @@ class Config:
 
 
 def needs_device(config: Config) -> bool:
-    """Whether BLAS alone would not be what the user asked for."""
+    """Tell whether the settings rule out multiplying on BLAS alone."""
     return config.use_blas is False or config.plugin is not None
 
 
 def forces_planning(config: Config) -> bool:
-    """Whether even a small product must be tiled as the settings say."""
+    """Tell whether even a small product must be tiled as the settings say."""
     return needs_device(config) or config.gpu_ratio is not None or config.tile is not None
 
 
 def is_repeatable(config: Config) -> bool:
-    """Whether the user asked for the same bits from every run."""
+    """Tell whether the user asked for the same bits from every run."""
     return config.dynamic is False and (config.gpu_ratio is not None or config.use_blas is False)
 
 
 class _ExpectedError(Exception):
-    """Carries the description of what a field takes."""
+    """A check raises this with a description of the values that its field takes."""
 
 
 _Check = Callable[[Any], object]
@@ -165,9 +164,9 @@ def _each(check: _Check) -> _Check:
     return check_all
 
 
-def _devices(value: Any) -> object:
-    if not isinstance(value, str):
-        raise _ExpectedError("a filter such as 'gpu' or 'nvidia:gpu:0,2'")
+def _instance(kind: type, description: str, value: Any) -> object:
+    if not isinstance(value, kind):
+        raise _ExpectedError(description)
     return value
 
 
@@ -194,14 +193,8 @@ def _work_group(value: Any) -> object:
     return int(sizes[0]) if len(sizes) == 1 else tuple(map(int, sizes))
 
 
-def _placement(value: Any) -> object:
-    if not isinstance(value, Placement):
-        raise _ExpectedError("a caldgemm.Placement")
-    return value
-
-
 _CHECKS: dict[str, _Check] = {
-    "devices": _devices,
+    "devices": partial(_instance, str, "a filter such as 'gpu' or 'nvidia:gpu:0,2'"),
     "use_blas": _switch,
     "gpu_ratio": _share,
     "dynamic": _switch,
@@ -224,5 +217,5 @@ _CHECKS: dict[str, _Check] = {
     "range_rounding": _one_of("on", "force", "off"),
     "blas_threads": _threads,
     "copy_threads": _threads,
-    "placement": _placement,
+    "placement": partial(_instance, Placement, "a caldgemm.Placement"),
 }

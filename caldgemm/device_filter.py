@@ -1,4 +1,4 @@
-"""The syntax that names devices: `[platform:]type[:indices]`, with `;` between terms."""
+"""A filter names devices as `[platform:]type[:indices]`, with `;` between terms."""
 
 import re
 from dataclasses import dataclass
@@ -19,12 +19,12 @@ class Term:
 
 
 def normalise(text: str) -> str:
-    """Filters and the names that they match ignore case and spaces."""
+    """Drop case and spaces, which filters and the names that they match ignore."""
     return "".join(text.lower().split())
 
 
 def parse_filter(text: str) -> tuple[Term, ...]:
-    """The terms of a filter; none for `none`."""
+    """Return the terms of a filter. The filter `none` has no terms."""
     words = [word for word in normalise(text).split(";") if word]
     if words == ["none"]:
         return ()

@@ -1,4 +1,4 @@
-"""What caldgemm raises and warns. Bad shapes are ValueError and bad dtypes TypeError."""
+"""These are caldgemm's errors and warnings. Bad shapes raise ValueError, bad dtypes TypeError."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ Block = tuple[slice, slice]
 
 
 class CaldgemmError(Exception):
-    """The base of caldgemm's own errors."""
+    """This is the base of caldgemm's own errors."""
 
 
 class ConfigError(CaldgemmError, ValueError):

@@ -1,6 +1,4 @@
-"""What one call did."""
-
-from __future__ import annotations
+"""A report says what one call did."""
 
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
@@ -13,7 +11,7 @@ BLAS_NAME = "CPU BLAS"
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerReport:
-    """One worker's part in a call. docs/library.md describes each field."""
+    """This is one worker's part in a call. docs/library.md describes each field."""
 
     name: str
     kind: WorkerKind
@@ -39,7 +37,7 @@ _LABELS = ("name", "kind", "kernel")
 
 
 def combine_workers(reports: Iterable[WorkerReport]) -> tuple[WorkerReport, ...]:
-    """One report for each worker, from those of the runs that made up a call."""
+    """Return one report for each worker, from those of the runs that made up a call."""
     combined: dict[str, WorkerReport] = {}
     for report in reports:
         if earlier := combined.get(report.name):
@@ -55,7 +53,7 @@ def combine_workers(reports: Iterable[WorkerReport]) -> tuple[WorkerReport, ...]
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    """The figures of one call. `seconds` is the whole call, `setup_seconds` included."""
+    """A report holds the figures of one call. `seconds` includes `setup_seconds`."""
 
     seconds: float
     workers: tuple[WorkerReport, ...]
@@ -81,12 +79,12 @@ class Report:
 
     @property
     def peak_device_bytes(self) -> int:
-        """The most that the call used on any one device."""
+        """This is the most that the call used on any one device."""
         return max((worker.peak_device_bytes for worker in self.workers), default=0)
 
     @property
     def peak_host_bytes(self) -> int:
-        """Staging and scratch memory, beyond the operands."""
+        """This counts staging and scratch memory, beyond the operands."""
         return sum(worker.peak_host_bytes for worker in self.workers)
 
     def to_dict(self) -> dict[str, Any]:

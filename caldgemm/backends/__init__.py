@@ -1,1 +1,1 @@
-"""A back end drives devices through one vendor-neutral or vendor's interface."""
+"""A back end drives devices through one programming interface, such as OpenCL."""

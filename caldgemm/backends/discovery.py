@@ -1,4 +1,4 @@
-"""Discovery is the gate in front of the back ends: none is imported before a device is wanted."""
+"""Discovery lists the devices. It imports a back end only when a device is wanted."""
 
 from caldgemm.interfaces.device import Device
 

@@ -15,10 +15,12 @@ from caldgemm.system.lifecycle import RUNTIME
 _log = logging.getLogger(__name__)
 
 DEVICES_VARIABLE = "CALDGEMM_DEVICES"
+# Drivers hide GPUs by these. Launchers and wrapper scripts use them to give each rank its own.
+GPU_MASKS = "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK"
 
 
 def chosen_devices(config: Config) -> list[Device]:
-    """The argument's, else the environment's, else every GPU."""
+    """Return the devices that the settings name, else the environment's, else every GPU."""
     text, origin = config.devices, "devices"
     if text is None:
         text, origin = default_filter(), DEVICES_VARIABLE
@@ -48,7 +50,7 @@ def chosen_devices(config: Config) -> list[Device]:
 
 
 def default_filter() -> str | None:
-    """The environment's filter, if it has one."""
+    """Return the environment's filter, if it has one."""
     text = os.environ.get(DEVICES_VARIABLE, "").strip()
     if not text:
         return None
@@ -60,7 +62,7 @@ def default_filter() -> str | None:
 
 
 def why_no_device() -> str | None:
-    """None if some OpenCL device can be used, if only a CPU."""
+    """Return why no OpenCL device can be used, not even a CPU, or None if one can."""
     try:
         all_devices()
     except DeviceError as error:
@@ -69,7 +71,7 @@ def why_no_device() -> str | None:
 
 
 def select(text: str, origin: str = "devices") -> list[Device]:
-    """The devices that a filter names, in its order. Every term must find some."""
+    """Return the devices that a filter names, in its order. Every term must find some."""
     chosen: list[Device] = []
     for term in parse_filter(text):
         matches = _matches(term)
@@ -81,13 +83,13 @@ def select(text: str, origin: str = "devices") -> list[Device]:
 
 
 def select_default(accept_cpu: bool) -> list[Device]:
-    """Every GPU and accelerator; failing that, and if accepted, the CPU."""
+    """Return every GPU and accelerator; failing that, and if accepted, the CPU."""
     found = [*_matches(parse_filter("gpu")[0]), *_matches(parse_filter("accelerator")[0])]
     return found or (_matches(parse_filter("cpu")[0]) if accept_cpu else [])
 
 
 def filter_for(device: Device) -> str | None:
-    """A filter that names this device alone, if it is usable."""
+    """Return a filter that names this device alone, if it is usable."""
     for platform in (device.platform, str(device.platform_number)):
         term = parse_filter(f"{platform}:{device.type}")[0]
         if device in (matches := _matches(term)):
@@ -96,14 +98,14 @@ def filter_for(device: Device) -> str | None:
 
 
 def filter_of(devices: Sequence[Device]) -> str:
-    """A filter that names these usable devices, in this order."""
+    """Return a filter that names these usable devices, in this order."""
     parts = [str(filter_for(device)).rpartition(":") for device in devices]
     runs = groupby(parts, key=lambda part: part[0])
     return ";".join(f"{term}:{','.join(index for _, _, index in run)}" for term, run in runs)
 
 
 def why_skipped(device: Device) -> str | None:
-    """Why a filter of the device's type alone passes it over."""
+    """Return why a filter of the device's type alone skips it, if it does."""
     if device.defect or device in _matches(parse_filter(device.type)[0]):
         return device.defect
     if device.platform == "oclgrind":
@@ -112,7 +114,7 @@ def why_skipped(device: Device) -> str | None:
 
 
 def inventory() -> str:
-    """What there is, to end an error message."""
+    """Describe the devices that there are, to end an error message."""
     devices = all_devices()
     if not devices:
         return "there is no OpenCL device; `caldgemm devices` says what to install"
@@ -144,7 +146,7 @@ def _on_platform(device: Device, platform: str | None) -> bool:
 
 
 def _has_earlier_runtime(device: Device, candidates: Sequence[Device]) -> bool:
-    """Two runtimes for one processor would only fight over it."""
+    """Tell whether an earlier runtime offers this processor. Two would only compete for it."""
     return any(
         other.platform_number < device.platform_number
         and _is_same_processor(device, other)

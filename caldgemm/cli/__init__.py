@@ -1,4 +1,4 @@
-"""The `caldgemm` and `dgemm_bench` commands. Each has a module with `main(arguments) -> status`."""
+"""These are the commands, `caldgemm` and `dgemm_bench`. Each module has `main(arguments)`."""
 
 import importlib
 import os
@@ -39,7 +39,7 @@ def bench_main(arguments: Sequence[str] | None = None) -> int:
 def _run(name: str, module: str, arguments: Sequence[str]) -> int:
     try:
         return int(importlib.import_module(f"{__name__}.{module}").main(list(arguments)))
-    except BrokenPipeError:  # the reader has seen enough; keep the exit's flush quiet too
+    except BrokenPipeError:  # the reader has closed the pipe; the flush at exit must not raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _PIPE_CLOSED
     except (CaldgemmError, OSError) as error:

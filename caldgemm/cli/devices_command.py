@@ -1,10 +1,10 @@
-"""`caldgemm devices`: what is there, what will be used, and what to install."""
+"""`caldgemm devices` says which devices there are, which will be used, and what to install."""
 
 import argparse
 import os
 from collections.abc import Iterator, Sequence
 
-from caldgemm.backends.selection import DEVICES_VARIABLE, chosen_devices, filter_of
+from caldgemm.backends.selection import DEVICES_VARIABLE, GPU_MASKS, chosen_devices, filter_of
 from caldgemm.config import Config
 from caldgemm.engine.inventory import DeviceInfo, describe_devices
 from caldgemm.errors import CaldgemmError
@@ -12,7 +12,7 @@ from caldgemm.errors import CaldgemmError
 _VARIABLES = (
     *(DEVICES_VARIABLE, "CALDGEMM_DRIVERS", "CALDGEMM_CACHE_DIR"),
     *("OCL_ICD_VENDORS", "OCL_ICD_FILENAMES", "OPENCL_VENDOR_PATH", "POCL_DEVICES"),
-    *("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK"),
+    *GPU_MASKS,
 )
 _GPU_RUNTIMES = """\
 For a GPU, install its maker's OpenCL driver:
@@ -29,7 +29,7 @@ def main(arguments: Sequence[str]) -> int:
         prog="caldgemm devices",
         description="List the OpenCL devices with their filters, and say why any is skipped.",
     ).parse_args(arguments)
-    # First and at once: if a broken driver ends the process, this much has been said.
+    # The variables are printed and flushed first, in case a broken driver ends the process.
     in_force = [f"{name}={os.environ[name]}" for name in _VARIABLES if name in os.environ]
     print("Variables in force:", *in_force or ["none"], sep="\n  " if in_force else " ", flush=True)
     from caldgemm.backends import opencl  # noqa: F401  (says why, if pyopencl cannot be imported)
@@ -68,11 +68,10 @@ def _default_choice() -> str:
 def _advice(devices: Sequence[DeviceInfo]) -> Iterator[str]:
     from caldgemm.backends.opencl import drivers
 
+    has_nvidia = any("nvidia" in device.platform.lower() for device in devices)
     if drivers.named_drivers():
         yield "CALDGEMM_DRIVERS hides every driver that it does not name."
-    elif (
-        not any("nvidia" in d.platform.lower() for d in devices) and drivers.nvidia_lacks_icd_file()
-    ):
+    elif not has_nvidia and drivers.nvidia_lacks_icd_file():
         yield (
             "NVIDIA's OpenCL driver is here, but no ICD file announces it. Either of these helps:\n"
             f"  export CALDGEMM_DRIVERS={drivers.NVIDIA_LIBRARY}\n"

@@ -1,4 +1,4 @@
-"""`caldgemm plugin check PATH`: the kernel author's loop."""
+"""`caldgemm plugin check PATH` builds, verifies and times a plugin for its author."""
 
 import argparse
 import math

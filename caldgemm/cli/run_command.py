@@ -1,4 +1,4 @@
-"""`caldgemm run`: become a program, with its large DGEMM calls on the engine."""
+"""`caldgemm run` executes a program, with its large DGEMM calls on the engine."""
 
 import argparse
 import os
@@ -10,12 +10,12 @@ from caldgemm.config import Config
 from caldgemm.dropin.launch import preloading_environment
 from caldgemm.errors import ConfigError
 
-# As a shell has them.
+# These exit statuses are a shell's.
 _CANNOT_RUN, _NOT_FOUND = 126, 127
 
 
 def main(arguments: Sequence[str]) -> int:
-    """Returns only if the program cannot start."""
+    """Replace this process with the program. Return only if the program cannot start."""
     parser = _parser()
     options = parser.parse_args(arguments)
     command = options.command[1:] if options.command[:1] == ["--"] else options.command

@@ -1,4 +1,4 @@
-"""`caldgemm tune`: search for each device's best settings, and store them."""
+"""`caldgemm tune` searches for each device's best settings, and stores them."""
 
 import argparse
 import sys

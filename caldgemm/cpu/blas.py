@@ -1,4 +1,4 @@
-"""CPU BLAS: in place on windows, without the GIL, and with its threads under control."""
+"""This module calls CPU BLAS in place on windows, without the GIL, and limits its threads."""
 
 import ctypes
 import functools
@@ -13,9 +13,9 @@ from caldgemm.system.lifecycle import RUNTIME
 
 
 def gemm(alpha: float, a: Matrix, b: Matrix, beta: float, c: Matrix) -> None:
-    """c = alpha * a @ b + beta * c, for windows whose sizes and pitches fit 32 bits."""
+    """Set c = alpha * a @ b + beta * c, for windows whose sizes and pitches fit 32 bits."""
     if alpha == 1 and beta == 0 and not np.may_share_memory(c, a) and not np.may_share_memory(c, b):
-        # NumPy's own BLAS: SciPy's has other threads, which would fight NumPy's while they spin.
+        # This uses NumPy's BLAS: SciPy's has other threads, which compete while NumPy's spin.
         with np.errstate(all="ignore"):
             np.matmul(a, b, out=c)
         return
@@ -53,7 +53,7 @@ def _by_reference(value: int | None) -> Any:
 
 @functools.cache
 def _scipy_dgemm() -> Callable[..., None]:
-    """scipy.linalg.blas.dgemm holds the GIL and copies windows; the pointer behind it does not."""
+    """Return SciPy's C dgemm, since its Python wrapper holds the GIL and copies windows."""
     from scipy.linalg import cython_blas
 
     capsule = vars(cython_blas)["__pyx_capi__"]["dgemm"]
@@ -65,7 +65,7 @@ def _scipy_dgemm() -> Callable[..., None]:
 
 
 class _ThreadLimit:
-    """The limit is process-wide: of overlapping calls, the first sets and the last restores it."""
+    """This is BLAS's process-wide limit. The first overlapping call sets it, the last restores."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -75,19 +75,18 @@ class _ThreadLimit:
         RUNTIME.register(self)
 
     def current(self) -> int:
-        """The program's own limit, whatever a running call has set for the moment."""
+        """Return the program's own limit, whatever a running call has set for the moment."""
         with self._lock:
             return max(self._originals or self._counts(), default=1)
 
     def call_with(self, threads: int, function: Callable[[], object]) -> None:
-        # No context manager and no counter, since Ctrl-C could leave either half done.
+        # This uses no context manager and no counter, since Ctrl-C could leave either half done.
         user = object()
         try:
             with self._lock:
                 self._users.add(user)
-                if len(self._users) == 1 and threads != max(
-                    counts := self._counts(), default=threads
-                ):
+                counts = self._counts() if len(self._users) == 1 else []
+                if counts and threads != max(counts):
                     self._originals = self._originals or counts
                     self._set([threads] * len(counts))
             function()

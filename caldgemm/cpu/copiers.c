@@ -1,4 +1,4 @@
-/* Threads that work through a queue of merges together, without the GIL.
+/* A pool of threads works through a queue of merges together, without the GIL.
  *
  * All of them take small pieces of the first merge in the queue. So merges end in order and as
  * early as they can, and a thread that loses its core holds up little. With no merge to
@@ -36,10 +36,10 @@ struct job {
     struct job *next;
 };
 
-struct team {
+struct pool {
     pthread_mutex_t lock; /* guards the queue, and the progress of every job */
     pthread_cond_t changed;
-    struct job *queue; /* those with rows left to take */
+    struct job *queue; /* the jobs with rows left to take */
     uintptr_t unpaged, unpaged_end;
     bool closed;
 };
@@ -60,80 +60,80 @@ static double timed_merge(const struct job *job, size_t first, size_t rows)
     return now() - start;
 }
 
-/* This and the next are called with the lock held, and let go of it while they work. */
-static void merge_next_piece(struct team *team)
+/* This function and the next are called with the lock held, and release it while they work. */
+static void merge_next_piece(struct pool *pool)
 {
-    struct job *job = team->queue;
+    struct job *job = pool->queue;
     size_t first = job->rows_taken, rows = (PIECE + job->columns - 1) / job->columns;
     if (first == 0)
         job->started = now();
     if (rows >= job->rows - first) {
         rows = job->rows - first;
-        team->queue = job->next;
+        pool->queue = job->next;
     }
     job->rows_taken += rows;
 
-    pthread_mutex_unlock(&team->lock);
+    pthread_mutex_unlock(&pool->lock);
     double seconds = timed_merge(job, first, rows);
-    pthread_mutex_lock(&team->lock);
+    pthread_mutex_lock(&pool->lock);
 
     job->thread_seconds += seconds;
     if ((job->rows_done += rows) == job->rows)
         pthread_cond_signal(&job->done);
 }
 
-static void page_in_next_piece(struct team *team)
+static void page_in_next_piece(struct pool *pool)
 {
-    uintptr_t start = team->unpaged, end = start - start % HUGE_PAGE + HUGE_PAGE;
-    team->unpaged = end = end < team->unpaged_end ? end : team->unpaged_end;
-    pthread_mutex_unlock(&team->lock);
+    uintptr_t start = pool->unpaged, end = start - start % HUGE_PAGE + HUGE_PAGE;
+    pool->unpaged = end = end < pool->unpaged_end ? end : pool->unpaged_end;
+    pthread_mutex_unlock(&pool->lock);
     madvise((void *)start, end - start, POPULATE_WRITE); /* changes no data, so it may fail */
-    pthread_mutex_lock(&team->lock);
+    pthread_mutex_lock(&pool->lock);
 }
 
-/* The caller owns a team's memory, of this many bytes. */
-EXPORTED const size_t team_bytes = sizeof(struct team);
+/* The caller owns a pool's memory, of this many bytes. */
+EXPORTED const size_t pool_bytes = sizeof(struct pool);
 
-EXPORTED void team_init(struct team *team)
+EXPORTED void pool_init(struct pool *pool)
 {
-    *team = (struct team){.lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
+    *pool = (struct pool){.lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
 }
 
-/* Makes this thread a member, until the team is closed and its queue is empty. */
-EXPORTED void team_serve(struct team *team)
+/* Work on the calling thread, until the pool is closed and its queue is empty. */
+EXPORTED void pool_serve(struct pool *pool)
 {
-    pthread_mutex_lock(&team->lock);
-    while (team->queue || !team->closed) {
-        if (team->queue)
-            merge_next_piece(team);
-        else if (team->unpaged < team->unpaged_end)
-            page_in_next_piece(team);
+    pthread_mutex_lock(&pool->lock);
+    while (pool->queue || !pool->closed) {
+        if (pool->queue)
+            merge_next_piece(pool);
+        else if (pool->unpaged < pool->unpaged_end)
+            page_in_next_piece(pool);
         else
-            pthread_cond_wait(&team->changed, &team->lock);
+            pthread_cond_wait(&pool->changed, &pool->lock);
     }
-    pthread_mutex_unlock(&team->lock);
+    pthread_mutex_unlock(&pool->lock);
 }
 
-EXPORTED void team_close(struct team *team)
+EXPORTED void pool_close(struct pool *pool)
 {
-    pthread_mutex_lock(&team->lock);
-    team->closed = true;
-    pthread_cond_broadcast(&team->changed);
-    pthread_mutex_unlock(&team->lock);
+    pthread_mutex_lock(&pool->lock);
+    pool->closed = true;
+    pthread_cond_broadcast(&pool->changed);
+    pthread_mutex_unlock(&pool->lock);
 }
 
-/* Replaces the range to fault in, which starts on a page, and returns at once. */
-EXPORTED void team_page_in(struct team *team, uintptr_t start, uintptr_t end)
+/* Replace the range to fault in, which starts on a page, and return at once. */
+EXPORTED void pool_page_in(struct pool *pool, uintptr_t start, uintptr_t end)
 {
-    pthread_mutex_lock(&team->lock);
-    team->unpaged = start;
-    team->unpaged_end = end;
-    pthread_cond_broadcast(&team->changed);
-    pthread_mutex_unlock(&team->lock);
+    pthread_mutex_lock(&pool->lock);
+    pool->unpaged = start;
+    pool->unpaged_end = end;
+    pthread_cond_broadcast(&pool->changed);
+    pthread_mutex_unlock(&pool->lock);
 }
 
-/* Returns when the target is written. Urgent merges pass the others in the queue. */
-EXPORTED struct effort team_merge(struct team *team, double *target, size_t target_pitch,
+/* Queue a merge, and wait until the target is written. Urgent merges go ahead of the others. */
+EXPORTED struct effort pool_merge(struct pool *pool, double *target, size_t target_pitch,
                                   const double *source, size_t source_pitch, size_t rows,
                                   size_t columns, double beta, bool urgent)
 {
@@ -143,21 +143,21 @@ EXPORTED struct effort team_merge(struct team *team, double *target, size_t targ
         .rows = rows, .columns = columns, .beta = beta, .urgent = urgent,
         .done = PTHREAD_COND_INITIALIZER,
     };
-    pthread_mutex_lock(&team->lock);
-    if (rows * columns <= PIECE || team->closed) {
-        pthread_mutex_unlock(&team->lock);
+    pthread_mutex_lock(&pool->lock);
+    if (rows * columns <= PIECE || pool->closed) {
+        pthread_mutex_unlock(&pool->lock);
         double seconds = timed_merge(&job, 0, rows);
         return (struct effort){seconds, seconds};
     }
-    struct job **place = &team->queue;
+    struct job **place = &pool->queue;
     while (*place && (*place)->urgent >= urgent)
         place = &(*place)->next;
     job.next = *place;
     *place = &job;
-    pthread_cond_broadcast(&team->changed);
+    pthread_cond_broadcast(&pool->changed);
     while (job.rows_done < rows)
-        pthread_cond_wait(&job.done, &team->lock);
-    pthread_mutex_unlock(&team->lock);
+        pthread_cond_wait(&job.done, &pool->lock);
+    pthread_mutex_unlock(&pool->lock);
     pthread_cond_destroy(&job.done);
     return (struct effort){now() - job.started, job.thread_seconds};
 }

@@ -1,4 +1,4 @@
-"""Threads that make large copies in host memory together: in C where it compiles, else by NumPy.
+"""Copiers are threads that share large copies in host memory: in C if it compiles, or NumPy.
 
 Memory bandwidth limits every product of unpinned arrays. copiers.c streams its stores, which
 NumPy cannot, and shares out the work without the GIL. Both ways give the same bits.
@@ -30,14 +30,14 @@ LIBRARY = CLibrary(
     sources=tuple(Path(__file__).parent.glob("*.[ch]")),
     options=("-pthread", "-ffp-contract=off"),  # NumPy rounds beta * c before it adds
 )
-# What one thread gives NumPy at a time, in elements: 1 to 4 MiB.
+# One thread gives NumPy this many elements at a time: 1 to 4 MiB.
 _SMALLEST_JOB, _LARGEST_JOB = 1 << 17, 1 << 19
 # NumPy copies rows that are shorter than its buffer before it adds them.
 _UFUNC_BUFFER_ELEMENTS = 256
 
 
 class Effort(ctypes.Structure):
-    """How long a merge took once begun, and the sum of that over the threads."""
+    """An Effort is how long a merge took once begun, and its threads' times added up."""
 
     _fields_ = (("seconds", c_double), ("thread_seconds", c_double))
 
@@ -49,7 +49,7 @@ class Compiled(NamedTuple):
 
 @functools.cache
 def compiled() -> Compiled:
-    """The first call on a machine runs the compiler."""
+    """Load copiers.c as a library. The first call on a machine runs the compiler."""
     if not IS_SUPPORTED:
         return Compiled()
     try:
@@ -57,14 +57,14 @@ def compiled() -> Compiled:
     except CaldgemmError as error:
         return Compiled(problem=f"unpinned arrays are copied more slowly, because {error}")
     window = c_void_p, c_size_t
-    library.team_merge.argtypes = c_void_p, *window, *window, c_size_t, c_size_t, c_double, c_bool
-    library.team_merge.restype = Effort
-    library.team_page_in.argtypes = c_void_p, c_size_t, c_size_t
+    library.pool_merge.argtypes = c_void_p, *window, *window, c_size_t, c_size_t, c_double, c_bool
+    library.pool_merge.restype = Effort
+    library.pool_page_in.argtypes = c_void_p, c_size_t, c_size_t
     return Compiled(library)
 
 
 class Copiers:
-    """Any thread may merge. The copiers' own threads start when they are first needed."""
+    """Copiers run merges for any calling thread. Their own threads start at first need."""
 
     def __init__(self, threads: int, cores: Collection[int] = ()) -> None:
         self.threads = threads
@@ -74,13 +74,14 @@ class Copiers:
         self._native = _NativeCopiers(library, threads, cores) if library else None
 
     def merge(self, target: Matrix, source: Matrix, beta: float, urgent: bool = False) -> Effort:
-        """target = beta * target + source, for matrices of one shape that do not overlap."""
+        """Set target = beta * target + source, for matrices of one shape that do not overlap."""
         # The C checks nothing, so a mistake here would corrupt memory.
         if target.shape != source.shape or not target.flags.writeable:
             raise ValueError(f"cannot merge {source.shape} into {target.shape}, or it is read-only")
+        windows = target.ctypes.data, row_pitch(target), source.ctypes.data, row_pitch(source)
         try:
-            if self._native is not None and row_pitch(target) and row_pitch(source):
-                return self._native.merge(target, source, beta, urgent)
+            if self._native is not None and all(windows):
+                return self._native.merge(*windows, *target.shape, beta, urgent)
             share = min(max(target.size // self.threads, _SMALLEST_JOB), _LARGEST_JOB)
             return self._merge_by_numpy(target, source, beta, urgent, job_elements=share)
         except ThreadStartError:  # nothing is written yet
@@ -88,7 +89,7 @@ class Copiers:
 
     @contextmanager
     def paging_in(self, array: Matrix) -> Iterator[None]:
-        """Use spare moments to have the system supply a new array's pages, which is slow."""
+        """Fault in a new array's pages, which is slow, whenever the copiers are idle."""
         if self._native is None:
             yield
             return
@@ -126,35 +127,32 @@ class Copiers:
 
 
 class _NativeCopiers:
-    """A pool whose threads stay inside copiers.c until it is closed."""
+    """These copiers' threads stay inside copiers.c until they are closed."""
 
     def __init__(self, library: ctypes.CDLL, threads: int, cores: Collection[int]) -> None:
         self._library, self._pool = library, ThreadPool("caldgemm-copy", threads, cores)
-        self._state = ctypes.create_string_buffer(c_size_t.in_dll(library, "team_bytes").value)
-        library.team_init(self._state)
+        self._state = ctypes.create_string_buffer(c_size_t.in_dll(library, "pool_bytes").value)
+        library.pool_init(self._state)
         self._starting, self._started = threading.Lock(), False
 
-    def merge(self, target: Matrix, source: Matrix, beta: float, urgent: bool) -> Effort:
+    def merge(self, *arguments: float | None) -> Effort:
         self._start()
-        windows = target.ctypes.data, row_pitch(target), source.ctypes.data, row_pitch(source)
-        effort: Effort = self._library.team_merge(
-            self._state, *windows, *target.shape, beta, urgent
-        )
+        effort: Effort = self._library.pool_merge(self._state, *arguments)
         return effort
 
     def page_in(self, low: int, high: int) -> None:
         self._start()
-        self._library.team_page_in(self._state, low, high)
+        self._library.pool_page_in(self._state, low, high)
 
     def stop_paging(self) -> None:
-        self._library.team_page_in(self._state, 0, 0)
+        self._library.pool_page_in(self._state, 0, 0)
 
     def close(self) -> None:
-        self._library.team_close(self._state)
+        self._library.pool_close(self._state)
         self._pool.close()
 
     def _start(self) -> None:
         with self._starting:
             if not self._started:
-                self._pool.start([partial(self._library.team_serve, self._state)] * self._pool.size)
+                self._pool.start([partial(self._library.pool_serve, self._state)] * self._pool.size)
                 self._started = True

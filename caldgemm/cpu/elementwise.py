@@ -1,4 +1,4 @@
-"""One-off passes over large matrices, on several cores."""
+"""These functions make one-off elementwise passes over large matrices, on several cores."""
 
 from collections.abc import Callable, Collection
 from functools import partial
@@ -35,7 +35,7 @@ def copy_into(target: Matrix, source: Matrix, cores: Collection[int] = ()) -> No
 
 
 def scale(c: Matrix, beta: float, cores: Collection[int]) -> None:
-    """c = beta * c: all that there is to do when alpha or k is 0."""
+    """Set c = beta * c, which is the whole product when alpha or k is 0."""
 
     def scale_rows(rows: slice) -> None:
         with np.errstate(all="ignore"):

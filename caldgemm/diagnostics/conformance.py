@@ -1,4 +1,4 @@
-"""The cases that a kernel must pass, run on it directly, with guards around what it may write."""
+"""A kernel must pass these cases. They run on it directly, with guard zones around its tile."""
 
 import itertools
 import threading
@@ -14,12 +14,12 @@ from caldgemm.diagnostics.verification import check_elements
 from caldgemm.errors import PluginError
 from caldgemm.interfaces.kernel import Kernel, KernelFacts, Panel, Product, RawPanel, Side, Target
 
-# The depth at which a CALDGEMM library's specialised kernel runs, if min_k allows it.
+# A CALDGEMM library's specialised kernel runs at this depth, if min_k allows it.
 _LINPACK_DEPTH = 1024
 _SCALARS = tuple(itertools.product((1.0, -1.0, 0.5), (0.0, 1.0, -2.0)))
 _BEYOND_FLOAT32 = 1 + 2.0**-40
 _LEAST_GUARD_ELEMENTS = 1 << 16
-_GATE_SECONDS = 0.1
+_USER_EVENT_SECONDS = 0.1
 
 
 class NonconformanceError(PluginError):
@@ -41,7 +41,7 @@ class _Case:
 
 
 class Conformance:
-    """Each step raises NonconformanceError at its first wrong case."""
+    """This checks one kernel. Each step raises NonconformanceError at its first wrong case."""
 
     def __init__(self, target: Target, kernel: Kernel) -> None:
         self._target, self._kernel, self._facts = target, kernel, kernel.facts
@@ -62,12 +62,8 @@ class Conformance:
         multiples = facts.row_multiple, facts.column_multiple, facts.depth_multiple
         m, n, k = (round_up(4, multiple) for multiple in multiples)
         shapes = [(1, 1, 1), (m, n, k), (m - 1, n + 1, k + 1), (m + 1, n - 1, k - 1)]
-        shapes += [
-            (3 * m, 2 * n, 5 * k),
-            (2 * m + 1, 1, 2 * k + 1),
-            (1, 4 * n + 1, 67),
-            (97, 131, 1),
-        ]
+        shapes += [(3 * m, 2 * n, 5 * k), (2 * m + 1, 1, 2 * k + 1)]
+        shapes += [(1, 4 * n + 1, 67), (97, 131, 1)]
         for shape in shapes:
             for of_a, of_b in itertools.product((True, False), repeat=2):
                 yield replace(self._whole_numbers(*shape), depth_contiguous=(of_a, of_b))
@@ -120,15 +116,18 @@ class Conformance:
 
     def _check_waits(self, name: str, operation: Callable[[Sequence[cl.Event]], cl.Event]) -> None:
         operation(()).wait()  # so that compiling cannot pass for waiting
-        gate, complete = cl.UserEvent(self._target.context), cl.command_execution_status.COMPLETE
-        opener = threading.Timer(_GATE_SECONDS, gate.set_status, [complete])
-        opener.start()
+        user_event, complete = (
+            cl.UserEvent(self._target.context),
+            cl.command_execution_status.COMPLETE,
+        )
+        timer = threading.Timer(_USER_EVENT_SECONDS, user_event.set_status, [complete])
+        timer.start()
         try:
-            operation([gate]).wait()
-            if gate.command_execution_status != complete:
+            operation([user_event]).wait()
+            if user_event.command_execution_status != complete:
                 raise NonconformanceError(f"{name} ended before the events in its wait_for")
         finally:
-            opener.join()
+            timer.join()
 
     def _run(self, case: _Case) -> Matrix:
         a = self._pack("a", case.a, case.depth_contiguous[0])
@@ -163,14 +162,14 @@ class Conformance:
         multiple = facts.row_multiple if side == "a" else facts.column_multiple
         extent = round_up(operand.shape[0], multiple)
         depth = round_up(operand.shape[1], facts.depth_multiple)
-        room = (
+        capacity = (
             _within(extent + multiple, facts.max_tile, multiple),
             _within(depth + facts.depth_multiple, facts.max_depth, facts.depth_multiple),
         )
-        stale = np.full(room, np.nan)
-        memory = self._kernel.allocate_panel(side, *room)
+        stale = np.full(capacity, np.nan)
+        memory = self._kernel.allocate_panel(side, *capacity)
         panel = Panel(memory, extent, depth)
-        for values, place in ((stale, Panel(memory, *room)), (operand, panel)):
+        for values, place in ((stale, Panel(memory, *capacity)), (operand, panel)):
             raw = self._upload(values, depth_contiguous)
             self._kernel.pack(self._queue, side, raw, place, ()).wait()
         return panel
@@ -202,7 +201,7 @@ class Conformance:
 
 
 def allowed_sizes(facts: KernelFacts, m: int, n: int, k: int) -> tuple[int, int, int]:
-    """These sizes, cut down to what the kernel can take in one launch."""
+    """Return these sizes, cut down to what the kernel can take in one launch."""
     return (
         _within(m, facts.max_tile, facts.row_multiple),
         _within(n, facts.max_tile, facts.column_multiple),

@@ -1,4 +1,4 @@
-"""Joules from the hardware's own counters: NVML for NVIDIA GPUs, and RAPL for the CPUs."""
+"""This module reads the hardware's energy counters: NVML for NVIDIA GPUs, and RAPL for CPUs."""
 
 import logging
 import os
@@ -32,10 +32,10 @@ class _Source:
 
 
 class EnergyMeter:
-    """The energy of the named devices and of the CPUs, as far as it can be read.
+    """A meter counts the energy of the named devices and of the CPUs, as far as it can be read.
 
     `sources` says what is counted. It is empty if a GPU that takes part cannot be read, since the
-    CPUs' energy alone would flatter it.
+    CPUs' energy alone would overstate its efficiency.
     """
 
     def __init__(self, device_names: Sequence[str]) -> None:
@@ -48,11 +48,11 @@ class EnergyMeter:
         self._start = 0.0
 
     def start(self) -> None:
-        """May wait for a tenth of a second, so start the clock afterwards."""
+        """Start counting. This may wait for a tenth of a second, so start the clock afterwards."""
         self._before, self._start = self._read_at_tick(), time.monotonic()
 
     def stop(self) -> float | None:
-        """Joules from `start` to the counters' next advance."""
+        """Return the joules from `start` to the counters' next advance."""
         before, self._before = self._before, None
         if before is None or (after := self._read_at_tick()) is None:
             return None
@@ -61,15 +61,15 @@ class EnergyMeter:
             used = last - first
             if source.wraps_at is not None:
                 if seconds * _MOST_WATTS > source.wraps_at:
-                    return None  # it may have gone round more than once
+                    return None  # the counter may have wrapped more than once
                 used %= source.wraps_at
             if used <= 0:
-                return None  # stuck or reset, as in some virtual machines
+                return None  # the counter is stuck or was reset, as in some virtual machines
             joules += used
         return joules
 
     def _read_at_tick(self) -> list[float] | None:
-        """A reading between two ticks is stale, which would lose much of a short call."""
+        """Read the counters as they advance. A stale reading would lose much of a short call."""
         if not self._sources:
             return None
         deadline = time.monotonic() + _LONGEST_TICK_SECONDS
@@ -85,9 +85,7 @@ class EnergyMeter:
 
 
 def _are_cpus(names: Collection[str]) -> bool:
-    if not names:
-        return True
-    return set(names) <= {device.name for device in all_devices() if device.type == "cpu"}
+    return not names or set(names) <= {one.name for one in all_devices() if one.type == "cpu"}
 
 
 def _nvml_sources(wanted: Counter[str]) -> dict[str, list[_Source]]:
@@ -127,16 +125,15 @@ def _runs_this_process(nvml: Any, handle: object) -> bool:
 
 
 def _rapl_sources() -> list[_Source]:
-    """Each package and its memory. The other zones are parts of those, or contain them."""
+    """Return each CPU package and its memory. Other zones are parts of those, or contain them."""
     sources = []
     for zone in sorted(POWERCAP.glob("intel-rapl:*")):
         with suppress(OSError, ValueError):
             name = (zone / "name").read_text().strip()
             if name.startswith("package") or name == "dram":
                 read = partial(_microjoules, zone / "energy_uj")
-                sources.append(
-                    _Source(f"RAPL {name}", read, _microjoules(zone / "max_energy_range_uj"))
-                )
+                wraps_at = _microjoules(zone / "max_energy_range_uj")
+                sources.append(_Source(f"RAPL {name}", read, wraps_at))
     return sources if all(map(_is_readable, sources)) else []
 
 

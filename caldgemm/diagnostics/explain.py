@@ -1,4 +1,4 @@
-"""A call in words: its plan, the bound that limits it, and the change most likely to help."""
+"""This module explains a call: its plan, its limiting bound, and the likeliest improvement."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,13 +11,13 @@ from caldgemm.planning.plan import DevicePlan, Plan, WorkerPlan
 from caldgemm.report import Report
 
 KERNEL, LINK, HOST = "kernel", "link", "host memory"
-# What a search of kernel parameters is assumed to gain, when weighed against other changes.
+# A search of kernel parameters is assumed to gain this much, when weighed against other changes.
 _TUNING_GAIN = 0.05
 
 
 @dataclass(frozen=True)
 class _Load:
-    """How long the model keeps each of a device's resources busy."""
+    """A load is how long the model keeps each of a device's resources busy."""
 
     worker: WorkerPlan
     device: DevicePlan
@@ -102,7 +102,7 @@ def _plan_lines(plan: Plan) -> Iterator[str]:
 def _changes(
     plan: Plan, load: _Load, report: Report, config: Config, slack: float
 ) -> Iterator[tuple[float, str]]:
-    """Each change that could help, with roughly the seconds that it would save."""
+    """Yield each change that could help, with roughly the seconds that it would save."""
     busy, device, shape = load.busy, load.device, plan.shape
     over_kernel = load.seconds - busy[KERNEL]
     if report.allocations:

@@ -1,4 +1,4 @@
-"""What every picture needs of matplotlib, which is optional."""
+"""These functions make and save figures with matplotlib, which is optional."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from caldgemm.errors import CaldgemmError, ConfigError
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-FAINT_INK = "#666666"
+NOTE_COLOUR = "#666666"
 
 
 def require_matplotlib() -> None:
@@ -24,7 +24,7 @@ def require_matplotlib() -> None:
 
 
 def picture_format(path: Path) -> str:
-    """The format that the file's name asks for. Raises if no picture can be written there."""
+    """Return the format that the file's name asks for, or raise if it cannot be written."""
     require_matplotlib()
     from matplotlib.backend_bases import FigureCanvasBase
 
@@ -38,7 +38,7 @@ def picture_format(path: Path) -> str:
 
 
 def new_figure(width: float, height: float) -> Figure:
-    """Not pyplot's, so that no window opens and the caller's own figures stay as they are."""
+    """Make a figure without pyplot, so no window opens and the caller's figures are untouched."""
     require_matplotlib()
     from matplotlib.figure import Figure
 

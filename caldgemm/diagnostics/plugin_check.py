@@ -31,7 +31,7 @@ _TIMED_SECONDS = 0.2
 def check_plugin(
     say: Callable[[str], object], timeout: float, size: int | None, **settings: Any
 ) -> None:
-    """Raise a PluginError that opens with the step that failed. `settings` are Config's."""
+    """Check a plugin under Config's `settings`. A PluginError opens with the step that failed."""
     progress = _Progress(timeout)
 
     def follow(message: tuple[str, str | None]) -> None:
@@ -71,6 +71,9 @@ class _Progress:
     def say(self, line: str | None) -> None:
         send_progress((self.step, line), self.step_seconds)
 
+    def show(self, outcome: str) -> None:
+        self.say(f"  {self.step:17}{outcome}")
+
 
 def _check(progress: _Progress, size: int | None, settings: dict[str, Any]) -> None:
     config = Config(**settings, use_blas=False)
@@ -97,28 +100,27 @@ def _check_on(
     kernel = plugin.build(target)
     facts = kernel.facts
     multiples = f"{facts.row_multiple} x {facts.column_multiple} x {facts.depth_multiple}"
-    _show(progress, "build", f"ok: m, n and k are padded to multiples of {multiples}")
+    progress.show(f"ok: m, n and k are padded to multiples of {multiples}")
     steps = Conformance(target, kernel).steps()
     for name, step in (steps | {"in the engine": lambda: _run_tiled(config, facts)}).items():
         progress.begin(name)
         step()
-        _show(progress, name, "ok")
+        progress.show("ok")
 
     progress.begin("speed")
     m, n, k = allowed_sizes(facts, edge, edge, edge)
     a, b = fill_random(np.empty((m, k)), 1), fill_random(np.empty((k, n)), 2)
     gflops = _verified_gflops(target, kernel, a, b)
-    _show(progress, "speed", f"{gflops:.1f} GFLOP/s at {m} x {n} x {k}, on the device")
+    progress.show(f"{gflops:.1f} GFLOP/s at {m} x {n} x {k}, on the device")
     progress.begin("built-in kernel")
     reference = builtin.build(Target(context=target.context, device=target.device))
     theirs = _verified_gflops(target, reference, a, b)
-    comparison = f"{theirs:.1f} GFLOP/s, so the plugin reaches {gflops / theirs:.0%} of it"
-    _show(progress, "built-in kernel", comparison)
+    progress.show(f"{theirs:.1f} GFLOP/s, so the plugin reaches {gflops / theirs:.0%} of it")
     progress.begin("unload")
 
 
 def _run_tiled(config: Config, facts: KernelFacts) -> None:
-    """Many tiles and slices at once, on every selected device."""
+    """Run many tiles and slices at once, on every selected device."""
     rows, columns, depth = allowed_sizes(facts, 48, 48, 40)
     a, b, c = (fill_random(np.empty(shape), shape) for shape in ((150, 90), (90, 110), (150, 110)))
     with Engine(replace(config, tile=min(rows, columns), k_tile=depth, gpu_c=True)) as engine:
@@ -141,7 +143,3 @@ def _verified_gflops(target: Target, kernel: Kernel, a: Matrix, b: Matrix) -> fl
             f"{verdict.wrong} of the product's {verdict.checked} rows are wrong"
         )
     return float(product.flops / seconds / 1e9)
-
-
-def _show(progress: _Progress, step: str, outcome: str) -> None:
-    progress.say(f"  {step:17}{outcome}")

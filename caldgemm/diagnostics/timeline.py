@@ -1,4 +1,4 @@
-"""A timed Watch as a trace for Perfetto, and as a picture."""
+"""This module turns a timed Watch into a trace for Perfetto, or into a picture."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
-from caldgemm.diagnostics.pictures import FAINT_INK, new_figure, save_figure
+from caldgemm.diagnostics.pictures import NOTE_COLOUR, new_figure, save_figure
 from caldgemm.errors import CaldgemmError
 from caldgemm.execution.watch import Span, Stage, Watch, busy_seconds
 from caldgemm.planning.plan import Plan
@@ -35,7 +35,7 @@ _MOST_NUMBERED_TILES = 12  # along an edge
 
 @dataclass(frozen=True)
 class Track:
-    """One stage of one worker. Spans that ran side by side lie in different lanes."""
+    """A track is one stage of one worker. Spans that ran side by side lie in different lanes."""
 
     worker: str
     stage: Stage
@@ -51,7 +51,7 @@ class Track:
 
 
 def tracks_of(watch: Watch) -> list[Track]:
-    """By worker, and then in the order that data flows."""
+    """Return the tracks by worker, and then in the order that data flows."""
     lanes: dict[tuple[str, Stage], list[list[Span]]] = {}
     for span in sorted(watch.spans, key=lambda span: span.start):
         track = lanes.setdefault((span.worker, span.stage), [])
@@ -69,7 +69,7 @@ def tracks_of(watch: Watch) -> list[Track]:
 
 
 def write_trace(watch: Watch, path: Path) -> None:
-    """In the Trace Event format: a process for each worker, and a thread for each lane."""
+    """Write the Trace Event format, with a process for each worker and a thread for each lane."""
     origin = min((span.start for span in watch.spans), default=0.0)
     events: list[dict[str, Any]] = []
     processes: dict[str, int] = {}
@@ -82,7 +82,7 @@ def write_trace(watch: Watch, path: Path) -> None:
         events.append(_metadata("thread_name", where, name=track.stage))
         events.append(_metadata("thread_sort_index", where, sort_index=thread))
         for span in lane:
-            # Whole nanoseconds, so that rounding cannot make neighbours overlap.
+            # Times are whole nanoseconds, so that rounding cannot make neighbours overlap.
             start, end = (round(1e9 * (at - origin)) for at in (span.start, span.end))
             details = {
                 "tile": f"{span.tile.row},{span.tile.column}",
@@ -96,7 +96,7 @@ def write_trace(watch: Watch, path: Path) -> None:
 
 
 def draw_timeline(watch: Watch, path: Path) -> None:
-    """Every stage against time, beside a map of who computed each tile of C."""
+    """Draw every stage against time, beside a map of who computed each tile of C."""
     tracks = tracks_of(watch)
     if not tracks or not watch.plans:
         raise CaldgemmError(f"there is nothing to draw in {path}: no tile was computed")
@@ -119,7 +119,7 @@ def draw_timeline(watch: Watch, path: Path) -> None:
 
 
 def tile_owners(plan: Plan, spans: Sequence[Span]) -> dict[Tile, str]:
-    """Who last computed each of the plan's tiles, in the order that they were finished."""
+    """Return who last computed each of the plan's tiles, in the order that they finished."""
     planned = {tile for worker in plan.workers for batch in worker.batches for tile in batch}
     owners: dict[Tile, str] = {}
     for span in sorted(spans, key=lambda span: span.end):
@@ -163,7 +163,7 @@ def _draw_tracks(axes: Axes, tracks: Sequence[Track]) -> None:
             axes.broken_barh(bars, band, facecolors=shades, edgecolors=shades, linewidth=0.2)
         busy, amount = busy_seconds(track.spans), sum(span.amount for span in track.spans)
         summary = f"{busy / seconds:.0%} busy\n{_rate(amount, busy, track.counts_flops)}"
-        axes.text(1.008, row, summary, transform=margin, va="center", size=8, color=FAINT_INK)
+        axes.text(1.008, row, summary, transform=margin, va="center", size=8, color=NOTE_COLOUR)
     axes.set_yticks(rows, [track.stage for track in tracks])
     axes.set(xlim=(0, 1e3 * seconds), ylim=(row + 0.6, -0.5), xlabel="milliseconds")
     axes.tick_params(axis="y", length=0)
@@ -177,20 +177,16 @@ def _draw_tiles(axes: Axes, plan: Plan, spans: Sequence[Span], workers: Sequence
 
     colours = {name: _DEVICE_COLOURS[i % len(_DEVICE_COLOURS)] for i, name in enumerate(workers)}
     colours[BLAS_NAME] = _STAGE_COLOURS["blas"]
-    owners = tile_owners(plan, spans)
+    owners, tiling = tile_owners(plan, spans), plan.tiling
     across = -1 if plan.shape.swapped else 1  # the caller's C is then the plan's, transposed
-    is_coarse = max(plan.tiling.grid) <= _MOST_NUMBERED_TILES
+    is_coarse = max(tiling.grid) <= _MOST_NUMBERED_TILES
     patches, faces = [], []
     for order, (tile, worker) in enumerate(owners.items(), start=1):
-        (x, y), (width, height) = (
-            (tile.left, tile.top)[::across],
-            (tile.columns, tile.rows)[::across],
-        )
+        x, y = (tile.left, tile.top)[::across]
+        width, height = (tile.columns, tile.rows)[::across]
         patches.append(Rectangle((x, y), width, height))
         faces.append(to_rgba(colours[worker], 0.25 + 0.65 * order / len(owners)))
-        is_wide = (
-            2 * tile.rows > plan.tiling.tile_rows and 2 * tile.columns > plan.tiling.tile_columns
-        )
+        is_wide = 2 * tile.rows > tiling.tile_rows and 2 * tile.columns > tiling.tile_columns
         if is_coarse and is_wide:
             axes.text(x + width / 2, y + height / 2, str(order), ha="center", va="center", size=7)
     outline = 1.0 if is_coarse else 0.2

@@ -1,8 +1,8 @@
-"""Checking a product: element by element, or in O(n²) by random vectors. NaN fails both."""
+"""A product is checked element by element, or in O(n²) by random vectors. NaN fails both."""
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Generic, TypeVar
 
@@ -58,14 +58,13 @@ def check_elements(
             i, j = map(int, np.unravel_index(np.argmax(excess), excess.shape))
             if excess[i, j] > worst.worst:
                 where = (rows.start + i, columns.start + j) if excess[i, j] > 1 else None
-                worst = Verdict(0, 0, float(excess[i, j]), where, found[i, j], expected[i, j])
-    return Verdict(
-        wrong, c.size, worst.worst, worst.where, float(worst.found), float(worst.expected)
-    )
+                values = float(found[i, j]), float(expected[i, j])
+                worst = Verdict(0, c.size, float(excess[i, j]), where, *values)
+    return replace(worst, wrong=wrong)
 
 
 class ProjectionCheck(Generic[M]):
-    """Compares C x with alpha A (B x) + beta C0 x, for a vector x that has no small entry.
+    """This compares C x with alpha A (B x) + beta C0 x, for a vector x that has no small entry.
 
     One wrong element moves its row's sum by at least half its error. Make this before the product
     runs: it reads the old C then, and needs no copy of it.
@@ -82,7 +81,7 @@ class ProjectionCheck(Generic[M]):
         c_before: M | None,
         seed: int | None = None,
     ) -> None:
-        """`project` does for the operands what `project_rows` does for an array."""
+        """Compute the expected sums. `project` is `project_rows` for the operands' type."""
         m, n, k = sizes
         random = np.random.default_rng(seed)
         self._x = x = random.uniform(0.5, 1.0, n) * random.choice((-1.0, 1.0), n)
@@ -116,7 +115,7 @@ class ProjectionCheck(Generic[M]):
 
 
 class QuickCheck(ProjectionCheck[Matrix]):
-    """The projection check, for arrays."""
+    """This is the projection check for NumPy arrays."""
 
     def __init__(
         self, alpha: float, a: Matrix, b: Matrix, beta: float = 0.0, c_before: Matrix | None = None
@@ -126,7 +125,7 @@ class QuickCheck(ProjectionCheck[Matrix]):
 
 
 def fill_random(matrix: Matrix, seed: int | tuple[int, ...]) -> Matrix:
-    """Uniform values in [-1, 1) on every core. They depend only on the seed, shape and order."""
+    """Fill uniformly from [-1, 1), on every core. Only seed, shape and order decide the values."""
     rows = matrix if runs_along_rows(matrix) else matrix.T
     scratch = _Scratch()
 
@@ -141,7 +140,7 @@ def fill_random(matrix: Matrix, seed: int | tuple[int, ...]) -> Matrix:
 
 
 def project_rows(matrix: Matrix, vector: Matrix, weights: Matrix) -> Matrix:
-    """matrix @ vector and matrix² @ weights, as the rows of one array, in one pass."""
+    """Return matrix @ vector and matrix² @ weights as the rows of one array, in one pass."""
     by_rows = runs_along_rows(matrix)
     stored = matrix if by_rows else matrix.T
     totals, adding, scratch = np.zeros((2, matrix.shape[0])), threading.Lock(), _Scratch()
@@ -165,7 +164,7 @@ def project_rows(matrix: Matrix, vector: Matrix, weights: Matrix) -> Matrix:
 
 
 class _Scratch(threading.local):
-    """Memory for each thread to reuse: a new array for every chunk is mostly page faults."""
+    """Each thread reuses this memory, since a new array for each chunk is mostly page faults."""
 
     memory: Matrix = np.empty(0)
 
@@ -180,7 +179,7 @@ def _powers(factor: float) -> Matrix:
 
 
 def _excess(found: Matrix, expected: Matrix, bound: Matrix) -> Matrix:
-    """Each error over its bound. Whatever is not finite is infinitely wrong."""
+    """Return each error over its bound. Whatever is not finite is infinitely wrong."""
     with np.errstate(all="ignore"):
         error = np.abs(found - expected)
         ratio = np.where(error == 0, 0.0, error / bound)

@@ -1,13 +1,11 @@
-"""A product to benchmark: described, and with its data."""
-
-from __future__ import annotations
+"""A workload describes a product to benchmark."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    """C (m by n) = alpha * op(A) * op(B) + beta * C. The defaults are dgemm_bench's."""
+    """A workload is C (m by n) = alpha * op(A) * op(B) + beta * C, with dgemm_bench's defaults."""
 
     m: int = 4096
     n: int = 4096

@@ -1,4 +1,4 @@
-"""The loop that takes products from the shim, inside the program.
+"""This loop runs inside the program, and takes products from the shim.
 
 The shim runs this file by its path, in a Python that may lack caldgemm. So it imports only the
 standard library until it can turn a failure into a warning.
@@ -46,7 +46,7 @@ class _Service:
             with self._serving:
                 if address := self._shim.caldgemm_claim():
                     self._shim.caldgemm_answer(self._serve(address))
-        # A compiled program is exiting. It knows of no Python to shut down.
+        # A compiled program is exiting, and will not run Python's exit handlers itself.
         atexit._run_exitfuncs()
         self._shim.caldgemm_stopped()
 
@@ -55,7 +55,7 @@ class _Service:
             self._offloader = self._offloader or self._load()
             return self._offloader.multiply(address)
         except BaseException as error:
-            self._retire(str(error) or repr(error))
+            self._disable(str(error) or repr(error))
             return False
 
     def _load(self) -> Offloader:
@@ -64,21 +64,21 @@ class _Service:
 
         # Exit handlers run last first, and ours must come before the one that stops the engine.
         atexit.register(self._stop)
-        return Offloader(self.settings["config"], self.settings["by_model"], self._retire)
+        return Offloader(self.settings["config"], self.settings["by_model"], self._disable)
 
-    def _retire(self, reason: str) -> None:
-        self._shim.caldgemm_retire(" ".join(reason.split()).encode(errors="replace"))
+    def _disable(self, reason: str) -> None:
+        self._shim.caldgemm_disable(" ".join(reason.split()).encode(errors="replace"))
 
     def _stop(self) -> None:
         """Let a daemon thread's product finish, and take no more."""
         if os.getpid() == self._process:
-            self._shim.caldgemm_retire(None)
+            self._shim.caldgemm_disable(None)
             with self._serving:
                 pass
 
 
 def _import_caldgemm(settings: dict[str, Any]) -> None:
-    """The copy that started the program, on the program's own packages where it has them."""
+    """Import the caldgemm that started the program, on the program's own packages if it can."""
     missing = [name for name in _REQUIREMENTS if importlib.util.find_spec(name) is None]
     if missing and sysconfig.get_config_var("SOABI") != settings["abi"]:
         raise ImportError(f"the engine needs {', '.join(missing)} installed for {sys.executable}")
@@ -93,7 +93,7 @@ def _import_caldgemm(settings: dict[str, Any]) -> None:
 
 
 class _PackageFinder:
-    """Finds caldgemm alone: its folder may hold other packages, built for another Python."""
+    """This finds caldgemm alone, since its folder may hold packages built for another Python."""
 
     def __init__(self, init_file: str) -> None:
         self._init_file = init_file

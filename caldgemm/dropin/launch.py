@@ -1,4 +1,4 @@
-"""The environment that carries the shim and its settings to a program and all its children."""
+"""Environment variables carry the shim and its settings to a program and all its children."""
 
 import json
 import os
@@ -22,7 +22,7 @@ SHIM = CLibrary(
 
 
 def preloading_environment(config: Config, min_size: int | None, stats: bool) -> dict[str, str]:
-    """For the program that this process is about to become."""
+    """Return the environment for the program that this process is about to execute."""
     if not sys.platform.startswith("linux"):
         raise CaldgemmError(
             f"this needs Linux and its LD_PRELOAD, but the system is {sys.platform}"
@@ -51,7 +51,7 @@ def preloading_environment(config: Config, min_size: int | None, stats: bool) ->
 
 
 def libpython() -> Path:
-    """Where this Python's shared library is, or would be. Only compiled programs need it."""
+    """Return where this Python's shared library is, or would be. Compiled programs need it."""
     name = f"libpython{sysconfig.get_config_var('LDVERSION')}.so"
     folders = [Path(sys.base_prefix, "lib"), Path(sysconfig.get_config_var("LIBDIR") or "/usr/lib")]
     folders.append(folders[0] / (sysconfig.get_config_var("MULTIARCH") or ""))
@@ -60,7 +60,7 @@ def libpython() -> Path:
 
 
 def _environment_as_given() -> dict[str, str]:
-    """In the C locale Python sets LC_CTYPE for itself, which the program must not inherit."""
+    """Return the environment without the LC_CTYPE that Python sets for itself in the C locale."""
     environment = dict(os.environ)
     with suppress(OSError):
         entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")

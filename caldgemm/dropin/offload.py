@@ -1,17 +1,14 @@
-"""One of the program's DGEMM calls on the engine. BLAS has no way to return an error."""
-
-from __future__ import annotations
+"""This module runs a program's DGEMM call on the engine. BLAS has no way to return an error."""
 
 import ctypes
 import os
 import sys
 from collections.abc import Callable, Mapping
-from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy as np
 
-from caldgemm.arrays import DOUBLE_BYTES, Matrix
+from caldgemm.arrays import DOUBLE_BYTES, Matrix, array_at
 from caldgemm.backends.selection import chosen_devices
 from caldgemm.config import Config
 from caldgemm.engine import Engine
@@ -21,7 +18,7 @@ from caldgemm.execution.watch import Watch, watching
 
 
 class BlasCall(ctypes.Structure):
-    """As in shim.h."""
+    """This holds the arguments of one call, laid out as `Product` in shim.h."""
 
     _fields_ = (
         *((name, ctypes.c_int64) for name in ("m", "n", "k", "lda", "ldb", "ldc")),
@@ -34,9 +31,9 @@ class BlasCall(ctypes.Structure):
 
 class Offloader:
     def __init__(
-        self, settings: Mapping[str, Any], by_model: bool, retire: Callable[[str], None]
+        self, settings: Mapping[str, Any], by_model: bool, disable: Callable[[str], None]
     ) -> None:
-        self._by_model, self._retire = by_model, retire
+        self._by_model, self._disable = by_model, disable
         config = Config(**settings)
         if rank := launcher_rank():
             config = share_of_node(config, *rank)
@@ -45,7 +42,7 @@ class Offloader:
         self._engine = Engine(config)
 
     def multiply(self, address: int) -> bool:
-        """Whether C holds the result. If not, or if this raises, BLAS can start from scratch."""
+        """Return whether C holds the result. If not, or if this raises, BLAS can start afresh."""
         call = BlasCall.from_address(address)
         if _comes_from_an_engine(call) or (self._by_model and not self._uses_a_device(call)):
             return False
@@ -56,12 +53,12 @@ class Offloader:
         except CaldgemmWarning:
             pass  # the program turns warnings into errors; this one comes once C is whole
         except BaseException as error:
-            # A device's failure that left any mark on C is a PartialResultError.
+            # A device's failure that changed any of C is a PartialResultError.
             untouched = not watch.plans or isinstance(error, DeviceError)
             if call.beta == 0 or (untouched and not isinstance(error, PartialResultError)):
                 raise
             _finish(error, call.alpha, a, b, call.beta, c)
-            self._retire(str(error.__cause__ or error))
+            self._disable(str(error.__cause__ or error))
         return True
 
     def _uses_a_device(self, call: BlasCall) -> bool:
@@ -70,13 +67,13 @@ class Offloader:
 
 
 def _comes_from_an_engine(call: BlasCall) -> bool:
-    """The program may use caldgemm itself, whose CPU tiles and calibration belong on the CPU."""
+    """Tell whether the caller is caldgemm, whose CPU tiles and calibration belong on the CPU."""
     frame = sys._current_frames().get(call.thread)
     return frame is not None and str(frame.f_globals.get("__name__")).startswith("caldgemm.")
 
 
 def _operands(call: BlasCall) -> tuple[Matrix, Matrix, Matrix]:
-    """op(A), op(B) and C, as views of the program's memory."""
+    """Return op(A), op(B) and C, as views of the program's memory."""
     depth = call.k if call.alpha != 0 else 0  # A and B need not exist then
     return (
         _view(call.a, call.m, depth, call.lda, call.trans_a),
@@ -90,9 +87,8 @@ def _view(address: int, rows: int, columns: int, pitch: int, transposed: bool) -
         return _view(address, columns, rows, pitch, transposed=False).T
     if not rows or not columns:
         return np.empty((rows, columns))
-    layout = {"shape": (rows, columns), "strides": (pitch * DOUBLE_BYTES, DOUBLE_BYTES)}
-    interface = {"version": 3, "typestr": np.dtype(np.float64).str, "data": (address, False)}
-    return np.asarray(SimpleNamespace(__array_interface__=interface | layout))
+    strides = pitch * DOUBLE_BYTES, DOUBLE_BYTES
+    return array_at(address, np.float64, shape=(rows, columns), strides=strides)
 
 
 def _finish(
@@ -110,7 +106,7 @@ def _finish(
 
 
 def _abort(error: BaseException) -> NoReturn:
-    """The program must not go on with wrong numbers."""
+    """Abort the process, since the program must not go on with wrong numbers."""
     try:
         os.write(2, f"caldgemm: aborting, since dgemm lost part of C: {error!r}\n".encode())
     finally:

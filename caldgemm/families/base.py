@@ -25,8 +25,8 @@ class Variant(ABC):
     """A variant is a plugin like any other. Its fields become the macros of its .cl file."""
 
     family: ClassVar[str]  # also the name of its .cl file
-    nominal_flops_per_unit: ClassVar[float]  # a second: a guess that is the same on every run
-    # The tuner moves a parameter one rung along its ladder, or two together as limits demand.
+    nominal_flops_per_unit: ClassVar[float]  # per second; a guess, the same on every run
+    # A ladder lists a parameter's values. The tuner steps one parameter, or two as limits demand.
     ladders: ClassVar[Mapping[str, tuple[int, ...]]]
     joint_steps: ClassVar[Sequence[Mapping[str, int]]]
 
@@ -49,10 +49,10 @@ class Variant(ABC):
 
     @abstractmethod
     def regrouped(self) -> Iterator[Variant]:
-        """This variant with each work-group size that its source allows."""
+        """Yield this variant with each work-group size that its source allows."""
 
     def obstacle(self, device: cl.Device) -> str | None:
-        """Why these parameters cannot work on the device, if that is known before building."""
+        """Return why the parameters cannot work on the device, if known before building."""
         x, y = self.work_group
         limit_x, limit_y = device.max_work_item_sizes[:2]
         if x * y > device.max_work_group_size or x > limit_x or y > limit_y:

@@ -1,4 +1,4 @@
-"""Which built-in kernel a device gets."""
+"""This module chooses the built-in kernel that a device gets."""
 
 import logging
 from dataclasses import dataclass
@@ -14,7 +14,6 @@ from caldgemm.interfaces.kernel import Kernel, Target
 
 _log = logging.getLogger(__name__)
 
-
 # Where two families suit a device, the earlier one is the faster.
 FAMILIES: dict[str, type[Variant]] = {kind.family: kind for kind in (Cpu, TensorCore, Portable)}
 
@@ -27,7 +26,7 @@ def default_variants(device: cl.Device) -> list[Variant]:
 
 @dataclass(frozen=True)
 class Builtin:
-    """The plugin in force when the user names none: the first variant that builds."""
+    """This plugin is in force when the user names none. It takes the first variant that builds."""
 
     tuned: Variant | None = None
 

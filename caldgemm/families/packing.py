@@ -1,4 +1,4 @@
-"""The host side of kernels/pack.cl."""
+"""This module is the host side of kernels/pack.cl, which turns raw panels into packed ones."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ _ARGUMENT_TYPES = (None, None, *[np.uint32] * 5)
 
 @dataclass(frozen=True)
 class Layout:
-    """One of pack.cl's layouts."""
+    """A layout is one of pack.cl's element orders for a packed panel."""
 
     name: str
     strip: int = 1
@@ -27,7 +27,7 @@ EXTENT_CONTIGUOUS = Layout("EXTENT_CONTIGUOUS")
 
 
 class Packer:
-    """Packs panels into one layout, transposing and padding as needed."""
+    """A packer writes panels in one layout, transposing and padding as needed."""
 
     def __init__(self, target: Target, layout: Layout) -> None:
         self._rounding = target.range_rounding
@@ -59,15 +59,12 @@ class Packer:
     def launch_geometry(
         self, raw: RawPanel, panel: Panel
     ) -> tuple[str, tuple[int, int], tuple[int, int]]:
-        """The kernel variant, global size and local size for this panel."""
+        """Return the kernel's name, the global size and the local size for this panel."""
         if self._rounding == "off":
             size = (raw.depth, raw.extent) if raw.depth_contiguous else (raw.extent, raw.depth)
             along = _largest_divisor(size[0], min(PATCH, self._max_items))
-            return (
-                "pack_unrounded",
-                size,
-                (along, _largest_divisor(size[1], self._max_items // along)),
-            )
+            across = _largest_divisor(size[1], self._max_items // along)
+            return "pack_unrounded", size, (along, across)
         fits = not (_is_padded(raw, panel) or raw.extent % PATCH or raw.depth % PATCH)
         name = "pack_exact_fit" if fits and self._rounding == "on" else "pack_guarded"
         patches = ceil_div(panel.extent, PATCH) * ceil_div(panel.depth, PATCH)
@@ -75,7 +72,7 @@ class Packer:
 
 
 class PackedBuffers:
-    """Two thirds of a kernel: panels that live in buffers and are packed by pack.cl."""
+    """This gives a kernel `allocate_panel` and `pack`, for buffers that pack.cl fills."""
 
     def __init__(self, target: Target, a_layout: Layout, b_layout: Layout) -> None:
         self._context = target.context

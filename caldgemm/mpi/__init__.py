@@ -1,4 +1,4 @@
-"""PDGEMM on MPI, for matrices in ScaLAPACK's layout. Importing this starts MPI."""
+"""This package runs PDGEMM on matrices in ScaLAPACK's layout. Importing it starts MPI."""
 
 try:
     import mpi4py.MPI  # noqa: F401

@@ -1,7 +1,7 @@
-"""An error on one rank raises on all.
+"""An agreement makes an error on one rank raise on all of them.
 
 A rank that left a collective call early would leave the others waiting for ever. So it keeps its
-error, goes on exchanging messages, and raises with the rest when they next settle.
+error, goes on exchanging messages, and raises with the rest at their next `check`.
 """
 
 from collections.abc import Iterator, Mapping
@@ -32,14 +32,14 @@ class Agreement:
 
     @contextmanager
     def deferring(self) -> Iterator[None]:
-        """For work that sends no message. Its error waits for `settle`."""
+        """Keep the block's error for the next `check`. The block must send no message."""
         try:
             yield
         except BaseException as error:
             self._error = self._error or error
 
-    def settle(self) -> None:
-        """Collective. Raises the error of the first rank that has one."""
+    def check(self) -> None:
+        """Raise the error of the first rank that has one, on every rank. This is collective."""
         comm, error, self._error = self._comm, self._error, None
         first = comm.allreduce(comm.size if error is None else comm.rank, MPI.MIN)
         if first < comm.size:
@@ -48,14 +48,14 @@ class Agreement:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """Collective. Either every rank gets through the block, or every rank raises."""
+        """Run the block so that every rank gets through it or every rank raises (collective)."""
         with self.deferring():
             yield
-        self.settle()
+        self.check()
 
     @contextmanager
     def deferring_interrupts(self) -> Iterator[None]:
-        """Ctrl-C could come between any two messages, so it too waits for `settle`."""
+        """Keep Ctrl-C for the next `check`, since it could come between any two messages."""
         try:
             with on_ctrl_c(self._note_interrupt):
                 yield
@@ -65,7 +65,7 @@ class Agreement:
             raise late
 
     def require_same(self, **arguments: object) -> None:
-        """Collective. Ranks that disagreed about these would not send matching messages."""
+        """Raise unless all ranks pass the same values, as matching messages need (collective)."""
         own = {name: repr(value) for name, value in arguments.items()}
         first: Mapping[str, str] = self._comm.bcast(own)
         with self.together():
@@ -78,7 +78,7 @@ class Agreement:
 
 
 def _portable(error: BaseException) -> tuple[type[BaseException], str]:
-    """The error itself might not survive pickling."""
+    """Return the error's kind and text, since the error itself might not survive pickling."""
     for kind in _KINDS:
         if isinstance(error, kind):
             return kind, str(error) or kind.__name__

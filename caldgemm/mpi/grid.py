@@ -1,4 +1,4 @@
-"""The process grid, and what each of its ranks keeps from call to call."""
+"""This module holds the process grid, and what each of its ranks keeps from call to call."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from mpi4py import MPI
 
 from caldgemm.api import empty_for
 from caldgemm.arrays import Matrix
-from caldgemm.backends.selection import DEVICES_VARIABLE, chosen_devices
+from caldgemm.backends.selection import DEVICES_VARIABLE, GPU_MASKS, chosen_devices
 from caldgemm.config import Config, Placement
 from caldgemm.engine import Engine, node_share
 from caldgemm.errors import CaldgemmError
@@ -20,21 +20,13 @@ from caldgemm.mpi.network import Network
 from caldgemm.report import Report
 from caldgemm.system import memory, topology
 
-# Launchers and wrapper scripts give each rank its own GPU through these.
-_VISIBILITY_VARIABLES = (
-    DEVICES_VARIABLE,
-    "CUDA_VISIBLE_DEVICES",
-    "GPU_DEVICE_ORDINAL",
-    "ROCR_VISIBLE_DEVICES",
-    "ZE_AFFINITY_MASK",
-)
-
 
 class Grid:
-    """The ranks of a communicator in rows and columns, each with an engine for its part of a node.
+    """A grid puts a communicator's ranks in rows and columns, and gives each an engine.
 
-    Making and closing one are collective. `shape` defaults to the squarest. With `order="C"` the
-    ranks fill the grid row by row, as in BLACS's default, and with "F" column by column.
+    An engine uses its rank's part of the node. Making and closing a grid are collective. `shape`
+    defaults to the squarest. With `order="C"` the ranks fill the grid row by row, as in BLACS's
+    default, and with "F" column by column.
     """
 
     def __init__(
@@ -56,8 +48,10 @@ class Grid:
             if not isinstance(config, Config | None):
                 raise TypeError(f"config must be a caldgemm.Config, not {config!r}")
         agreement.require_same(shape=self._shape, order=order)
-        self._member: Member | None = Member(comm, _places(self._shape, order), config or Config())
-        self._coordinates, self._config = self._member.network.place, self._member.engine.config
+        self._state: RankState | None = RankState(
+            comm, _places(self._shape, order), config or Config()
+        )
+        self._coordinates, self._config = self._state.network.place, self._state.engine.config
         self._last_report: Report | None = None
 
     @property
@@ -66,28 +60,28 @@ class Grid:
 
     @property
     def coordinates(self) -> Pair:
-        """This rank's row and column."""
+        """These are this rank's row and column."""
         return self._coordinates
 
     @property
     def config(self) -> Config:
-        """The given settings, narrowed to this rank's devices, memory and cores."""
+        """These are the given settings, narrowed to this rank's devices, memory and cores."""
         return self._config
 
     @property
     def last_report(self) -> Report | None:
-        """This rank's part in the last pdgemm; None if that failed."""
+        """This reports this rank's part in the last pdgemm. It is None if that failed."""
         return self._last_report
 
     def close(self) -> None:
         """Free the engine, panels and communicators. Matrices keep their local arrays."""
-        member, self._member = self._member, None
-        if member is not None:
-            member.engine.close()
-            member.network.close()
+        state, self._state = self._state, None
+        if state is not None:
+            state.engine.close()
+            state.network.close()
 
     def __enter__(self) -> Grid:
-        member_of(self)
+        state_of(self)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -97,12 +91,12 @@ class Grid:
         return f"<Grid of {self._shape[0]}x{self._shape[1]} ranks, at {self._coordinates}>"
 
 
-class Member:
-    """One rank's means of taking part in a grid. Making one is collective."""
+class RankState:
+    """This holds one rank's engine, communicators and panel buffers. Making it is collective."""
 
     def __init__(self, comm: MPI.Intracomm, places: list[Pair], config: Config) -> None:
         node = comm.Split_type(MPI.COMM_TYPE_SHARED, key=comm.rank)
-        visible = config.devices, [os.getenv(name) for name in _VISIBILITY_VARIABLES]
+        visible = config.devices, [os.getenv(name) for name in (DEVICES_VARIABLE, *GPU_MASKS)]
         same_devices, same_cores = _among_alike(node, visible), _among_alike(node, _cores(config))
         self.node_size = node_size = node.size
         node.Free()
@@ -124,7 +118,7 @@ class Member:
         self._buffers: list[Matrix] = []
 
     def buffers(self, sizes: Sequence[int]) -> list[Matrix]:
-        """Flat pinned arrays of at least these sizes. They are kept, since pinning is slow."""
+        """Return flat pinned arrays of at least these sizes. They are kept, as pinning is slow."""
         held = [buffer.size for buffer in self._buffers]
         if len(held) < len(sizes) or any(old < new for old, new in zip(held, sizes, strict=False)):
             self._buffers = []
@@ -132,12 +126,12 @@ class Member:
         return self._buffers[: len(sizes)]
 
 
-def member_of(grid: Grid) -> Member:
+def state_of(grid: Grid) -> RankState:
     if not isinstance(grid, Grid):
         raise TypeError(f"grid must be a caldgemm.mpi.Grid, not {grid!r}")
-    if grid._member is None:
+    if grid._state is None:
         raise CaldgemmError("this grid is closed")
-    return grid._member
+    return grid._state
 
 
 def _checked_shape(shape: Pair | None, size: int) -> Pair:
@@ -157,7 +151,7 @@ def _places(shape: Pair, order: str) -> list[Pair]:
 
 
 def _among_alike(node: MPI.Comm, trait: object) -> Pair:
-    """This rank's number among the node's ranks that have the same trait, and how many do."""
+    """Return this rank's index among the node's ranks with the same trait, and their count."""
     traits = node.allgather(trait)
     return traits[: node.rank].count(trait), traits.count(trait)
 

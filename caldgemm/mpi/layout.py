@@ -1,4 +1,4 @@
-"""The block-cyclic layout, one dimension at a time."""
+"""This module describes the block-cyclic layout, one dimension at a time."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Pair = tuple[int, int]
 
 @dataclass(frozen=True)
 class Axis:
-    """A matrix's rows or columns, dealt in blocks to the grid's rows or columns in turn."""
+    """An axis deals a matrix's rows or columns, in blocks, to the grid's rows or columns."""
 
     length: int
     block: int
@@ -27,12 +27,12 @@ class Axis:
 
     @cached_property
     def owners(self) -> Indices:
-        """The process that holds each index."""
+        """This gives the process that holds each index."""
         blocks = np.arange(self.skip, self.skip + self.length, dtype=np.intp) // self.block
         return (blocks + self.source) % self.processes
 
     def held_by(self, process: int) -> Indices:
-        """In the order in which that process stores them."""
+        """Return the indices that a process holds, in the order in which it stores them."""
         return np.flatnonzero(self.owners == process)
 
     def window(self, start: int, stop: int) -> Axis:
@@ -42,7 +42,7 @@ class Axis:
 
 
 def squarest_grid(size: int) -> Pair:
-    """It has the least to broadcast for a square matrix."""
+    """Return the squarest grid, which has the least to broadcast for a square matrix."""
     rows = max(rows for rows in range(1, math.isqrt(size) + 1) if size % rows == 0)
     return rows, size // rows
 

@@ -1,4 +1,4 @@
-"""Matrices that are spread over a grid."""
+"""This module spreads matrices over a grid, and gathers them again."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from caldgemm.api import empty_for
 from caldgemm.arrays import Matrix
 from caldgemm.execution.problem import is_double, real_matrix
-from caldgemm.mpi.grid import Grid, member_of
+from caldgemm.mpi.grid import Grid, state_of
 from caldgemm.mpi.layout import Axis, Indices, Pair, integer_pair
 from caldgemm.mpi.network import Piece
 
@@ -23,7 +23,7 @@ _DENSE_DESCRIPTOR = 1
 
 
 class DistributedMatrix:
-    """A float64 matrix in ScaLAPACK's 2-D block-cyclic layout. Making one is collective.
+    """This is a float64 matrix in ScaLAPACK's 2-D block-cyclic layout. Making one is collective.
 
     `local` is this rank's elements, with any strides; it is used in place. Without it the matrix
     is zero, column-major and pinned. `source` is the grid row and column of the first block.
@@ -38,7 +38,7 @@ class DistributedMatrix:
         source: Pair = (0, 0),
         local: Matrix | None = None,
     ) -> None:
-        agreement = member_of(grid).network.agreement
+        agreement = state_of(grid).network.agreement
         self._grid = grid
         with agreement.together():
             self._axes = _checked_axes(grid, shape, block, source)
@@ -58,8 +58,8 @@ class DistributedMatrix:
     def from_descriptor(
         cls, grid: Grid, descriptor: Sequence[int], memory: Matrix
     ) -> DistributedMatrix:
-        """A ScaLAPACK array, in place: its nine integers, and its flat or column-major memory."""
-        with member_of(grid).network.agreement.together():
+        """Wrap a ScaLAPACK array in place, from its 9 integers and flat or column-major memory."""
+        with state_of(grid).network.agreement.together():
             if len(descriptor) != 9 or descriptor[0] != _DENSE_DESCRIPTOR:
                 raise ValueError(f"a dense descriptor is 9 integers, the first 1, not {descriptor}")
             m, n, block_rows, block_columns, *origin, leading = map(operator.index, descriptor[2:])
@@ -91,16 +91,16 @@ class DistributedMatrix:
 
     @property
     def rows(self) -> Indices:
-        """The row of the whole matrix that each row of `local` is."""
+        """This gives, for each row of `local`, its row in the whole matrix."""
         return self._axes[0].held_by(self._grid.coordinates[0])
 
     @property
     def columns(self) -> Indices:
-        """The column of the whole matrix that each column of `local` is."""
+        """This gives, for each column of `local`, its column in the whole matrix."""
         return self._axes[1].held_by(self._grid.coordinates[1])
 
     def __getitem__(self, key: tuple[slice, slice]) -> DistributedMatrix:
-        """A window that shares this matrix's memory. It sends no message."""
+        """Return a window that shares this matrix's memory. This sends no message."""
         if not isinstance(key, tuple) or [type(part) for part in key] != [slice, slice]:
             raise TypeError(f"a window takes two slices, as in a[64:, :64], not {key!r}")
         axes, local = [], []
@@ -126,8 +126,8 @@ def scatter(
     source: Pair = (0, 0),
     root: int = 0,
 ) -> DistributedMatrix:
-    """Collective. Deal out the root's array; what the other ranks pass for it is ignored."""
-    network, root = member_of(grid).network, _checked_root(grid, root)
+    """Distribute the root's array (collective). What the other ranks pass for it is ignored."""
+    network, root = state_of(grid).network, _checked_root(grid, root)
     is_root = network.comm.rank == root
     with network.agreement.together():
         if is_root and array is None:
@@ -140,10 +140,10 @@ def scatter(
 
 
 def gather(matrix: DistributedMatrix, *, root: int = 0) -> Matrix | None:
-    """Collective. The whole matrix on the root, and None on the other ranks."""
+    """Return the whole matrix on the root, and None on the other ranks. This is collective."""
     if not isinstance(matrix, DistributedMatrix):
         raise TypeError(f"only a DistributedMatrix can be gathered, not {type(matrix).__name__}")
-    network, root = member_of(matrix.grid).network, _checked_root(matrix.grid, root)
+    network, root = state_of(matrix.grid).network, _checked_root(matrix.grid, root)
     network.agreement.require_same(layout=matrix._axes)
     with network.agreement.together():
         whole = np.empty(matrix.shape, order="F") if network.comm.rank == root else None
@@ -152,8 +152,8 @@ def gather(matrix: DistributedMatrix, *, root: int = 0) -> Matrix | None:
 
 
 def _transfer(matrix: DistributedMatrix, whole: Matrix | None, root: int, to_root: bool) -> None:
-    """Between the root's whole array and every rank's part. Elements travel column by column."""
-    network, (rows, columns) = member_of(matrix.grid).network, matrix._axes
+    """Copy between the root's whole array and every rank's part, column by column."""
+    network, (rows, columns) = state_of(matrix.grid).network, matrix._axes
     with network.agreement.deferring_interrupts():
         for rank, (row, column) in enumerate(network.places):
             own = Piece.whole(matrix.local.T) if rank == network.comm.rank else None
@@ -164,11 +164,11 @@ def _transfer(matrix: DistributedMatrix, whole: Matrix | None, root: int, to_roo
                 network.exchange(own, root, share, rank)
             else:
                 network.exchange(share, rank, own, root)
-        network.agreement.settle()
+        network.agreement.check()
 
 
 def _checked_root(grid: Grid, root: int) -> int:
-    network = member_of(grid).network
+    network = state_of(grid).network
     with network.agreement.together():
         if not 0 <= (root := operator.index(root)) < network.comm.size:
             raise ValueError(f"root must be a rank below {network.comm.size}, not {root}")

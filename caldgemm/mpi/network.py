@@ -1,4 +1,4 @@
-"""Moving parts of matrices between ranks, in messages of bounded size."""
+"""This module moves parts of matrices between ranks, in messages of bounded size."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ from caldgemm.system.threads import run_in_parallel
 
 # Before MPI 4 a count is a C int, and some libraries also count the bytes in one.
 BROADCAST_ELEMENTS = 1 << 27
-PARCEL_ELEMENTS = 1 << 23
+MESSAGE_ELEMENTS = 1 << 23
 # A copy that transposes has to stay in cache.
 _COPY_EDGE = 512
 
 
 @dataclass(frozen=True)
 class Piece:
-    """The elements of a matrix at the crossings of these rows and columns."""
+    """A piece is the elements of a matrix at the crossings of these rows and columns."""
 
     matrix: Matrix
     rows: Indices
@@ -38,14 +38,14 @@ class Piece:
     def size(self) -> int:
         return self.rows.size * self.columns.size
 
-    def parcels(self) -> Iterator[Piece]:
-        """Cut by shape alone, so that a sender and its receiver cut alike."""
-        for columns in cuts(self.columns.size, PARCEL_ELEMENTS):
-            for rows in cuts(self.rows.size, PARCEL_ELEMENTS // (columns.stop - columns.start)):
+    def messages(self) -> Iterator[Piece]:
+        """Cut the piece by shape alone, so that a sender and its receiver cut alike."""
+        for columns in cuts(self.columns.size, MESSAGE_ELEMENTS):
+            for rows in cuts(self.rows.size, MESSAGE_ELEMENTS // (columns.stop - columns.start)):
                 yield Piece(self.matrix, self.rows[rows], self.columns[columns])
 
     def tiles(self, rows: slice) -> Iterator[tuple[Indices | slice, Indices | slice]]:
-        """Subscripts that cover some of the piece's rows."""
+        """Yield subscripts that cover some of the piece's rows."""
         down = _as_slice(self.rows[rows])
         for columns in cuts(self.columns.size, _COPY_EDGE):
             across = _as_slice(self.columns[columns])
@@ -56,7 +56,7 @@ class Piece:
 
 
 class Network:
-    """A grid's communicators. They are private, so no message of the caller's can match ours."""
+    """A network holds a grid's private communicators, which no caller's message can match."""
 
     def __init__(
         self, comm: MPI.Intracomm, places: list[Pair], copy_threads: int, cores: Collection[int]
@@ -68,10 +68,10 @@ class Network:
         # lines[0] joins the ranks of this one's row, and lines[1] those of its column.
         self.lines = self.comm.Split(row, column), self.comm.Split(column, row)
         self._copy_threads, self._cores = copy_threads, cores
-        self._outbox, self._inbox = np.empty((2, PARCEL_ELEMENTS))
+        self._send_buffer, self._receive_buffer = np.empty((2, MESSAGE_ELEMENTS))
 
     def broadcast(self, line: int, rows: Matrix, root: int) -> None:
-        """Whole rows of a row-major array, along one of `lines`."""
+        """Broadcast whole rows of a row-major array along one of `lines`."""
         flat = rows.reshape(-1)
         for part in cuts(flat.size, BROADCAST_ELEMENTS):
             self.lines[line].Bcast(flat[part], root)
@@ -83,21 +83,21 @@ class Network:
         if outgoing and incoming and receiver == sender == self.comm.rank:
             self.copy(incoming, outgoing)
             return
-        parcels = (piece.parcels() if piece else () for piece in (outgoing, incoming))
-        for leaving, arriving in zip_longest(*parcels):
+        messages = (piece.messages() if piece else () for piece in (outgoing, incoming))
+        for leaving, arriving in zip_longest(*messages):
             if leaving:
-                self.copy(_packed(self._outbox, leaving), leaving)
+                self.copy(_packed(self._send_buffer, leaving), leaving)
             self.comm.Sendrecv(
-                self._outbox[: leaving.size if leaving else 0],
+                self._send_buffer[: leaving.size if leaving else 0],
                 dest=receiver if leaving else MPI.PROC_NULL,
-                recvbuf=self._inbox,
+                recvbuf=self._receive_buffer,
                 source=sender if arriving else MPI.PROC_NULL,
             )
             if arriving:
-                self.copy(arriving, _packed(self._inbox, arriving))
+                self.copy(arriving, _packed(self._receive_buffer, arriving))
 
     def copy(self, target: Piece, source: Piece) -> None:
-        """A failure here waits for the next settlement, so that the messages keep flowing."""
+        """Copy a piece. An error waits for the next `check`, so that messages keep flowing."""
         with self.agreement.deferring():
             bands = list(cuts(source.rows.size, _COPY_EDGE))
             if len(bands) > 1:
@@ -117,12 +117,12 @@ def _copy_band(target: Piece, source: Piece, rows: slice) -> None:
         target.matrix[into] = source.matrix[out_of]
 
 
-def _packed(box: Matrix, parcel: Piece) -> Piece:
-    return Piece.whole(box[: parcel.size].reshape(parcel.rows.size, parcel.columns.size))
+def _packed(buffer: Matrix, message: Piece) -> Piece:
+    return Piece.whole(buffer[: message.size].reshape(message.rows.size, message.columns.size))
 
 
 def _as_slice(indices: Indices) -> Indices | slice:
-    """NumPy copies a slice several times faster than a list of the same indices."""
+    """Return consecutive indices as a slice, which NumPy copies several times faster."""
     first, stop = int(indices[0]), int(indices[-1]) + 1
     consecutive = stop - first == indices.size and (np.diff(indices) == 1).all()
     return slice(first, stop) if consecutive else indices

@@ -1,11 +1,9 @@
-"""Gathering one step's panels.
+"""This module gathers the panels of one SUMMA step.
 
 A rank needs the rows of op(A) and the columns of op(B) that meet its part of C, over a range of k.
 Both panels have a row for each k, so one routine serves both operands. Each k has a *holder* in
 every line of the grid, which fills that row and broadcasts it to the line.
 """
-
-from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -20,7 +18,7 @@ from caldgemm.mpi.network import Network, Piece
 
 
 class Operand:
-    """A matrix whose axis `inner` is k, and whose other axis must line up with axis `line` of C."""
+    """An operand's axis `inner` is k, and its other axis must line up with axis `line` of C."""
 
     def __init__(
         self,
@@ -43,13 +41,13 @@ class Operand:
             self._columns_from = _by_owner(wanted.held_by(network.place[line]), stored)
 
     def holders(self, ks: Indices) -> Indices:
-        """The owners, if they have the right elements. Otherwise the line takes equal parts."""
+        """Return each k's holder: its owner if aligned with C, else the line in equal parts."""
         if self._aligned:
             return self._k_axis.owners[ks]
         return np.arange(ks.size) * self._network.lines[self._line].size // ks.size
 
     def gather(self, ks: Indices, holders: Indices, buffer: Matrix) -> Matrix:
-        """Collective. The panel whose rows are these ks, within the buffer."""
+        """Return the panel whose rows are these ks, within the buffer. This is collective."""
         network = self._network
         panel = buffer[: ks.size * self.width].reshape(ks.size, self.width)
         if self._aligned:
@@ -85,7 +83,7 @@ class Operand:
 def gather_panels(
     a: Operand, b: Operand, span: slice, a_buffer: Matrix, b_buffer: Matrix
 ) -> tuple[Matrix, Matrix]:
-    """Collective. This rank's factors for a range of k.
+    """Return this rank's factors for a range of k. This is collective.
 
     A sum may take its terms in any order. Sorted by holder, the ks form a few long runs, however
     small the blocks, and each run is broadcast straight into its place.
@@ -98,7 +96,7 @@ def gather_panels(
 
 
 def _by_owner(indices: Indices, axis: Axis) -> list[Indices]:
-    """For each of the axis's processes, the positions of its indices among these."""
+    """Return, for each of the axis's processes, the positions of its indices among these."""
     owners = axis.owners[indices]
     return [np.flatnonzero(owners == process) for process in range(axis.processes)]
 

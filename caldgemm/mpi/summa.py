@@ -1,6 +1,4 @@
-"""SUMMA: each rank adds products of deep panels to its part of C while the next panels arrive."""
-
-from __future__ import annotations
+"""In SUMMA, each rank adds products of deep panels to its part of C while the next arrive."""
 
 import operator
 from collections.abc import Sequence
@@ -13,7 +11,7 @@ from caldgemm.arrays import DOUBLE_BYTES, Matrix, ceil_div, cuts
 from caldgemm.engine import DgemmFuture
 from caldgemm.engine.call_log import CallLog
 from caldgemm.execution.problem import is_transposed, overlaps_itself, real_scalar
-from caldgemm.mpi.grid import Grid, Member, member_of
+from caldgemm.mpi.grid import Grid, RankState, state_of
 from caldgemm.mpi.matrix import DistributedMatrix
 from caldgemm.mpi.panels import Operand, gather_panels
 from caldgemm.report import Report
@@ -37,17 +35,17 @@ def pdgemm(
     *,
     depth: int | None = None,
 ) -> DistributedMatrix:
-    """Collective. c = alpha * op(a) @ op(b) + beta * c, in place; without c, a new matrix.
+    """Set c = alpha * op(a) @ op(b) + beta * c in place, or in a new matrix. This is collective.
 
     The three share a grid, but need not share a block size. `depth` is the most of k in one step.
     """
     log = CallLog()
     grid = _grid_among(a, b, c)
-    member = member_of(grid)
-    grid._last_report, agreement = None, member.network.agreement
+    state = state_of(grid)
+    grid._last_report, agreement = None, state.network.agreement
     with agreement.together():
         alpha, beta = real_scalar("alpha", alpha), real_scalar("beta", beta)
-        # The axis of each operand that is k.
+        # An operand's inner axis is the one that is k.
         a_inner = 0 if is_transposed("trans_a", trans_a) else 1
         b_inner = 1 if is_transposed("trans_b", trans_b) else 0
         _check_matrices(grid, a, a_inner, b, b_inner, c)
@@ -69,21 +67,21 @@ def pdgemm(
     k = a.shape[a_inner] if alpha != 0 and min(c.shape) else 0
     if k == 0:
         rows, columns = c.local.shape
-        reports = _multiply(member, 0.0, np.empty((rows, 0)), np.empty((0, columns)), beta, c.local)
+        reports = _multiply(state, 0.0, np.empty((rows, 0)), np.empty((0, columns)), beta, c.local)
     elif grid.shape == (1, 1) and depth is None:
         left, right = a.local if a_inner else a.local.T, b.local.T if b_inner else b.local
-        reports = _multiply(member, alpha, left, right, beta, c.local)
+        reports = _multiply(state, alpha, left, right, beta, c.local)
     else:
         depth = min(k, depth or choose_depth(c, k))
         with agreement.together(), log.setting_up():
             operands = (
-                Operand(member.network, a, a_inner, c, line=0),
-                Operand(member.network, b, b_inner, c, line=1),
+                Operand(state.network, a, a_inner, c, line=0),
+                Operand(state.network, b, b_inner, c, line=1),
             )
             sizes = [depth * operand.width for operand in operands]
-            buffers = member.buffers(sizes * min(_PAIRS, ceil_div(k, depth)))
+            buffers = state.buffers(sizes * min(_PAIRS, ceil_div(k, depth)))
         with agreement.deferring_interrupts():
-            reports = _run_steps(member, alpha, operands, beta, c.local, k, depth, buffers)
+            reports = _run_steps(state, alpha, operands, beta, c.local, k, depth, buffers)
     for report in reports:
         log.workers += report.workers
         log.setup_seconds += report.setup_seconds
@@ -94,17 +92,17 @@ def pdgemm(
 
 
 def choose_depth(c: DistributedMatrix, k: int) -> int:
-    """Collective. Equal steps, deep enough for the devices, unless the panels would not fit."""
-    member = member_of(c.grid)
-    room_bytes = int(_PANELS_SHARE_OF_MEMORY * member.memory_bytes)
+    """Return a depth for equal steps that suits the devices, if the panels fit (collective)."""
+    state = state_of(c.grid)
+    room_bytes = int(_PANELS_SHARE_OF_MEMORY * state.memory_bytes)
     fitting = room_bytes // (_PAIRS * DOUBLE_BYTES * max(1, sum(c.local.shape)))
-    deepest: int = member.network.comm.allreduce(max(1, fitting), MPI.MIN)
-    steps = max(1, k // (GPU_DEPTH if member.any_gpu else CPU_DEPTH), ceil_div(k, deepest))
+    deepest: int = state.network.comm.allreduce(max(1, fitting), MPI.MIN)
+    steps = max(1, k // (GPU_DEPTH if state.any_gpu else CPU_DEPTH), ceil_div(k, deepest))
     return max(1, ceil_div(k, steps))
 
 
 def _run_steps(
-    member: Member,
+    state: RankState,
     alpha: float,
     operands: tuple[Operand, Operand],
     beta: float,
@@ -113,7 +111,7 @@ def _run_steps(
     depth: int,
     buffers: Sequence[Matrix],
 ) -> list[Report]:
-    agreement = member.network.agreement
+    agreement = state.network.agreement
     products: list[DgemmFuture] = []
     try:
         for step, span in enumerate(cuts(k, depth)):
@@ -122,12 +120,10 @@ def _run_steps(
                     products[step - _PAIRS].result()  # its buffers are about to be refilled
             first = 2 * (step % _PAIRS)
             left, right = gather_panels(*operands, span, buffers[first], buffers[first + 1])
-            agreement.settle()  # no rank multiplies a panel that another failed to fill
+            agreement.check()  # no rank multiplies a panel that another failed to fill
             with agreement.deferring():
                 scale = 1.0 if step else beta
-                products.append(
-                    member.engine.submit(alpha, left, right, scale, c, overwrite_c=True)
-                )
+                products.append(state.engine.submit(alpha, left, right, scale, c, overwrite_c=True))
         with agreement.together():
             for product in products:
                 product.result()
@@ -138,16 +134,16 @@ def _run_steps(
 
 
 def _multiply(
-    member: Member, alpha: float, a: Matrix, b: Matrix, beta: float, c: Matrix
+    state: RankState, alpha: float, a: Matrix, b: Matrix, beta: float, c: Matrix
 ) -> list[Report]:
-    """For a product that needs nothing from another rank."""
-    with member.network.agreement.together():
-        member.engine.dgemm(alpha, a, b, beta, c, overwrite_c=True)
-    return [report] if (report := member.engine.last_report) else []
+    """Compute a product that needs nothing from another rank."""
+    with state.network.agreement.together():
+        state.engine.dgemm(alpha, a, b, beta, c, overwrite_c=True)
+    return [report] if (report := state.engine.last_report) else []
 
 
 def _grid_among(*matrices: object) -> Grid:
-    """Any one will do to tell the other ranks that the rest are wrong."""
+    """Return any argument's grid, through which the ranks can agree that the others are wrong."""
     for matrix in matrices:
         if isinstance(matrix, DistributedMatrix):
             return matrix.grid
@@ -183,7 +179,7 @@ def _check_matrices(
 def _result_for(
     a: DistributedMatrix, a_inner: int, b: DistributedMatrix, b_inner: int
 ) -> DistributedMatrix:
-    """Laid out like op(a)'s rows and op(b)'s columns, which then need not be redistributed."""
+    """Make a C laid out like op(a)'s rows and op(b)'s columns, so neither is redistributed."""
     rows, columns = a._axes[1 - a_inner], b._axes[1 - b_inner]
     source = rows.source if a_inner else 0, 0 if b_inner else columns.source
     shape, block = (rows.length, columns.length), (rows.block, columns.block)

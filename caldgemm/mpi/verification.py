@@ -1,4 +1,4 @@
-"""The quick check by a random vector, for matrices that no rank could hold."""
+"""This is the quick check by a random vector, for matrices that no rank could hold."""
 
 import secrets
 
@@ -7,15 +7,15 @@ from mpi4py import MPI
 
 from caldgemm.arrays import Matrix
 from caldgemm.diagnostics.verification import ProjectionCheck, Verdict, project_rows
-from caldgemm.mpi.grid import member_of
+from caldgemm.mpi.grid import state_of
 from caldgemm.mpi.matrix import DistributedMatrix
 
-# A matrix, and whether it is transposed.
+# An operand is a matrix, and whether it is transposed.
 _Operand = tuple[DistributedMatrix, bool]
 
 
 class DistributedCheck:
-    """Collective. As `QuickCheck`, and like it made before the product. Only vectors travel."""
+    """This is a collective `QuickCheck`, also made before the product. Only vectors are sent."""
 
     def __init__(
         self,
@@ -27,7 +27,7 @@ class DistributedCheck:
         trans_a: bool = False,
         trans_b: bool = False,
     ) -> None:
-        self._network = member_of(c.grid).network
+        self._network = state_of(c.grid).network
         self._c: _Operand = c, False
         sizes = *c.shape, a.shape[not trans_a]
         seed = self._network.comm.bcast(secrets.randbits(64))
@@ -36,7 +36,7 @@ class DistributedCheck:
         )
 
     def check(self) -> Verdict:
-        """Rank 0's verdict, on every rank: a sum over ranks may round differently on each."""
+        """Return rank 0's verdict everywhere: a sum over ranks may round differently on each."""
         verdict: Verdict = self._network.comm.bcast(self._check.check(self._c))
         return verdict
 

@@ -1,4 +1,4 @@
-"""Kernel plugins: the contract that a kernel meets, and the means to write one."""
+"""This package exports the contract that a kernel plugin meets, and the means to write one."""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -23,7 +23,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """The names that need pyopencl, which importing caldgemm must not load."""
+    """Load at first use the names that need pyopencl, which importing caldgemm must not load."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     importlib.import_module("caldgemm.backends.opencl")

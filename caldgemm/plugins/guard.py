@@ -1,4 +1,4 @@
-"""The wrapper around outside code that makes its faults PluginErrors.
+"""The guard wraps a plugin, and turns its faults into PluginErrors.
 
 The engine answers a DeviceError by moving the work elsewhere, which would hide a broken plugin.
 """

@@ -1,4 +1,4 @@
-"""Making an OpenCL source's text depend on its headers.
+"""This module makes an OpenCL source's text depend on its headers.
 
 NVIDIA's driver caches a program under its text and options alone, so it would not notice that an
 included header has changed.
@@ -16,7 +16,7 @@ _INCLUDE_OPTION = re.compile(r'(?:^|\s)-I\s*(?:"([^"]+)"|(\S+))')
 
 
 def self_contained(text: str, folder: Path, options: Sequence[str]) -> str:
-    """`text`, naming its headers by their full paths and ending with a digest of them."""
+    """Return `text` with its headers named by full paths, and a digest of them at its end."""
     search_path = [
         Path(quoted or bare) for quoted, bare in _INCLUDE_OPTION.findall(" ".join(options))
     ]

@@ -1,4 +1,4 @@
-"""What the adapters of outside kernels share at a launch."""
+"""The adapters of outside kernels share these checks and preparations for a launch."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ from caldgemm.interfaces.kernel import Product, Target
 def cleared_if_beta_is_zero(
     queue: cl.CommandQueue, product: Product, wait_for: Sequence[cl.Event]
 ) -> Sequence[cl.Event]:
-    """What a kernel must wait for if it computes 0 * c, which a NaN in c would survive."""
+    """Zero c if beta is 0, since 0 * c would keep a NaN. Return what the kernel must wait for."""
     if product.beta != 0:
         return wait_for
     c_bytes = product.rows * product.columns * DOUBLE_BYTES
@@ -21,7 +21,7 @@ def cleared_if_beta_is_zero(
 
 
 def check_fixed_work_group(name: str, group: tuple[int, int], target: Target) -> None:
-    """The user and the device must both allow a kernel's one work-group size."""
+    """Raise unless the user and the device both allow a kernel's one work-group size."""
     (x, y), device = group, target.device
     if target.work_group not in (None, (x, y), x * y):
         raise ConfigError(

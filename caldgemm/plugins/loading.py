@@ -1,4 +1,4 @@
-"""From `Config.plugin` to a Plugin. A plugin is code, so only what the user named is loaded."""
+"""This module loads `Config.plugin`. A plugin is code, so only what the user named is loaded."""
 
 import hashlib
 import importlib.metadata
@@ -20,7 +20,7 @@ ENTRY_POINT_GROUP = "caldgemm.plugins"
 
 
 def load_plugin(reference: str | os.PathLike[str] | Plugin) -> Plugin:
-    """Files are read now, so each engine gets them as they are when it starts."""
+    """Load a plugin. Files are read now, so each engine gets them as they are when it starts."""
     if isinstance(reference, Variant | Builtin):
         return reference
     if not isinstance(reference, str | os.PathLike):
@@ -51,11 +51,8 @@ def _load(name: str, may_be_bare: bool) -> object:
     if not path.is_file():
         state = "is not a file" if path.exists() else "does not exist"
         raise PluginError(f"the plugin {path} {state}")
-    return (
-        _run_module(path.absolute())
-        if path.suffix == ".py"
-        else SharedLibraryPlugin(path.absolute())
-    )
+    path = path.absolute()
+    return _run_module(path) if path.suffix == ".py" else SharedLibraryPlugin(path)
 
 
 def _run_module(path: Path) -> ModuleType:
@@ -65,7 +62,7 @@ def _run_module(path: Path) -> ModuleType:
         sys.modules.pop(neighbour, None)
     module = sys.modules[name] = ModuleType(name)
     module.__file__, module.__package__, module.__path__ = str(path), name, [str(path.parent)]
-    # Not through importlib, whose bytecode cache misses an edit made within the same second.
+    # This avoids importlib, whose bytecode cache misses an edit made within the same second.
     exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
     return module
 

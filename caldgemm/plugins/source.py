@@ -1,4 +1,4 @@
-"""The means to write a plugin in Python, from the shortest kind to the parts of a fuller one."""
+"""These are the means to write a plugin in Python: from one source file, or from parts."""
 
 import os
 from collections.abc import Sequence
@@ -38,7 +38,7 @@ def build_program(
 
 
 class PlainPanels(PackedBuffers):
-    """A kernel's `allocate_panel` and `pack`, for panels that are dense row-major matrices.
+    """This gives a kernel `allocate_panel` and `pack`, for dense row-major panels.
 
     A is rows by depth and B is depth by columns, unless it is transposed.
     """
@@ -55,7 +55,7 @@ class PlainPanels(PackedBuffers):
 
 @dataclass(frozen=True, kw_only=True)
 class SourcePlugin:
-    """A plugin that is one OpenCL kernel, of this form, on PlainPanels:
+    """A source plugin is one OpenCL kernel, of this form, on PlainPanels:
 
         __kernel void multiply(__global double* c, __global const double* a,
                                __global const double* b, int rows, int columns, int depth,

@@ -1,4 +1,4 @@
-"""Compiling the package's C sources into the cache folder, once for each version of them."""
+"""This module compiles the package's C sources into the cache folder, once for each version."""
 
 import ctypes
 import hashlib
@@ -17,14 +17,14 @@ from caldgemm.system.cache import cache_folder, replacing
 
 _OPTIONS = (
     *("-std=gnu11", "-O2", "-shared", "-fPIC", "-fvisibility=hidden"),
-    # Against flags in CC that are meant for other code, and would change the loading process.
+    # These undo flags in CC that are meant for other code, and would change the loading process.
     *("-fno-fast-math", "-fno-unsafe-math-optimizations", "-fno-sanitize=all"),
 )
 _TIME_LIMIT_SECONDS = 120
-_SEAL_BYTES = 32
-# What the dynamic linker would split LD_PRELOAD at, or expand.
+_DIGEST_BYTES = 32
+# The dynamic linker would split LD_PRELOAD at these characters, or expand them.
 _UNPRELOADABLE = re.compile(r"[\s:$]")
-# Bytes that are not text. ctypes and threadpoolctl raise on them in a loaded library's path.
+# ctypes and threadpoolctl raise on bytes that are not text in a loaded library's path.
 _UNDECODABLE = re.compile(r"[\udc80-\udcff]")
 
 
@@ -40,7 +40,7 @@ class CLibrary:
         return f"libcaldgemm-{self.name}-"
 
     def built(self) -> Path:
-        """A library that loads: in the cache folder if it can be kept there."""
+        """Return the path of a library that loads, in the cache folder if it can be kept there."""
         try:
             return self._built_in(cache_folder().absolute() / "compiled")
         except OSError as cache_error:
@@ -58,18 +58,18 @@ class CLibrary:
         if _UNDECODABLE.search(str(folder)):
             raise OSError(f"the name of {str(folder)!a} is not valid text")
         library = folder / f"{self.file_prefix}{self._fingerprint()}.so"
-        if not _is_sealed(library):
+        if not _has_valid_digest(library):
             compiler = self._compiler()
             folder.mkdir(parents=True, exist_ok=True)
             with replacing(library) as draft:
                 draft.touch()  # a read-only folder is no fault of the compiler's
                 self._compile(compiler, draft)
-                _seal(draft)
+                _append_digest(draft)
         ctypes.CDLL(str(library))  # fails where the file system forbids running code
         return library
 
     def _fingerprint(self) -> str:
-        """Nodes of different kinds may share one home folder."""
+        """Hash the sources and the system, since nodes of different kinds may share one cache."""
         system = platform.machine(), platform.libc_ver(), os.getenv("CC"), _OPTIONS, self.options
         digest = hashlib.sha256(repr(system).encode())
         for source in sorted(self.sources):
@@ -110,22 +110,22 @@ class CLibrary:
         )
 
 
-def _seal(library: Path) -> None:
-    """The loader crashes on a file that is cut short, and ignores a digest at its end."""
+def _append_digest(library: Path) -> None:
+    """Append a digest, which the loader ignores, to detect a cut file, which would crash it."""
     content = library.read_bytes()
     library.write_bytes(content + hashlib.sha256(content).digest())
 
 
-def _is_sealed(library: Path) -> bool:
+def _has_valid_digest(library: Path) -> bool:
     try:
         content = library.read_bytes()
     except OSError:
         return False
-    return hashlib.sha256(content[:-_SEAL_BYTES]).digest() == content[-_SEAL_BYTES:]
+    return hashlib.sha256(content[:-_DIGEST_BYTES]).digest() == content[-_DIGEST_BYTES:]
 
 
 def _private_temporary_folder() -> Path:
-    """It outlives this process, as a preloaded library must. Nobody else may put code in it."""
+    """Return a folder that only this user can write. It outlives us, as a preload must."""
     folder = Path(tempfile.gettempdir(), f"caldgemm-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
     status = folder.lstat()

@@ -1,4 +1,4 @@
-"""The package's own files: versioned JSON in the cache folder, drafts and temporary folders."""
+"""This module keeps the package's files: versioned JSON, drafts and temporary folders."""
 
 import hashlib
 import json
@@ -34,7 +34,7 @@ def cache_folder() -> Path:
 
 
 def temporary_folder() -> tuple[Path, Callable[[], None]]:
-    """A new folder, and what removes it: in this process only, not in a forked child."""
+    """Return a new folder, and a function that removes it except in a forked child."""
     folder, owner = Path(tempfile.mkdtemp(prefix="caldgemm-")), os.getpid()
 
     def remove() -> None:
@@ -46,7 +46,7 @@ def temporary_folder() -> tuple[Path, Callable[[], None]]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write, which replaces `path` in one step if the block succeeds."""
+    """Yield a path to write, which replaces `path` in one step if the block succeeds."""
     draft = path.with_name(f".{path.stem}.{secrets.token_hex(4)}{path.suffix}")
     try:
         yield draft
@@ -57,7 +57,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 @dataclass(frozen=True)
 class Record:
-    """The file of one kind that belongs to one key, such as a device and its driver."""
+    """A record is the cached file of one kind for one key, such as a device and its driver."""
 
     kind: str
     version: int
@@ -70,7 +70,7 @@ class Record:
         return cache_folder() / self.kind / f"{label}-{digest}.json"
 
     def read(self, parse: Callable[[dict[str, Any]], T]) -> T | None:
-        """What `parse` makes of the content; None if there is no file."""
+        """Return what `parse` makes of the content, or None if there is no file."""
         try:
             stored = json.loads(self.path.read_text(encoding="utf-8-sig"))
             if stored["version"] > self.version:
@@ -91,7 +91,7 @@ class Record:
             draft.write_text(json.dumps(header | dict(content), indent=2) + "\n", encoding="utf-8")
 
     def write_if_possible(self, content: Mapping[str, Any]) -> None:
-        """For what can be measured again: a read-only cache only costs time."""
+        """Write what can be measured again, so that a read-only cache only costs time."""
         try:
             self.write(content)
         except OSError as error:

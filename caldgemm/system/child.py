@@ -4,8 +4,6 @@ It is a fresh interpreter: fork would hang in OpenCL, and multiprocessing would 
 script again. Calls and answers cross as pickles.
 """
 
-from __future__ import annotations
-
 import ctypes
 import operator
 import os
@@ -41,13 +39,13 @@ class TrialError(CaldgemmError):
 
 
 class Progress(NamedTuple):
-    """A trial sends this while it runs. It starts the clock again, with `seconds` on it."""
+    """A trial sends this while it runs. It restarts the time limit, at `seconds`."""
 
     message: Any
     seconds: float
 
 
-class _Refusal(NamedTuple):
+class _FailedCall(NamedTuple):
     status: Failure
     cause: str
     is_harmless: bool  # nothing ran on a device, so the process can still be trusted
@@ -60,7 +58,7 @@ class _Running(NamedTuple):
 
 
 class Child:
-    """The process starts when it is needed, and again after a failure."""
+    """A child is a process that starts when it is needed, and again after a failure."""
 
     def __init__(
         self,
@@ -68,7 +66,7 @@ class Child:
         environment: Mapping[str, str] | None = None,
         shows_output: bool = False,
     ) -> None:
-        """What `make_state` makes over there is each function's first argument."""
+        """Start nothing yet. In the child, `make_state` makes each function's first argument."""
         self._make_state, self._shows_output = make_state, shows_output
         self._environment = dict(environment or {})
         self._running: _Running | None = None
@@ -80,7 +78,7 @@ class Child:
         seconds: float,
         on_progress: Callable[[Any], object] = print,
     ) -> T:
-        """Call the function over there. Whatever goes wrong raises TrialError."""
+        """Call the function in the child. Whatever goes wrong raises TrialError."""
         running = self._running = self._running or self._start()
         try:
             running.output.truncate(0)
@@ -92,7 +90,7 @@ class Child:
         except BaseException:
             self._kill()
             raise
-        if not isinstance(answer, _Refusal):
+        if not isinstance(answer, _FailedCall):
             return cast(T, answer)
         if not answer.is_harmless:
             self._kill()
@@ -139,10 +137,10 @@ class Child:
 
 
 def command_for(function: Callable[..., object], *arguments: str) -> list[str]:
-    """The child imports as this process does, except that the working folder comes last."""
+    """Return a command that calls the function, on our sys.path with the working folder last."""
     search_path = sorted(map(str, sys.path), key=operator.not_)
-    if (home := str(Path(__file__).parents[2])) not in search_path:
-        search_path.insert(0, home)
+    if (package_parent := str(Path(__file__).parents[2])) not in search_path:
+        search_path.insert(0, package_parent)
     name = function.__name__
     code = (
         f"import sys; sys.path[:] = {search_path!r}; "
@@ -195,10 +193,10 @@ def _serve(descriptor: str) -> None:
                 states.append(make_state())
             answer = function(*states, *arguments)
         except TrialError as error:
-            answer = _Refusal(error.status, str(error), is_harmless=False)
+            answer = _FailedCall(error.status, str(error), is_harmless=False)
         except Exception as error:
             kind = "" if isinstance(error, CaldgemmError) else f"{type(error).__name__}: "
-            answer = _Refusal("failed", f"{kind}{error}", _is_harmless(error))
+            answer = _FailedCall("failed", f"{kind}{error}", _is_harmless(error))
         _parent.send(answer)
 
 

@@ -1,4 +1,4 @@
-"""The life of the process: whether OpenCL has started, and what fork and exit must do about it."""
+"""This module tracks whether OpenCL has started, and handles fork and exit accordingly."""
 
 import atexit
 import ctypes
@@ -20,10 +20,10 @@ _POLL_SECONDS = 0.001
 
 
 class ForkAware(Protocol):
-    """Something that holds threads, locks or OpenCL objects."""
+    """A fork-aware object holds threads, locks or OpenCL objects."""
 
     def after_fork(self) -> None:
-        """In the child, where the parent's threads are gone and its drivers would hang."""
+        """Reset in the child, where the parent's threads are gone and its drivers would hang."""
 
     def before_exit(self) -> None:
         """Stop, so that no thread is inside a driver when the interpreter goes."""
@@ -36,12 +36,12 @@ class Runtime:
         self.opencl_lost = False  # this process was forked from one that had started OpenCL
         self.exiting = False
         self._warned = False
-        self._multiplying: set[int] = set()  # threads, as are those forking
+        self._multiplying: set[int] = set()  # this set and the next hold thread ids
         self._forking: set[int] = set()
-        self._members: weakref.WeakSet[ForkAware] = weakref.WeakSet()
+        self._registered: weakref.WeakSet[ForkAware] = weakref.WeakSet()
 
-    def register(self, member: ForkAware) -> None:
-        self._members.add(member)
+    def register(self, owner: ForkAware) -> None:
+        self._registered.add(owner)
 
     def warn_if_lost(self) -> None:
         if self.opencl_lost and not self._warned:
@@ -82,15 +82,15 @@ class Runtime:
         self._multiplying.clear()
         self._forking.clear()
         self.opencl_lost, self._warned = self.opencl_started, False
-        for member in list(self._members):
-            member.after_fork()
+        for owner in list(self._registered):
+            owner.after_fork()
 
     def _before_exit(self) -> None:
         self.exiting = True
         # The waits are bounded, and cutting one short can abort the process.
         with on_ctrl_c(lambda: None):
-            for member in list(self._members):
-                member.before_exit()
+            for owner in list(self._registered):
+                owner.before_exit()
 
 
 @contextmanager
@@ -108,7 +108,7 @@ def on_ctrl_c(instead: Callable[[], None]) -> Iterator[None]:
 
 
 def leak(thing: object) -> None:
-    """Never finalise this: releasing an OpenCL object in a forked child can hang."""
+    """Keep the object for ever, since releasing an OpenCL object in a forked child can hang."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
 
 

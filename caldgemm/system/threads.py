@@ -1,4 +1,4 @@
-"""Worker threads.
+"""This module provides pools of worker threads.
 
 concurrent.futures would do, but for the end of the process: its pools finish every queued job
 before the interpreter may exit, and refuse new ones from atexit handlers.
@@ -19,7 +19,7 @@ _SIGNAL_CHECK_SECONDS = 0.2
 
 
 class Jobs:
-    """Functions that were handed to a pool together."""
+    """Jobs are functions that were handed to a pool together."""
 
     def __init__(self, count: int, then: Callable[[BaseException | None], None] | None) -> None:
         self.error: BaseException | None = None
@@ -27,7 +27,7 @@ class Jobs:
         self._then = then
         self._counting = threading.Lock()
         self.done = False
-        # A bare lock, since Ctrl-C inside an Event's wait can leave the Event locked.
+        # The latch is a bare lock, since Ctrl-C inside an Event's wait can leave the Event locked.
         self._latch = threading.Lock()
         self._latch.acquire()
 
@@ -37,7 +37,7 @@ class Jobs:
             self._latch.acquire(timeout=_SIGNAL_CHECK_SECONDS)
 
     def wait(self) -> None:
-        """Returns when all have ended, and raises the first error among them."""
+        """Wait until all have ended, and raise the first error among them."""
         self.settle()
         if self.error is not None:
             raise self.error
@@ -60,7 +60,7 @@ class Jobs:
 
 
 class ThreadPool:
-    """Daemon threads, started when first needed. One thread runs its jobs in order."""
+    """A pool's daemon threads start when first needed. A pool of one runs its jobs in order."""
 
     def __init__(
         self,
@@ -75,7 +75,7 @@ class ThreadPool:
         self._starting = threading.Lock()
         self._urgent: deque[tuple[Jobs, Callable[[], object]]] = deque()
         self._ordinary: deque[tuple[Jobs, Callable[[], object]]] = deque()
-        self._tickets: SimpleQueue[bool] = SimpleQueue()
+        self._wakeups: SimpleQueue[bool] = SimpleQueue()
 
     def start(
         self,
@@ -83,15 +83,15 @@ class ThreadPool:
         urgent: bool = False,
         then: Callable[[BaseException | None], None] | None = None,
     ) -> Jobs:
-        """`then` runs after the last function, on its thread, with the first error."""
+        """Queue the functions. `then` runs after the last, on its thread, with the first error."""
         self.start_threads()
         jobs = Jobs(len(functions), then)
         try:
             (self._urgent if urgent else self._ordinary).extend([(jobs, f) for f in functions])
         finally:
-            self._tickets.put(True)  # one is enough, as a thread works until nothing is left
+            self._wakeups.put(True)  # one is enough, as a thread works until nothing is left
         for _ in range(min(len(functions), self.size) - 1):
-            self._tickets.put(True)
+            self._wakeups.put(True)
         return jobs
 
     def call(self, function: Callable[[], T]) -> T:
@@ -112,11 +112,11 @@ class ThreadPool:
         return threading.current_thread() in self._threads
 
     def close(self, timeout: float | None = None) -> None:
-        """The threads end once the jobs are done."""
+        """End the threads once the jobs are done."""
         with self._starting:
             threads, self._threads = self._threads, []
         for _ in threads:
-            self._tickets.put(False)
+            self._wakeups.put(False)
         for thread in threads:
             if thread.is_alive() and thread is not threading.current_thread():
                 thread.join(timeout)
@@ -146,7 +146,7 @@ class ThreadPool:
             topology.bind_thread(self._cores)
         if self._on_start is not None:
             self._on_start()
-        while self._tickets.get():
+        while self._wakeups.get():
             while self._run_one():
                 pass
 
@@ -164,19 +164,19 @@ class ThreadPool:
 def run_in_parallel(
     functions: Sequence[Callable[[], object]], threads: int, cores: Collection[int]
 ) -> None:
-    """For one-off passes over large arrays. Nothing is still running when this returns."""
-    abandoned = threading.Event()
+    """Run the functions on a temporary pool. Nothing is still running when this returns."""
+    cancelled = threading.Event()
     pool = ThreadPool("caldgemm-pass", max(1, min(threads, len(functions))), cores)
 
-    def unless_abandoned(function: Callable[[], object]) -> Callable[[], object]:
-        return lambda: abandoned.is_set() or function()
+    def unless_cancelled(function: Callable[[], object]) -> Callable[[], object]:
+        return lambda: cancelled.is_set() or function()
 
     try:
         if functions:
-            pool.start([unless_abandoned(function) for function in functions]).wait()
+            pool.start([unless_cancelled(function) for function in functions]).wait()
     except ThreadStartError:
         for function in functions:
             function()
     finally:
-        abandoned.set()
+        cancelled.set()
         pool.close()

@@ -1,4 +1,4 @@
-"""This machine's cores and memory, as far as this process may use them."""
+"""This module finds the cores and NUMA nodes that this process may use, and binds to them."""
 
 import ctypes
 import logging
@@ -28,7 +28,7 @@ def allowed_cores() -> tuple[int, ...]:
 
 
 def usable_cores(placement: Placement) -> tuple[int, ...]:
-    """The cores left to the engine. Refuses a placement that names any other."""
+    """Return the cores left to the engine, and refuse a placement that names any other."""
     allowed = allowed_cores()
     cores = tuple(core for core in allowed if core not in placement.avoid_cores)
     if not cores:
@@ -40,12 +40,12 @@ def usable_cores(placement: Placement) -> tuple[int, ...]:
 
 
 def thread_budget(cores: Collection[int]) -> int:
-    """How many threads can run at once on these cores, under a container's CPU quota."""
+    """Return how many threads can run at once on these cores, under a container's CPU quota."""
     return max(1, math.ceil(min([len(cores), *_cpu_quotas()])))
 
 
 def cgroup_folders() -> list[Path]:
-    """This process's control group and those above it, whose limits all apply."""
+    """Return this process's control group and those above it, whose limits all apply."""
     folders = [CGROUP_ROOT]
     with suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
@@ -92,7 +92,7 @@ def can_interleave() -> bool:
 
 
 def interleave(array: Matrix) -> bool:
-    """Spread the array's untouched pages over the NUMA nodes. False if the system won't."""
+    """Spread the array's untouched pages over the NUMA nodes, and return whether that worked."""
     number = _MBIND_SYSCALL.get(platform.machine())
     nodes = [int(path.name[4:]) for path in Path("/sys/devices/system/node").glob("node[0-9]*")]
     if number is None or not nodes or not array.size:

@@ -1,6 +1,4 @@
-"""A sweep's axes: their values as text, and the grid of points that they span."""
-
-from __future__ import annotations
+"""This module parses and prints a sweep's axes, and makes the grid of points that they span."""
 
 import difflib
 import itertools
@@ -33,7 +31,7 @@ _MOST_POINTS = 10_000
 
 @dataclass(frozen=True)
 class Point:
-    """One product with one set of settings."""
+    """A point is one product with one set of settings."""
 
     values: Mapping[str, Any]  # of the swept fields
     workload: Workload
@@ -44,7 +42,7 @@ class Point:
 
 
 def parse_axes(words: Sequence[str]) -> dict[str, list[Any]]:
-    """From words such as `bbuffers=2,4,8`."""
+    """Parse words such as `bbuffers=2,4,8`."""
     axes: dict[str, list[Any]] = {}
     for word in words:
         name, _, text = word.partition("=")
@@ -60,7 +58,7 @@ def parse_axes(words: Sequence[str]) -> dict[str, list[Any]]:
 
 
 def parse_value(name: str, text: str) -> Any:
-    """What is not understood stays text, for the field's own check to refuse."""
+    """Parse one value. What is not understood stays text, for the field's own check to refuse."""
     if text == AUTO:
         return None
     if name in _TEXT_FIELDS:
@@ -76,7 +74,7 @@ def parse_value(name: str, text: str) -> Any:
 
 
 def parse_bytes(text: str) -> int:
-    """A size such as 512MiB or 4GB. A bare prefix, as in 4G, is binary."""
+    """Parse a size such as 512MiB or 4GB. A bare prefix, as in 4G, is binary."""
     match = re.fullmatch(r"(\d+\.?\d*(?:e\d)?) *(?:([kmgt])(ib|b)?|b)?", text.lower())
     if match is None:
         raise ValueError(text)
@@ -102,7 +100,7 @@ def label(values: Mapping[str, Any]) -> str:
 
 
 def grid(workload: Workload, config: Config, axes: Mapping[str, Iterable[Any]]) -> list[Point]:
-    """Every combination, with the last axis changing fastest. Any bad value raises."""
+    """Return every combination, with the last axis changing fastest. Any bad value raises."""
     if not axes:
         raise ConfigError("a sweep needs at least one field to vary")
     if _SIZE in axes and axes.keys() & {"m", "n", "k"}:
@@ -111,7 +109,7 @@ def grid(workload: Workload, config: Config, axes: Mapping[str, Iterable[Any]]) 
     if (count := math.prod(map(len, columns))) > _MOST_POINTS:
         raise ConfigError(f"the grid has {count} points, and a sweep takes {_MOST_POINTS} at most")
     if "plugin" not in axes:
-        _check_plugin_travels(config.plugin)
+        _check_plugin_pickles(config.plugin)
     points = []
     for combination in itertools.product(*columns):
         values = dict(zip(axes, combination, strict=True))
@@ -126,10 +124,8 @@ def grid(workload: Workload, config: Config, axes: Mapping[str, Iterable[Any]]) 
 def check_workload(workload: Workload) -> None:
     for name, value in vars(workload).items():
         if name in ("m", "n", "k"):
-            is_valid = (
-                isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0
-            )
-            expected = "a positive integer"
+            is_integer = isinstance(value, Integral) and not isinstance(value, bool)
+            is_valid, expected = is_integer and int(value) > 0, "a positive integer"
         elif name in ("alpha", "beta"):
             is_valid = isinstance(value, Real) and math.isfinite(value)
             is_valid, expected = is_valid and (name == "beta" or value != 0), "a finite number"
@@ -152,7 +148,7 @@ def _checked_axis(name: str, given: Iterable[Any]) -> list[Any]:
         raise ConfigError(f"{name} lists {repeated} twice")
     for value in values:
         _with_workload_values(Workload(), {name: value})
-        _check_plugin_travels(_with_config_values(Config(), {name: value}).plugin)
+        _check_plugin_pickles(_with_config_values(Config(), {name: value}).plugin)
     return values
 
 
@@ -175,8 +171,8 @@ def _with_config_values(config: Config, values: Mapping[str, Any]) -> Config:
     return replace(config, **changes)
 
 
-def _check_plugin_travels(plugin: object) -> None:
-    """Points run in another process, which imports the plugin's class by its name."""
+def _check_plugin_pickles(plugin: object) -> None:
+    """Raise unless the child process, which imports its class by name, can get the plugin."""
     cause = None
     if type(plugin).__module__ == "__main__" or getattr(plugin, "__module__", None) == "__main__":
         cause = "it is defined in the main script"

@@ -1,4 +1,4 @@
-"""Searching the built-in kernels' parameters: from the fastest so far, one change at a time.
+"""The kernel search is a hill climb: from the fastest variants so far, one change at a time.
 
 A build takes about a second, so two minutes allow some fifty trials. That is too few to fit a
 model to, and the defaults are a good place to climb from.
@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from caldgemm.families.base import Variant
 
-# Timings are noisy, so the search goes on from the runners-up too.
-_LEADERS = 3
+# Timings are noisy, so the search goes on from this many of the fastest variants.
+_FASTEST_COUNT = 3
 
 
 def neighbours(variant: Variant) -> Iterator[Variant]:
-    """A step along one ladder; then a step up one, with a step down another."""
+    """Yield the variants one step along a ladder, then those a joint step along two."""
     ladders = variant.ladders
     moves = [{name: way} for way in (1, -1) for name in ladders]
     for step, sign in product(variant.joint_steps, (1, -1)):
@@ -38,10 +38,10 @@ def climb(
     measure: Callable[[Variant], float],
     has_time: Callable[[], bool],
 ) -> dict[Variant, float]:
-    """The rate of each variant that was tried. `measure` gives 0 for one that failed."""
+    """Return the rate of each variant that was tried. `measure` gives 0 for one that failed."""
     rates: dict[Variant, float] = {}
     while has_time():
-        nearby = (other for leader in leaders(rates) for other in neighbours(leader))
+        nearby = (other for fast in fastest_few(rates) for other in neighbours(fast))
         untried = (one for one in chain(seeds, nearby) if one not in rates and can_work(one))
         if (variant := next(untried, None)) is None:
             break
@@ -49,10 +49,10 @@ def climb(
     return rates
 
 
-def leaders(rates: Mapping[Variant, float]) -> list[Variant]:
-    """The few fastest that worked, in order."""
-    return sorted(filter(rates.get, rates), key=lambda variant: -rates[variant])[:_LEADERS]
+def fastest_few(rates: Mapping[Variant, float]) -> list[Variant]:
+    """Return the few fastest variants that worked, in order."""
+    return sorted(filter(rates.get, rates), key=lambda variant: -rates[variant])[:_FASTEST_COUNT]
 
 
 def _step(ladder: tuple[int, ...], value: int, way: int) -> int | None:
-    return next((rung for rung in ladder[::way] if way * rung > way * value), None)
+    return next((other for other in ladder[::way] if way * other > way * value), None)

@@ -1,6 +1,4 @@
-"""Measuring points against each other: a call each in turn, so that drift hits all alike."""
-
-from __future__ import annotations
+"""A race measures points in turns, one call each, so that drift affects all of them alike."""
 
 import logging
 import math
@@ -11,12 +9,12 @@ from dataclasses import replace
 from caldgemm.system.child import Child, TrialError
 from caldgemm.tuning.axes import Point
 from caldgemm.tuning.results import PointResult
-from caldgemm.tuning.rig import Rig, Visit
+from caldgemm.tuning.trials import Sample, TrialRunner
 
 _log = logging.getLogger(__name__)
 
 # Without a limit from the user, a point has hung after this much, plus a time for its arithmetic:
-_PATIENCE_SECONDS = 60.0
+_BASE_TIMEOUT_SECONDS = 60.0
 _SLOWEST_FLOPS = 1e9  # at this rate until some point has finished,
 _SLOWDOWN = 200  # and then at this many times less than the slowest so far
 _PREPARE_SECONDS = 600.0
@@ -37,12 +35,12 @@ def race(
     point_seconds: float | None = None,
     deadline: float = math.inf,
 ) -> Iterator[PointResult]:
-    """Brings `results` up to `repeats` steady calls each, and yields every one that changes.
+    """Bring `results` up to `repeats` steady calls each, and yield every one that changes.
 
     It stops at `deadline`, by `time.monotonic`, and leaves the rest unfinished.
     """
     for turn in range(repeats):
-        # To and fro: steady drift cancels, and the engines that ran last are still open.
+        # The order alternates, so steady drift cancels and the last engines are still open.
         for index in range(len(points))[:: -1 if turn % 2 else 1]:
             point, before = points[index], results[index]
             if before.status != "unfinished" or len(before.steady_seconds) > turn:
@@ -52,13 +50,11 @@ def race(
                 if point.conflict:
                     raise TrialError("failed", point.conflict)
                 limit = min(_PREPARE_SECONDS, deadline - time.monotonic())
-                child.call(Rig.prepare, point.workload, point.config, seconds=limit)
-                limit = min(
-                    point_seconds or _patience(before, results), deadline - time.monotonic()
-                )
-                visit = child.call(Rig.visit, point, with_energy, is_last, seconds=limit)
-                results[index] = _with_visit(before, visit, is_last)
-                for note in visit.steady_call.notes if visit.opening else ():
+                child.call(TrialRunner.prepare, point.workload, point.config, seconds=limit)
+                limit = min(point_seconds or _timeout(before, results), deadline - time.monotonic())
+                sample = child.call(TrialRunner.measure, point, with_energy, is_last, seconds=limit)
+                results[index] = _with_sample(before, sample, is_last)
+                for note in sample.steady_call.notes if sample.startup else ():
                     _log.warning("%s", note)
             except TrialError as error:
                 if time.monotonic() >= deadline:
@@ -69,26 +65,26 @@ def race(
             yield results[index]
 
 
-def _patience(point: PointResult, results: Sequence[PointResult]) -> float:
+def _timeout(point: PointResult, results: Sequence[PointResult]) -> float:
     rates = [1e9 * result.gflops / _SLOWDOWN for result in results if result.gflops]
-    return _PATIENCE_SECONDS + point.flops / min(rates, default=_SLOWEST_FLOPS)
+    return _BASE_TIMEOUT_SECONDS + point.flops / min(rates, default=_SLOWEST_FLOPS)
 
 
-def _with_visit(result: PointResult, visit: Visit, is_last: bool) -> PointResult:
-    if result.first_seconds is None and visit.opening is not None:
-        start_seconds, first = visit.opening
+def _with_sample(result: PointResult, sample: Sample, is_last: bool) -> PointResult:
+    if result.first_seconds is None and sample.startup is not None:
+        start_seconds, first = sample.startup
         result = replace(
             result,
             start_seconds=start_seconds,
             first_seconds=first.seconds,
             first_allocations=first.allocations,
         )
-    call = visit.steady_call
+    call = sample.steady_call
     return replace(
         result,
         status="ok" if is_last else "unfinished",
         steady_seconds=(*result.steady_seconds, call.seconds),
-        steady_joules=(*result.steady_joules, *filter(None, [visit.joules])),
+        steady_joules=(*result.steady_joules, *filter(None, [sample.joules])),
         bytes_to_device=call.bytes_to_device,
         bytes_from_device=call.bytes_from_device,
         peak_device_bytes=max(call.peak_device_bytes, result.peak_device_bytes or 0),

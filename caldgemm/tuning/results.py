@@ -1,6 +1,4 @@
-"""What a sweep measured, and how its points rank."""
-
-from __future__ import annotations
+"""This module holds what a sweep measured, and ranks its points."""
 
 import statistics
 from collections.abc import Mapping
@@ -19,7 +17,7 @@ LEAST_NOISE = 0.01
 
 @dataclass(frozen=True, kw_only=True)
 class PointResult:
-    """One point of a sweep. What was not measured, or not verified, is None."""
+    """This is one point of a sweep. What was not measured, or not verified, is None."""
 
     values: Mapping[str, Any]  # of the swept fields
     flops: int
@@ -37,12 +35,12 @@ class PointResult:
 
     @property
     def seconds(self) -> float | None:
-        """The median of the steady calls."""
+        """This is the median time of the steady calls."""
         return statistics.median(self.steady_seconds) if self.steady_seconds else None
 
     @property
     def spread(self) -> float | None:
-        """Their interquartile range, over that median."""
+        """This is the steady calls' interquartile range, over their median."""
         return _spread(self.steady_seconds)
 
     @property
@@ -67,7 +65,7 @@ def noise(point: PointResult, rank_by: Ranking = "speed") -> float:
 
 
 def beats(one: PointResult, other: PointResult, rank_by: Ranking = "speed") -> bool:
-    """Whether `one` is better by more than the two spreads together."""
+    """Tell whether `one` is better by more than the two spreads together."""
     margin = max(LEAST_NOISE, noise(one, rank_by) + noise(other, rank_by))
     return score(one, rank_by) > score(other, rank_by) * (1 + margin)
 
@@ -79,7 +77,7 @@ class RankedPoints:
 
     @cached_property
     def ranked(self) -> tuple[PointResult, ...]:
-        """The verified points, best first."""
+        """These are the verified points, best first."""
         verified = (point for point in self.points if point.status == "ok")
         return tuple(sorted(verified, key=lambda point: -score(point, self.rank_by)))
 
@@ -88,7 +86,7 @@ class RankedPoints:
         return self.ranked[0] if self.ranked else None
 
     def verdict(self, point: PointResult) -> Literal["best", "tie", ""]:
-        """A tie is within noise of the best."""
+        """Return "best", "tie" for a point within noise of the best, or nothing."""
         if self.best is None or point.status != "ok":
             return ""
         if point is self.best:

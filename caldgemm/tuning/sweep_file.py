@@ -1,6 +1,4 @@
-"""A sweep's CSV file, which is also what a killed sweep resumes from."""
-
-from __future__ import annotations
+"""This module reads and writes a sweep's CSV file, from which a killed sweep also resumes."""
 
 import csv
 import hashlib
@@ -40,7 +38,7 @@ _ENERGY = ("gflops_per_watt", "joules", "steady_joules")
 
 
 def figures(point: PointResult, result: SweepResult) -> dict[str, Any]:
-    """A point's columns, after those of the swept fields."""
+    """Return a point's columns, after those of the swept fields."""
     names = (*_DERIVED, *_MEASURED, "flops", "steady_seconds")
     names += _ENERGY * (result.rank_by == "energy")
     outcome = {"status": point.status, "verdict": result.verdict(point)}
@@ -48,7 +46,7 @@ def figures(point: PointResult, result: SweepResult) -> dict[str, Any]:
 
 
 def fingerprint(point: Point, *circumstances: object) -> str:
-    """Differs whenever an earlier measurement of the point would not stand for one made now."""
+    """Return a key that changes whenever an earlier measurement of the point would be stale."""
     settings = {name: format_value(name, v) for name, v in vars(point.config).items()}
     numbers = [float(value) for value in vars(point.workload).values()]
     machine = _processor(), len(topology.allowed_cores()), caldgemm.__version__
@@ -57,13 +55,13 @@ def fingerprint(point: Point, *circumstances: object) -> str:
 
 
 def load_sweep(path: str | os.PathLike[str]) -> SweepResult:
-    """The finished points in a sweep's CSV file."""
+    """Return the finished points in a sweep's CSV file."""
     header, points = _read(Path(path))
     return SweepResult(tuple(points.values()), "energy" if "joules" in header else "speed")
 
 
 class SweepFile:
-    """Finished points go in the CSV file. The rest wait in one beside it, with the same columns."""
+    """A sweep file holds the finished points. The rest go in a file of the same form beside it."""
 
     def __init__(
         self, path: Path, points: Sequence[Point], keys: Sequence[str], rank_by: Ranking
@@ -78,7 +76,7 @@ class SweepFile:
         self._header = _header(list(points[0].values), rank_by)
 
     def resume(self) -> list[PointResult]:
-        """What is known of each point. Raises rather than replace anything but this sweep."""
+        """Return what is known of each point. Raise rather than replace another sweep's file."""
         known: dict[str, PointResult] = {}
         for path in (self._waiting_path, self._path):
             if not path.exists() or not path.stat().st_size:
@@ -131,7 +129,7 @@ def _cell(value: object) -> object:
 
 
 def _read(path: Path) -> tuple[list[str], dict[str, PointResult]]:
-    """The header, and the points by their keys."""
+    """Return the header, and the points by their keys."""
     foreign = UnreadableRecordError(f"{path} is not a sweep's file, so it is left alone")
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
@@ -187,7 +185,7 @@ def _code_of(plugin: object) -> bytes:
 
 
 def _processor() -> str:
-    """Not the host's name, so that a batch job can resume on another node like the first."""
+    """Return the CPU's model, not the host's name, so a job can resume on a similar node."""
     with suppress(OSError):
         if model := re.search(r"model name.*", Path("/proc/cpuinfo").read_text()):
             return model[0]

@@ -1,4 +1,4 @@
-"""A sweep as a picture: its steady rate, beside the time of each point's first call."""
+"""This module draws a sweep: its steady rate, beside the time of each point's first call."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from caldgemm.diagnostics.pictures import FAINT_INK, new_figure, save_figure
+from caldgemm.diagnostics.pictures import NOTE_COLOUR, new_figure, save_figure
 from caldgemm.errors import CaldgemmError
 from caldgemm.tuning.axes import format_value
 from caldgemm.tuning.results import PointResult, RankedPoints, noise, score
@@ -64,7 +64,7 @@ def draw_sweep(result: RankedPoints, path: Path) -> None:
         slant = 30 if sum(map(len, ticks)) > 4.5 * width else 0
         axes.set_xticks(range(len(ticks)), ticks, rotation=slant, ha="right" if slant else "center")
         axes.set(title=quantity.title, xlabel=names[-1])
-    figure.supxlabel("★ best      ≈ within noise of the best", size=9, color=FAINT_INK)
+    figure.supxlabel("★ best      ≈ within noise of the best", size=9, color=NOTE_COLOUR)
     save_figure(figure, path)
 
 
@@ -104,7 +104,7 @@ def _draw_curve(
 
 
 def _draw_map(axes: Axes, result: RankedPoints, names: Sequence[str], quantity: _Quantity) -> None:
-    """The last field runs across, and every combination of the others down."""
+    """Draw a heat map, with the last field across and every combination of the others down."""
     rows, columns = _ticks(result, names[:-1]), _ticks(result, names[-1:])
     values = np.full((len(rows), len(columns)), np.nan)
     verified = [quantity.of(point) for point in result.ranked] or [1.0]

@@ -1,6 +1,4 @@
-"""A sweep: every point of a grid, verified, timed in turns, and saved as it goes."""
-
-from __future__ import annotations
+"""A sweep verifies every point of a grid, times them in turns, and saves results as it goes."""
 
 import math
 import os
@@ -20,9 +18,9 @@ from caldgemm.system.child import Child
 from caldgemm.tuning.axes import Point, grid
 from caldgemm.tuning.race import race, unmeasured
 from caldgemm.tuning.results import PointResult, Ranking
-from caldgemm.tuning.rig import Rig
 from caldgemm.tuning.sweep_file import SweepFile, fingerprint
 from caldgemm.tuning.sweep_plots import SweepResult
+from caldgemm.tuning.trials import TrialRunner
 
 DEFAULT_REPEATS = 5
 
@@ -69,7 +67,7 @@ def sweep(
             progress(SweepResult(tuple(results), rank_by), latest)
 
     record(None)
-    with closing(Child(Rig)) as child:
+    with closing(Child(TrialRunner)) as child:
         with_energy = rank_by == "energy"
         for latest in race(
             child, points, results, repeats, with_energy=with_energy, point_seconds=point_seconds
@@ -84,7 +82,7 @@ def check_seconds(name: str, seconds: object) -> None:
 
 
 def _hardware(points: Sequence[Point], is_swept: bool, with_energy: bool) -> list[object]:
-    """For each point, its devices and their profiles. Raises if no point could be measured."""
+    """Return each point's devices and their profiles. Raise if no point could be measured."""
     selections = []
     for point in points:
         try:

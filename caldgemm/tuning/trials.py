@@ -1,11 +1,9 @@
-"""The child's side of a measurement: matrices, engines, and verified calls."""
-
-from __future__ import annotations
+"""This is the child process's side of a measurement: matrices, engines and verified calls."""
 
 import time
 import warnings
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,12 +18,10 @@ from caldgemm.engine.engine import Engine, TrialEngine, device_states_of
 from caldgemm.engine.profiles import ProfileWarning
 from caldgemm.errors import CaldgemmWarning
 from caldgemm.execution.standalone import StandaloneProduct, open_alone
+from caldgemm.interfaces.kernel import Plugin
 from caldgemm.report import Report
 from caldgemm.system.child import TrialError
 from caldgemm.tuning.axes import Point
-
-if TYPE_CHECKING:
-    from caldgemm.families.base import Variant
 
 # Engines wait for their next turn with their buffers, up to these limits.
 MOST_ENGINES = 16
@@ -38,17 +34,17 @@ _KERNEL_SAMPLES = 3
 _ROW = 1024
 
 
-class Opening(NamedTuple):
-    """How a new engine began."""
+class Startup(NamedTuple):
+    """This is how long a new engine took to start, and its first call."""
 
     start_seconds: float
     first_call: Report
 
 
-class Visit(NamedTuple):
+class Sample(NamedTuple):
     steady_call: Report
     joules: float | None
-    opening: Opening | None  # None if the point's engine was open already
+    startup: Startup | None  # None if the point's engine was open already
 
 
 @dataclass
@@ -58,7 +54,7 @@ class _OpenEngine:
 
 
 class Matrices:
-    """Random memory that every size of product is cut from, since filling and pinning are slow."""
+    """Every size of product is cut from this random memory, as filling and pinning are slow."""
 
     def __init__(self) -> None:
         self._memory: dict[tuple[str, object], Matrix] = {}
@@ -66,14 +62,14 @@ class Matrices:
         self._random = np.random.default_rng()
 
     def of(self, workload: Workload, config: Config) -> tuple[Matrix, Matrix, Matrix]:
-        """op(A), op(B) and C."""
+        """Return op(A), op(B) and C."""
         m, n, k = workload.m, workload.n, workload.k
         a = self._cut("a", (m, k), workload.trans_a, workload, config)
         b = self._cut("b", (k, n), workload.trans_b, workload, config)
         return a, b, self._cut("c", (m, n), False, workload, config)
 
     def renewed(self, workload: Workload, config: Config) -> tuple[Matrix, Matrix, Matrix]:
-        """With a product that is new in every element, so that no stale result can pass for it."""
+        """Return operands whose product is new in every element, so no stale result passes."""
         a, b, c = self.of(workload, config)
         a[:, self._random.integers(workload.k)] = self._random.uniform(-1, 1, workload.m)
         kind, scalars = _kind_of_memory(workload, config), (workload.alpha, workload.beta)
@@ -91,12 +87,11 @@ class Matrices:
             rows = ceil_div(count, _ROW), _ROW
             memory = empty_for(config, rows) if work.pinned else np.empty(rows)
             self._memory[key] = fill_random(memory, seed=ord(name))
-        return (
-            self._memory[key].reshape(-1)[:count].reshape(shape, order="F" if transposed else "C")
-        )
+        flat = self._memory[key].reshape(-1)[:count]
+        return flat.reshape(shape, order="F" if transposed else "C")
 
 
-class Rig:
+class TrialRunner:
     def __init__(self) -> None:
         # A call that fell back on other workers is right, but it is not what the point asked for.
         warnings.simplefilter("error", CaldgemmWarning)
@@ -105,24 +100,24 @@ class Rig:
         self._engines: dict[int, _OpenEngine] = {}  # by serial, the longest idle first
 
     def prepare(self, workload: Workload, config: Config) -> None:
-        """What is slow and is no point's fault, so that it does not count against their limit."""
+        """Start the drivers and fill the matrices, which must not count against a point's time."""
         chosen_devices(config)
         self._matrices.of(workload, config)
 
-    def visit(self, point: Point, with_energy: bool, is_last: bool) -> Visit:
-        """One steady call, after a first one if the point has no engine."""
-        opening = None
+    def measure(self, point: Point, with_energy: bool, is_last: bool) -> Sample:
+        """Time one steady call, after a first one if the point has no engine."""
+        startup = None
         if (opened := self._engines.pop(point.serial, None)) is None:
-            opened, opening = self._open(point)
+            opened, startup = self._open(point)
         self._engines[point.serial] = opened
         report = self._verified_call(opened.engine, point)
         joules = self._joules_per_call(opened.engine, point, report) if with_energy else None
         if is_last:
             self._engines.pop(point.serial).engine.close()
-        return Visit(report, joules, opening)
+        return Sample(report, joules, startup)
 
-    def time_kernel(self, devices: str, variant: Variant, size: int) -> float:
-        """FLOP/s on data that is already on the device, packing included."""
+    def time_kernel(self, devices: str, variant: Plugin, size: int) -> float:
+        """Return the FLOP/s on data that is already on the device, packing included."""
         config = Config(devices=devices)
         (device,) = chosen_devices(config)
         a, b, _ = self._matrices.renewed(Workload(m=size, n=size, k=size, beta=0.0), config)
@@ -132,15 +127,15 @@ class Rig:
         repeats = max(1, round(_KERNEL_SAMPLE_SECONDS / product.run()))
         return 2 * size**3 / min(product.run(repeats) for _ in range(_KERNEL_SAMPLES))
 
-    def _open(self, point: Point) -> tuple[_OpenEngine, Opening]:
+    def _open(self, point: Point) -> tuple[_OpenEngine, Startup]:
         work, config = point.workload, point.config
         shape = work.m, work.n, work.k, work.beta, work.trans_a, work.trans_b, work.pinned
         # Compiling and calibrating happen once in a process. They would be charged to
         # whichever point came first, so an engine that is thrown away does them.
-        with TrialEngine(replace(config, preallocate=None), point.profile) as scout:
-            needed_bytes = scout.plan(*shape).peak_device_bytes
+        with TrialEngine(replace(config, preallocate=None), point.profile) as warm_up:
+            needed_bytes = warm_up.plan(*shape).peak_device_bytes
             self._make_room(config, needed_bytes)
-            scout.reserve(*shape)
+            warm_up.reserve(*shape)
         start = time.perf_counter()
         engine = TrialEngine(config, point.profile)
         start_seconds = time.perf_counter() - start
@@ -149,9 +144,9 @@ class Rig:
         except BaseException:
             engine.close()
             raise
-        held_bytes = _held_bytes(engine) if needed_bytes else 0
+        held_bytes = max(one.held_bytes for one in device_states_of(engine)) if needed_bytes else 0
         self._make_room(config, held_bytes)  # preallocation may have taken more than the plan
-        return _OpenEngine(engine, held_bytes), Opening(start_seconds, first_call)
+        return _OpenEngine(engine, held_bytes), Startup(start_seconds, first_call)
 
     def _make_room(self, config: Config, needed_bytes: int) -> None:
         limits = (
@@ -194,10 +189,6 @@ class Rig:
 def _kind_of_memory(workload: Workload, config: Config) -> object:
     interleaved = config.placement is not None and config.placement.interleave
     return (tuple(chosen_devices(config)[:1]), interleaved) if workload.pinned else None
-
-
-def _held_bytes(engine: Engine) -> int:
-    return max(state.held_bytes for state in device_states_of(engine))
 
 
 def _require(verdict: Verdict) -> None:

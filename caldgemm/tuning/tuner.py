@@ -1,4 +1,4 @@
-"""Tuning a device: kernel parameters, then engine settings, then a fresh race with the defaults."""
+"""The tuner searches kernel parameters, then settings, then measures against the defaults."""
 
 from __future__ import annotations
 
@@ -31,17 +31,17 @@ from caldgemm.interfaces.device import Device
 from caldgemm.system import memory
 from caldgemm.system.child import Child, TrialError
 from caldgemm.tuning.axes import Point, check_workload, label
-from caldgemm.tuning.kernel_search import climb, leaders
+from caldgemm.tuning.kernel_search import climb, fastest_few
 from caldgemm.tuning.race import race, unmeasured
 from caldgemm.tuning.results import PointResult, beats, score
-from caldgemm.tuning.rig import Rig
 from caldgemm.tuning.sweeps import check_seconds
+from caldgemm.tuning.trials import TrialRunner
 
 if TYPE_CHECKING:
     from caldgemm.families.base import Variant
 
 DEFAULT_SECONDS = 120.0
-# When each stage ends, as a share of the time.
+# Each stage ends at this share of the time.
 _CLIMB_ENDS, _KERNELS_END, _SETTINGS_END = 0.4, 0.5, 0.75
 _TRIAL_SHARE = 0.15  # that one kernel may take before it counts as hung
 _REPEATS = 5  # the fewest that a comparison rests on
@@ -55,7 +55,7 @@ _RESERVED_SECONDS = 1.0  # for ending the child
 
 @dataclass(frozen=True, kw_only=True)
 class TuneResult:
-    """One device's outcome. The rates are from the last race; None if time ran out before it."""
+    """This is one device's outcome. Its rates are from the last race, or None if time ran out."""
 
     device: str
     kernel: Mapping[str, Any] | None  # the family and its parameters; None for the default
@@ -91,7 +91,7 @@ def tune(
     results = []
     for done, device in enumerate(kinds):
         share = (deadline - time.monotonic()) / (len(kinds) - done)
-        with closing(Child(Rig)) as child:
+        with closing(Child(TrialRunner)) as child:
             tuner = _Tuner(
                 child, device, share - _RESERVED_SECONDS, progress or (lambda line: None)
             )
@@ -100,14 +100,14 @@ def tune(
 
 
 def worth_keeping(default: Sequence[PointResult], tuned: Sequence[PointResult]) -> bool:
-    """Faster beyond noise on the first product, and no slower beyond noise on the others."""
+    """Tell whether, beyond noise, `tuned` wins the first product and loses none of the others."""
     if any(result.status != "ok" for result in (*default, *tuned)):
         return False
     return beats(tuned[0], default[0]) and not any(map(beats, default, tuned))
 
 
 def _check_can_store(device: Device) -> None:
-    """Before the search, rather than after it."""
+    """Raise now, rather than after the search, if no profile can be stored."""
     stored_profile(device)
     folder = profile_record(device).path.parent
     folder.mkdir(parents=True, exist_ok=True)
@@ -141,20 +141,20 @@ class _Tuner:
         return self._start + share * self._seconds
 
     def _size_for(self, flops: float) -> int:
-        """The largest square product of at most this much work, of which a dozen matrices fit."""
+        """Return the largest square size within this much work, of which a dozen matrices fit."""
         memory_bytes = min(memory.total_bytes() // 2, self._device.memory_bytes)
         matrix_bytes = min(memory_bytes // 12, self._device.max_allocation_bytes // 2)
         edge = min((flops / 2) ** (1 / 3), math.sqrt(matrix_bytes / DOUBLE_BYTES))
         return max((size for size in _SIZES if size <= edge), default=_SIZES[0])
 
     def _time_kernel(self, variant: Variant, size: int, share: float | None = None) -> float:
-        """FLOP/s; 0 if it fails."""
+        """Return the variant's FLOP/s, or 0 if it fails."""
         left = self._time_at(1.0) - time.monotonic()
         limit = min(left, (share or _TRIAL_SHARE) * self._seconds)
         name = label(describe_kernel(variant) or {})
         try:
             rate = self._child.call(
-                Rig.time_kernel, self._config.devices, variant, size, seconds=limit
+                TrialRunner.time_kernel, self._config.devices, variant, size, seconds=limit
             )
         except TrialError as error:
             if error.status != "hung" or limit < left:
@@ -164,7 +164,7 @@ class _Tuner:
         return rate
 
     def _search_kernel(self) -> tuple[Variant | None, float]:
-        """The fastest variant unless it is the default, and the default's FLOP/s."""
+        """Return the fastest variant unless it is the default, and the default's FLOP/s."""
         size = _SIZES[2]
         for default in self._defaults:
             if rate := self._time_kernel(default, size, share=1.0):
@@ -186,8 +186,8 @@ class _Tuner:
             measure=lambda variant: self._time_kernel(variant, size),
             has_time=lambda: time.monotonic() < self._time_at(_CLIMB_ENDS),
         )
-        # The fastest of many noisy trials was also the luckiest, so the leaders run again.
-        samples: dict[Variant, list[float]] = {one: [] for one in (default, *leaders(rates))}
+        # The fastest of many noisy trials was also the luckiest, so the top few run again.
+        samples: dict[Variant, list[float]] = {one: [] for one in (default, *fastest_few(rates))}
         for _ in range(_REPEATS):
             for variant, so_far in samples.items():
                 if time.monotonic() < self._time_at(_KERNELS_END):
@@ -197,15 +197,13 @@ class _Tuner:
         return (None if best == default else best), rate
 
     def _search_settings(self, best: Profile, workload: Workload) -> Profile:
-        """One setting at a time. A value must beat the planner's own choice beyond noise."""
+        """Try one setting at a time. A value must beat the planner's own choice beyond noise."""
         sizes = int(workload.m), int(workload.n), int(workload.k)
         for name, values in self._choices(workload):
             if time.monotonic() >= self._time_at(_SETTINGS_END):
                 break
-            rivals = [
-                replace(best, settings={**best.settings, name: v}, sizes=sizes) for v in values
-            ]
-            profiles = [best, *rivals]
+            changes = ({**best.settings, name: value} for value in values)
+            profiles = [best, *(replace(best, settings=one, sizes=sizes) for one in changes)]
             results = self._race(profiles, [workload], _REPEATS, _SETTINGS_END)
             better = [i for i, row in enumerate(results) if worth_keeping(results[0], row)]
             best = profiles[max(better, key=lambda i: score(results[i][0]), default=0)]
@@ -223,12 +221,12 @@ class _Tuner:
     def _race(
         self, profiles: Sequence[Profile], workloads: Sequence[Workload], repeats: int, ends: float
     ) -> list[list[PointResult]]:
-        """For each profile, its result on each workload."""
+        """Return, for each profile, its result on each workload."""
         points = [
             Point({}, work, self._config, profile) for work in workloads for profile in profiles
         ]
         results = [unmeasured(point) for point in points]
-        # Stopping between turns spares the child, which a deadline would kill.
+        # Stopping between turns keeps the child alive, where a deadline would kill it.
         deadline = self._time_at(min(1.0, ends + _TRIAL_SHARE / 2))
         for _ in race(self._child, points, results, repeats, deadline=deadline):
             if time.monotonic() >= self._time_at(ends):

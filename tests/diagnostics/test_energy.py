@@ -12,7 +12,7 @@ from caldgemm.backends.selection import chosen_devices
 from caldgemm.diagnostics import energy
 from caldgemm.diagnostics.energy import EnergyMeter
 from caldgemm.report import BLAS_NAME
-from caldgemm.tuning import Workload, load_sweep, rig, sweep
+from caldgemm.tuning import Workload, load_sweep, sweep, trials
 from caldgemm.tuning.axes import Point
 
 RANGE_MICROJOULES = 262_143_000_000
@@ -123,15 +123,15 @@ def test_a_point_divides_its_joules_among_its_calls(monkeypatch):
         def stop(self):
             return 3.0 * len(calls)
 
-    def dgemm(*arguments, real=rig.Engine.dgemm, **options):
+    def dgemm(*arguments, real=trials.Engine.dgemm, **options):
         calls.append(arguments)
         return real(*arguments, **options)
 
-    monkeypatch.setattr(rig, "EnergyMeter", Meter)
-    monkeypatch.setattr(rig, "ENERGY_SECONDS", 0.02)
-    monkeypatch.setattr(rig.Engine, "dgemm", dgemm)
+    monkeypatch.setattr(trials, "EnergyMeter", Meter)
+    monkeypatch.setattr(trials, "ENERGY_SECONDS", 0.02)
+    monkeypatch.setattr(trials.Engine, "dgemm", dgemm)
     point = Point({}, Workload(m=8, n=8, k=8), Config(devices="none"))
-    assert rig.Rig().visit(point, with_energy=True, is_last=True).joules == 3.0
+    assert trials.TrialRunner().measure(point, with_energy=True, is_last=True).joules == 3.0
 
 
 def test_a_sweep_ranks_by_the_joules_that_its_child_reads(monkeypatch, tmp_path):

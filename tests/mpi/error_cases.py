@@ -12,7 +12,7 @@ from support import operands
 
 from caldgemm import CaldgemmError, Config, ConfigError, DeviceError, Engine, Placement
 from caldgemm.mpi import DistributedMatrix, Grid, gather, network, pdgemm, scatter, summa
-from caldgemm.mpi.grid import Member
+from caldgemm.mpi.grid import RankState
 
 WORLD = MPI.COMM_WORLD
 LAST = WORLD.size - 1
@@ -143,7 +143,7 @@ def case_ranks_that_disagree(grid):
 
 def case_failures_in_the_middle(grid):
     for kind, words, fault in (
-        (MemoryError, "no room", failing(Member, "buffers", MemoryError("no room"))),
+        (MemoryError, "no room", failing(RankState, "buffers", MemoryError("no room"))),
         (DeviceError, "lost", failing(Engine, "_compute", DeviceError("lost"))),
         (DeviceError, "lost", failing(Engine, "_compute", DeviceError("lost"), after=3)),
         (CaldgemmError, "closed", failing(Engine, "submit", CaldgemmError("closed"), after=1)),

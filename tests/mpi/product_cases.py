@@ -13,7 +13,7 @@ from caldgemm import Config, Engine
 from caldgemm.diagnostics.verification import fill_random
 from caldgemm.engine.node_share import share_of_node
 from caldgemm.mpi import DistributedMatrix, Grid, gather, network, pdgemm, scatter, summa
-from caldgemm.mpi.grid import member_of
+from caldgemm.mpi.grid import state_of
 from caldgemm.mpi.verification import DistributedCheck
 
 WORLD = MPI.COMM_WORLD
@@ -157,7 +157,7 @@ def case_windows_update_a_trailing_matrix(grid):
 
 
 def case_long_messages_are_cut(grid):
-    limits = {"BROADCAST_ELEMENTS": 23, "PARCEL_ELEMENTS": 7, "_COPY_EDGE": 3}
+    limits = {"BROADCAST_ELEMENTS": 23, "MESSAGE_ELEMENTS": 7, "_COPY_EDGE": 3}
     with mock.patch.multiple(network, **limits), Grid(grid.shape, config=grid.config) as small:
         check_product(small, (19, 8, 7), flags=(True, False), depth=7)
         whole = integers(17, 5)
@@ -188,12 +188,12 @@ def case_the_next_panels_arrive_during_a_product(grid):
 
 
 def case_panels_are_deep_but_fit_in_memory(grid):
-    c, member = DistributedMatrix(grid, (12, 12), 1), member_of(grid)
+    c, state = DistributedMatrix(grid, (12, 12), 1), state_of(grid)
     assert summa.choose_depth(c, 3000) == 1500
-    with mock.patch.object(member, "any_gpu", True):
+    with mock.patch.object(state, "any_gpu", True):
         assert [summa.choose_depth(c, k) for k in (100, 20000, 65536)] == [100, 10000, 8192]
         room = 4 * 2 * 8 * sum(c.local.shape) * (1000 if WORLD.rank == WORLD.size - 1 else 9000)
-        with mock.patch.object(member, "memory_bytes", room):
+        with mock.patch.object(state, "memory_bytes", room):
             assert summa.choose_depth(c, 20000) == 1000
 
 

@@ -13,7 +13,7 @@ from support import ROOT, require_device
 from caldgemm import CaldgemmError, Config
 from caldgemm.cli.bench.sweep_mode import run_sweep
 from caldgemm.system.child import TrialError
-from caldgemm.tuning import Workload, load_sweep, rig, sweep
+from caldgemm.tuning import Workload, load_sweep, sweep, trials
 from caldgemm.tuning.axes import grid
 
 SMALL = Workload(m=96, n=96, k=32)
@@ -216,23 +216,23 @@ def test_a_result_left_from_an_earlier_call_does_not_pass(beta, tmp_path):
     stop = tmp_path / "stop"
     plugins = write_plugins(tmp_path, tiring=f"if os.path.exists({str(stop)!r}): {DO_NOTHING}")
     (point,) = grid(Workload(m=8, n=8, k=8, beta=beta), on_opencl(), {"plugin": plugins})
-    bench = rig.Rig()
+    bench = trials.TrialRunner()
     for _ in range(3):
-        bench.visit(point, with_energy=False, is_last=False)
+        bench.measure(point, with_energy=False, is_last=False)
     stop.touch()
     with pytest.raises(TrialError, match="rows of C are wrong"):
-        bench.visit(point, with_energy=False, is_last=True)
+        bench.measure(point, with_energy=False, is_last=True)
 
 
 def test_waiting_engines_stay_within_their_share_of_memory(monkeypatch):
     points = grid(SMALL, on_opencl(tile=32), {"bbuffers": [3, 4, 5]})
-    bench = rig.Rig()
+    bench = trials.TrialRunner()
 
     def reopens(point):
-        return bench.visit(point, with_energy=False, is_last=False).opening is not None
+        return bench.measure(point, with_energy=False, is_last=False).startup is not None
 
-    one_engine = bench.visit(points[0], False, False).steady_call.peak_device_bytes
-    monkeypatch.setattr(rig, "SHARED_MEMORY_BYTES", 2.5 * one_engine)
+    one_engine = bench.measure(points[0], False, False).steady_call.peak_device_bytes
+    monkeypatch.setattr(trials, "SHARED_MEMORY_BYTES", 2.5 * one_engine)
     assert [reopens(points[i]) for i in (1, 0, 1, 2, 1, 0)] == [
         True,
         False,

@@ -18,7 +18,7 @@ from caldgemm.report import Report
 from caldgemm.system import child
 from caldgemm.system.child import TrialError
 from caldgemm.tuning import Workload, kernel_search, tune, tuner
-from caldgemm.tuning.rig import Rig, Visit
+from caldgemm.tuning.trials import Sample, TrialRunner
 
 PRODUCT = Workload(m=512, n=512, k=512, beta=0.0)
 
@@ -36,11 +36,11 @@ def tune_imagined(cpu, monkeypatch):
 
     def run(kernel_speed=lambda variant: 1, call_speed=lambda profile, workload: 1):
         def call(self, function, *arguments, seconds):
-            if function is Rig.time_kernel:
+            if function is TrialRunner.time_kernel:
                 return 1e9 * kernel_speed(arguments[1])
-            if function is Rig.visit:
+            if function is TrialRunner.measure:
                 speed = call_speed(arguments[0].profile, arguments[0].workload)
-                return Visit(Report(seconds=1 / speed, workers=()), None, None)
+                return Sample(Report(seconds=1 / speed, workers=()), None, None)
             return None
 
         monkeypatch.setattr(tuner.Child, "call", call)

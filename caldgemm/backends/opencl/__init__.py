@@ -1,4 +1,4 @@
-"""Everything that touches OpenCL. Nothing here is imported until a device is wanted."""
+"""This is the OpenCL back end. Nothing here is imported until a device is wanted."""
 
 from caldgemm.backends.opencl.drivers import import_pyopencl
 

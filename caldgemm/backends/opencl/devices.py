@@ -1,6 +1,4 @@
-"""The OpenCL devices of this machine, each counted once."""
-
-from __future__ import annotations
+"""This module lists the machine's OpenCL devices, each once, and holds their contexts."""
 
 import functools
 from collections.abc import Iterable, Sequence
@@ -16,7 +14,7 @@ from caldgemm.interfaces.device import Device, Link
 from caldgemm.interfaces.kernel import Kernel, Plugin, Target
 from caldgemm.system.lifecycle import RUNTIME, leak
 
-# Short names for filters, by a part of the platform's name or vendor.
+# Filters use these short names. Each key is a part of a platform's name or vendor.
 _PLATFORM_NAMES = {
     "oclgrind": "oclgrind",
     "portablecomputinglanguage": "pocl",
@@ -30,7 +28,7 @@ _PLATFORM_NAMES = {
 class OpenCLDevice(Device):
     @functools.cached_property
     def defect(self) -> str | None:
-        """For PoCL, finding out takes a child process."""
+        """This says why the device is unusable. For PoCL, finding out takes a child process."""
         if not self.has_fp64:
             return "it has no FP64 (cl_khr_fp64)"
         if not (self.handle.available and self.handle.compiler_available):
@@ -43,17 +41,17 @@ class OpenCLDevice(Device):
 
     @raising_device_errors
     def target(self, selection: Sequence[Device] = (), exclude_cpu: bool = True) -> Target:
-        members = tuple(
+        group = tuple(
             other
             for other in all_devices()
             if other.platform_number == self.platform_number
             and (other in (self, *selection) or (other.type == "cpu" and not exclude_cpu))
         )
         with RUNTIME.lock:  # the process has one context for each set of devices
-            if members not in _contexts:
-                _contexts[members] = cl.Context([member.handle for member in members])
-                leak(_contexts[members])  # plugins and pins may refer to it until the very end
-            return Target(context=_contexts[members], device=self.handle)
+            if group not in _contexts:
+                _contexts[group] = cl.Context([device.handle for device in group])
+                leak(_contexts[group])  # plugins and pins may refer to it until the very end
+            return Target(context=_contexts[group], device=self.handle)
 
     @raising_device_errors
     def build(self, plugin: Plugin, target: Target) -> Kernel:
@@ -131,7 +129,7 @@ def _describe_device(
 
 
 def _bus_address(handle: cl.Device) -> tuple[int, int, int] | None:
-    """What tells one card listed twice from two cards of one model."""
+    """Return the PCI address, which tells one card listed twice from two cards of one model."""
     extensions = handle.extensions.split()
     with suppress(cl.Error, AttributeError):  # an old driver or pyopencl lacks the query
         if "cl_nv_device_attribute_query" in extensions:

@@ -1,4 +1,4 @@
-"""Loading pyopencl and the OpenCL drivers, in homes and containers that make it awkward."""
+"""This module loads pyopencl and the drivers, also in containers and with a read-only $HOME."""
 
 from __future__ import annotations
 
@@ -40,17 +40,17 @@ def load_platforms() -> list[tuple[cl.Platform, list[cl.Device]]]:
     overrides = _chosen_drivers() | _writable_pocl_cache()
     RUNTIME.opencl_started = True
     found = []
-    with _environment(overrides), suppress(cl.Error):  # no platform at all is an error
+    with _environment(overrides), suppress(cl.Error):  # pyopencl raises if there is no platform
         for platform in cl.get_platforms():
             devices = []
-            with suppress(cl.Error):  # and so is a platform with no device
+            with suppress(cl.Error):  # pyopencl also raises if a platform has no device
                 devices = list(platform.get_devices())
             found.append((platform, devices))
     return found
 
 
 def installed_drivers() -> dict[str, str]:
-    """The library behind each ICD file or entry that the loader would read, by that one's name."""
+    """Map each ICD file or entry that the loader would read to the library that it names."""
     chosen = os.environ.get("OCL_ICD_VENDORS") or os.environ.get("OPENCL_VENDOR_PATH")
     vendors = Path(chosen) if chosen else SYSTEM_VENDORS
     files = [vendors] if vendors.suffix == ".icd" else sorted(vendors.glob("*.icd"))
@@ -64,13 +64,13 @@ def installed_drivers() -> dict[str, str]:
 
 
 def named_drivers() -> list[str]:
-    """The entries of CALDGEMM_DRIVERS. With none, every driver loads."""
+    """Return the entries of CALDGEMM_DRIVERS. With none, every driver loads."""
     text = os.environ.get("CALDGEMM_DRIVERS", "")
     return [name.strip() for name in text.replace(";", ",").split(",") if name.strip()]
 
 
 def nvidia_lacks_icd_file() -> bool:
-    """Many containers mount NVIDIA's driver but not the file that announces it."""
+    """Tell whether NVIDIA's driver is mounted without its ICD file, as in many containers."""
     if any("nvidia" in library for library in installed_drivers().values()):
         return False
     try:
@@ -87,7 +87,7 @@ def _library_in(icd_file: Path) -> str:
 
 
 def _chosen_drivers() -> dict[str, str | None]:
-    """Variables that show the loader only the drivers which CALDGEMM_DRIVERS names."""
+    """Return variables that show the loader only the drivers which CALDGEMM_DRIVERS names."""
     if not (names := named_drivers()):
         return {}
     libraries = [library for name in names for library in _libraries_named(name)]
@@ -117,7 +117,7 @@ def _libraries_named(name: str) -> list[str]:
 
 
 def _writable_pocl_cache() -> dict[str, str | None]:
-    """PoCL lists no device if it cannot write its cache."""
+    """Return variables that give PoCL a writable cache, without which it lists no device."""
     folder = Path(os.environ.get("POCL_CACHE_DIR") or user_cache_home() / "pocl")
     try:
         folder.mkdir(parents=True, exist_ok=True)

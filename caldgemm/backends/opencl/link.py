@@ -1,7 +1,5 @@
 """This is the Link protocol on OpenCL's in-order queues."""
 
-from __future__ import annotations
-
 import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -53,7 +51,7 @@ def map_doubles(
 
 
 class OpenCLLink:
-    """A copy's event must be kept: pyopencl waits for a dropped one while holding the GIL."""
+    """This is a Link. Keep a copy's event: pyopencl waits for a dropped one, holding the GIL."""
 
     @raising_device_errors
     def __init__(self, target: Target, serial: bool = False, timed: bool = False) -> None:
@@ -123,7 +121,7 @@ class OpenCLLink:
     @raising_device_errors
     def wait(self, events: Events) -> None:
         for event in events:
-            # Asking keeps the GIL, where waiting would give it up and queue for it again.
+            # A status query keeps the GIL, where a wait would release it and queue for it again.
             if _checked_status(event) != cl.command_execution_status.COMPLETE:
                 event.wait()
                 _checked_status(event)
@@ -136,7 +134,7 @@ class OpenCLLink:
     @raising_device_errors
     def times(self, events: Events) -> list[tuple[float, float]]:
         scratch, offsets = self.allocate(DOUBLE_BYTES), []
-        for _ in range(3):  # the promptest of a few tiny copies relates the two clocks
+        for _ in range(3):  # the quickest of a few tiny copies gives the clocks' offset
             event = self.upload(np.zeros((1, 1)), scratch, 0, 1)
             event.wait()
             offsets.append(time.perf_counter() - event.profile.end * 1e-9)
@@ -149,14 +147,14 @@ class OpenCLLink:
 
 
 def _checked_status(event: cl.Event) -> int:
-    """Raises if its command has failed."""
+    """Return the event's status, or raise if its command has failed."""
     if (status := event.command_execution_status) < 0:
         raise DeviceError(f"a command ended with OpenCL status {status}")
     return status
 
 
 def _unfailed(events: Events) -> Events:
-    """PoCL never ends a command that is told to wait for one which has already failed."""
+    """Return the events, or raise if one has failed: PoCL would wait for that one for ever."""
     for event in events:
         _checked_status(event)
     return events

@@ -1,10 +1,8 @@
-"""Page-locked host memory, which a GPU's copy engines read and write at the link's full speed.
+"""Pinned memory is page-locked, so a GPU's copy engines reach it at the link's full speed.
 
 A pin lasts as long as anything refers to it. Drivers do not count pins, so no page is ever pinned
 twice: whoever wants a range that is pinned already shares that pin.
 """
-
-from __future__ import annotations
 
 import logging
 import mmap
@@ -14,7 +12,7 @@ from collections.abc import Iterable
 import numpy as np
 import pyopencl as cl
 
-from caldgemm.arrays import DOUBLE_BYTES, Matrix, byte_span, round_up
+from caldgemm.arrays import DOUBLE_BYTES, Matrix, array_at, byte_span, round_up
 from caldgemm.backends.opencl.link import map_doubles, raising_device_errors
 from caldgemm.errors import DeviceError
 from caldgemm.interfaces.device import Device
@@ -25,19 +23,6 @@ _log = logging.getLogger(__name__)
 
 # Aligning to huge pages lets the kernel use them from the first byte.
 _HUGE_PAGE_BYTES = 2 << 20
-
-
-class _Memory:
-    """Shows NumPy a range of addresses, and keeps alive whatever owns them."""
-
-    def __init__(self, address: int, count: int, typestr: str, owners: object) -> None:
-        self.owners = owners
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (address, False),
-            "shape": (count,),
-            "typestr": typestr,
-        }
 
 
 class Pin:
@@ -64,7 +49,7 @@ def pins_in_place(device: Device) -> bool:
 
 
 def pin_covering(array: Matrix, device: Device) -> Pin | None:
-    """The one pin that holds the whole array. A copy across two pins runs at plain speed."""
+    """Return the one pin that holds the whole array. A copy across two runs at plain speed."""
     low, high = byte_span(array)
     with RUNTIME.lock:
         covering = (pin for pin in _pins if pin.low <= low and high <= pin.high)
@@ -82,7 +67,7 @@ def pin_arrays(arrays: Iterable[Matrix], device: Device, context: cl.Context) ->
             if touching:
                 held += touching
                 continue
-            span = np.asarray(_Memory(low, high - low, "|u1", owners))
+            span = array_at(low, np.uint8, owners, shape=(high - low,))
             try:
                 flags = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
                 held.append(Pin((low, high), device, cl.Buffer(context, flags, hostbuf=span)))
@@ -92,7 +77,7 @@ def pin_arrays(arrays: Iterable[Matrix], device: Device, context: cl.Context) ->
 
 
 def pinned_doubles(count: int, device: Device, context: cl.Context, interleave: bool) -> Matrix:
-    """A flat array that the device copies at full speed; plain memory if none can be pinned."""
+    """Return a flat array that copies at full speed, or a plain one if none can be pinned."""
     if pins_in_place(device):
         memory = aligned_doubles(count, interleave)
         pins = pin_arrays([memory], device, context)
@@ -104,11 +89,11 @@ def pinned_doubles(count: int, device: Device, context: cl.Context, interleave: 
             return aligned_doubles(count, interleave)
         with RUNTIME.lock:
             pins = [Pin(byte_span(memory), device, memory)]
-    return np.asarray(_Memory(byte_span(memory)[0], count, memory.dtype.str, (pins, memory)))
+    return array_at(byte_span(memory)[0], np.float64, (pins, memory), shape=(count,))
 
 
 def aligned_doubles(count: int, interleave: bool) -> Matrix:
-    """Memory that shares no page with any other array."""
+    """Return a flat array that shares no page with any other."""
     size = count * DOUBLE_BYTES
     alignment = _HUGE_PAGE_BYTES if size >= 8 * _HUGE_PAGE_BYTES else mmap.PAGESIZE
     block = np.empty(round_up(size, mmap.PAGESIZE) + alignment, np.uint8)
@@ -144,7 +129,7 @@ def _merged(spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
 
 
 def _is_file_backed(array: object) -> bool:
-    """The driver accepts a mapped file without pinning it."""
+    """Tell whether the array maps a file, which the driver would accept without pinning it."""
     while isinstance(array, np.ndarray) and not isinstance(array, np.memmap):
         array = array.base
     return isinstance(array, np.memmap) and array.filename is not None

@@ -1,4 +1,4 @@
-"""Try a PoCL runtime in a child process: a broken one aborts at a kernel's first launch."""
+"""The probe tries PoCL in a child process, since a broken one aborts at its first launch."""
 
 import functools
 import platform
@@ -18,7 +18,7 @@ _SOURCE = "__kernel void twice(__global double* x) { x[0] *= 2; }"
 
 @functools.cache
 def defect(platform_name: str, driver: str) -> str | None:
-    """Why this runtime cannot run a kernel here, if it cannot."""
+    """Return why this runtime cannot run a kernel here, or None if it can."""
     # PoCL links each kernel with the system's ld, for this very processor.
     linker = shutil.which("ld")
     record = Record("probes", 1, (platform_name, driver, platform.node(), linker or ""))

@@ -1,4 +1,4 @@
-"""Building OpenCL programs, once for each process."""
+"""This module builds OpenCL programs, once for each process."""
 
 import functools
 import linecache
@@ -31,7 +31,7 @@ def build_builtin(target: Target, file_name: str, defines: Mapping[str, object])
 
 
 def typed_kernel(program: cl.Program, name: str, argument_types: Sequence[Any]) -> cl.Kernel:
-    """A kernel object for one caller's use: a shared one would mix up their arguments."""
+    """Make a kernel object for one caller, since a shared one would mix up their arguments."""
     with making_kernel():
         kernel = cl.Kernel(program, name)
         kernel.set_scalar_arg_dtypes(list(argument_types))
@@ -40,7 +40,7 @@ def typed_kernel(program: cl.Program, name: str, argument_types: Sequence[Any]) 
 
 @contextmanager
 def making_kernel() -> Iterator[None]:
-    """pyopencl writes Python for each kernel: not thread-safely, and it keeps the text."""
+    """Lock out other threads while pyopencl generates a kernel's Python, then drop that text."""
     with RUNTIME.lock:
         known = set(linecache.cache)
         try:
@@ -52,7 +52,7 @@ def making_kernel() -> Iterator[None]:
 
 
 def max_work_items(kernel: cl.Kernel, device: cl.Device) -> int:
-    """The largest work-group that this kernel's registers leave room for."""
+    """Return the largest work-group that this kernel's registers leave room for."""
     return int(kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device))
 
 

@@ -1,4 +1,4 @@
-"""`dgemm_bench --sweep`: progress on stderr, then the ranked table and the winning command line."""
+"""`dgemm_bench --sweep` prints progress on stderr, then a ranking and the best command line."""
 
 import json
 import sys
@@ -20,7 +20,7 @@ from caldgemm.tuning.sweep_plots import SweepResult
 from caldgemm.tuning.sweeps import DEFAULT_REPEATS, sweep
 
 _MIB = 1 << 20
-# A heading, the figure under it, what to multiply that by, and its format.
+# A column is a heading, the figure under it, a factor for that figure, and its format.
 _ENERGY_COLUMNS = (("GFLOP/s/W", "gflops_per_watt", 1, ".2f"), ("joules", "joules", 1, ".1f"))
 _COLUMNS = (
     ("GFLOP/s", "gflops", 1, ".1f"),
@@ -84,7 +84,7 @@ def run_sweep(
 
 
 def ranked_rows(result: SweepResult) -> list[list[str]]:
-    """The headings, and then each verified point, best first."""
+    """Return the headings, and then a row for each verified point, best first."""
     columns = _ENERGY_COLUMNS * (result.rank_by == "energy") + _COLUMNS
     rows = [["rank", *result.points[0].values, *(heading for heading, *_ in columns), ""]]
     for rank, point in enumerate(result.ranked, start=1):

@@ -1,4 +1,4 @@
-/* The DGEMM symbols: which calls are offloaded, and the statistics. */
+/* This file defines the DGEMM symbols, decides which calls are offloaded, and counts them. */
 #include "shim.h"
 
 #include <errno.h>
@@ -27,7 +27,7 @@ static pid_t stats_process; /* the one that `caldgemm run --stats` became; 0 wit
 static Totals on_engine, on_own_blas;
 static struct rusage children_at_load;
 
-/* A copy, since programs clear and overwrite their environment. */
+/* Return a copy of the variable, since programs clear and overwrite their environment. */
 const char *setting(const char *variable)
 {
     const char *value = getenv(variable);
@@ -50,7 +50,7 @@ AT_LOAD read_settings(void)
     pthread_atfork(NULL, NULL, forget_parents_totals);
 }
 
-/* A launcher makes no calls and leaves the talking to its children. */
+/* Tell a program from a launcher, which makes no calls: its children print the statistics. */
 static bool is_the_whole_program(void)
 {
     struct rusage children = {0};
@@ -107,7 +107,7 @@ typedef struct {
     double flops, start;
 } Call;
 
-/* Offloads the product if it should. If not, the caller passes it on before `end`. */
+/* Offload the product if it qualifies. If not, the caller passes it on before `end`. */
 static Call begin(Product p)
 {
     Call call = {.is_programs = !in_dgemm && !is_engine_thread};

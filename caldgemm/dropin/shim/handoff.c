@@ -1,4 +1,4 @@
-/* Passing products to the engine's thread, one at a time; fork and exit.
+/* This file passes products to the engine's thread, one at a time, and handles fork and exit.
  *
  * A caller takes its turn, posts a product and waits. The loop in bootstrap.py claims the product
  * and answers. Until it is claimed, the caller may take it back and use its own BLAS. The two sides
@@ -14,11 +14,11 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { GIL_PATIENCE_SECONDS = 3, EXIT_PATIENCE_SECONDS = 30 };
+enum { GIL_TIMEOUT_SECONDS = 3, EXIT_TIMEOUT_SECONDS = 30 };
 
-/* The engine is a GUEST in the program's Python, or EMBEDDED with a Python of its own. */
-static _Atomic enum { UNSTARTED, GUEST, EMBEDDED, LEFT_IN_PARENT } engine;
-static atomic_bool retired, exiting, native_threads_starve;
+/* The engine runs IN_PROGRAMS_PYTHON, or EMBEDDED with a Python of its own. */
+static _Atomic enum { UNSTARTED, IN_PROGRAMS_PYTHON, EMBEDDED, LEFT_IN_PARENT } engine;
+static atomic_bool disabled, exiting, native_threads_starve;
 
 static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
 static Product *_Atomic posted;
@@ -35,7 +35,7 @@ static void warn_once(const char *reason)
 
 /* --- The engine's side, called from bootstrap.py --- */
 
-/* Returns when there may be a product to claim; false once a compiled program is exiting. */
+/* Wait until there may be a product to claim. Return false once a compiled program is exiting. */
 EXPORT bool caldgemm_wait(void)
 {
     while (sem_wait(&wake))
@@ -54,12 +54,12 @@ EXPORT void caldgemm_answer(bool was_computed)
     sem_post(&answered);
 }
 
-/* From now on every call goes to the program's BLAS. Without a reason, there is no warning. */
-EXPORT void caldgemm_retire(const char *reason)
+/* Send every later call to the program's BLAS. Without a reason, there is no warning. */
+EXPORT void caldgemm_disable(const char *reason)
 {
     if (reason)
         warn_once(reason);
-    retired = true;
+    disabled = true;
     if (caldgemm_claim())
         caldgemm_answer(false);
 }
@@ -73,7 +73,7 @@ void fail_to_start(const char *what, const char *cause)
 {
     char reason[1024];
     snprintf(reason, sizeof reason, "%s (%s)", what, cause ? cause : "no cause was given");
-    caldgemm_retire(reason);
+    caldgemm_disable(reason);
     caldgemm_stopped();
 }
 
@@ -95,9 +95,9 @@ static void stop_at_exit(void)
 {
     if (engine != EMBEDDED || is_engine_thread || atomic_exchange(&exiting, true))
         return;
-    caldgemm_retire(NULL);
+    caldgemm_disable(NULL);
     sem_post(&wake);
-    wait_for(&stopped, EXIT_PATIENCE_SECONDS);
+    wait_for(&stopped, EXIT_TIMEOUT_SECONDS);
 }
 
 static bool start_engine(void)
@@ -109,26 +109,26 @@ static bool start_engine(void)
     }
     if (is_python_thread())
         import_threading();
-    engine = python == NO_PYTHON ? EMBEDDED : GUEST;
+    engine = python == NO_PYTHON ? EMBEDDED : IN_PROGRAMS_PYTHON;
     if (engine == EMBEDDED)
         atexit(stop_at_exit);
-    if (!start_engine_thread(engine == GUEST ? start_in_programs_python : start_in_own_python))
+    if (!start_engine_thread(engine == EMBEDDED ? start_in_own_python : start_in_programs_python))
         fail_to_start("the engine cannot start", "no thread could be made");
-    return !retired;
+    return !disabled;
 }
 
 static bool exchange(Product *product)
 {
     /* An extension may hold the GIL while it waits for threads of its own, such as this one. */
-    bool may_starve = engine == GUEST && !is_python_thread();
+    bool may_starve = engine == IN_PROGRAMS_PYTHON && !is_python_thread();
     if (may_starve && native_threads_starve)
         return false;
     product->thread = (unsigned long)pthread_self();
     posted = product;
-    if (retired && caldgemm_claim())
+    if (disabled && caldgemm_claim())
         return false;
     sem_post(&wake);
-    while (!wait_for(&answered, GIL_PATIENCE_SECONDS))
+    while (!wait_for(&answered, GIL_TIMEOUT_SECONDS))
         if (may_starve && caldgemm_claim()) {
             native_threads_starve = true;
             warn_once("the program holds Python's GIL while threads outside Python multiply");
@@ -137,10 +137,10 @@ static bool exchange(Product *product)
     return computed;
 }
 
-/* Whether the engine computed the product. If not, BLAS can still compute it from the start. */
+/* Return whether the engine computed the product. If not, BLAS can still start afresh. */
 bool offload(Product *product)
 {
-    if (retired)
+    if (disabled)
         return false;
     if (engine == LEFT_IN_PARENT) {
         warn_once("OpenCL does not survive fork; start processes with exec, or Python's 'spawn'");

@@ -1,4 +1,4 @@
-/* Telling the engine's threads from the program's, and keeping them off its signals.
+/* This file tells the engine's threads from the program's, and keeps them off its signals.
  *
  * All of the engine runs on one thread of ours and on the threads that descend from it: Python's,
  * the drivers' and those of BLAS. They inherit a mark, which sends their own DGEMM calls straight
@@ -84,7 +84,7 @@ EXPORT int pthread_create(pthread_t *thread, const pthread_attr_t *attributes,
 }
 
 /* Python, PoCL and LLVM all install handlers. Putting the program's back afterwards would lose the
- * signals that came meanwhile, so the engine's threads may look but not change. */
+ * signals that came meanwhile, so the engine's threads may read handlers but not set them. */
 EXPORT int sigaction(int number, const struct sigaction *action, struct sigaction *previous)
 {
     return LIBC(sigaction)(number, is_engine_thread ? NULL : action, previous);

@@ -1,4 +1,4 @@
-/* Finding the function that the program would have called without us.
+/* This file finds the function that the program would have called without us.
  *
  * Python loads extensions privately, so RTLD_NEXT misses their BLAS, and two of them may each bring
  * another BLAS with the same names. A symbol is therefore bound once for each calling library.
@@ -18,7 +18,7 @@ typedef struct Binding {
     struct Binding *next;
 } Binding;
 
-/* A search for the library that holds an address, or else for the one at a position. */
+/* A search finds the library that holds an address, or else the one at a position. */
 typedef struct {
     uintptr_t address;
     int position;
@@ -26,8 +26,8 @@ typedef struct {
     char path[PATH_MAX];
 } Search;
 
-/* It only copies the path: dlopen would deadlock under the lock that is held here. */
-static int visit(struct dl_phdr_info *library, size_t size, void *data)
+/* Copy only the path of a match: dlopen would deadlock under the lock that is held here. */
+static int match_library(struct dl_phdr_info *library, size_t size, void *data)
 {
     (void)size;
     Search *search = data;
@@ -44,13 +44,13 @@ static int visit(struct dl_phdr_info *library, size_t size, void *data)
     return found;
 }
 
-/* The library stays loaded from now on, so that the binding cannot dangle. */
+/* Look up the name in a library, and keep that loaded so that the binding cannot dangle. */
 static void *defined_for(const char *path, const char *name)
 {
     void *library = *path ? dlopen(path, RTLD_LAZY | RTLD_NOLOAD) : NULL;
     void *function = library ? dlsym(library, name) : NULL;
     Dl_info theirs, ours;
-    if (function && dladdr(function, &theirs) && dladdr((void *)visit, &ours) &&
+    if (function && dladdr(function, &theirs) && dladdr((void *)match_library, &ours) &&
         theirs.dli_fbase != ours.dli_fbase)
         return function;
     if (library)
@@ -61,7 +61,7 @@ static void *defined_for(const char *path, const char *name)
 static Binding bind_symbol(const char *name, uintptr_t caller)
 {
     Search search = {.address = caller, .low = caller, .high = caller + 1};
-    dl_iterate_phdr(visit, &search);
+    dl_iterate_phdr(match_library, &search);
     Binding binding = {search.low, search.high, NULL, NULL};
 
     void *function = dlsym(RTLD_NEXT, name);
@@ -73,7 +73,7 @@ static Binding bind_symbol(const char *name, uintptr_t caller)
     /* Calls through a pointer come from code that does not link to any BLAS. */
     for (int position = 0; !function; position++) {
         search = (Search){.position = position};
-        if (!dl_iterate_phdr(visit, &search)) {
+        if (!dl_iterate_phdr(match_library, &search)) {
             dprintf(STDERR_FILENO, "caldgemm: no BLAS of the program defines %s\n", name);
             _exit(127); /* as the dynamic linker would */
         }

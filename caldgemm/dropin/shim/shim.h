@@ -1,4 +1,4 @@
-/* The library that `caldgemm run` preloads.
+/* The shim is the library that `caldgemm run` preloads.
  *
  *   blas.c         the DGEMM symbols: which calls are offloaded, and the statistics
  *   own_blas.c     finding the function that the program would have called
@@ -18,12 +18,12 @@
 
 #define EXPORT __attribute__((visibility("default")))
 #define AT_LOAD __attribute__((constructor)) static void
-/* This model never allocates, so signal handlers may read such variables. */
+/* This TLS model never allocates, so signal handlers may read such variables. */
 #define PER_THREAD __attribute__((tls_model("initial-exec"))) __thread
 
 typedef void (*Function)(void);
 
-/* C = alpha op(A) op(B) + beta C, in row-major order. bootstrap.py has the same fields. */
+/* A product is C = alpha op(A) op(B) + beta C, row-major. offload.py has the same fields. */
 typedef struct {
     int64_t m, n, k, lda, ldb, ldc;
     double alpha, beta;
