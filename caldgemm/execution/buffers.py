@@ -44,7 +44,8 @@ class BufferPools:
 
     @property
     def held_bytes(self) -> int:
-        return sum(held.size_bytes for pool in self._held.values() for held in pool)
+        pools = list(self._held.values())  # the feeder thread may release them meanwhile
+        return sum(held.size_bytes for pool in pools for held in pool)
 
     def provide(
         self, link: Link, kernel: Kernel, plan: DevicePlan, budget_bytes: int
