@@ -67,7 +67,7 @@ def test_host_visible_output_spares_the_download(device, gpu_c):
 def test_simple_queuing_orders_by_events_instead_of_host_waits(monkeypatch, gpu_c, simple_queuing):
     waits, multiply = [], OpenCLLink.multiply
     monkeypatch.setattr(
-        OpenCLLink, "multiply", lambda *args: (waits.extend(args[3]), multiply(*args))[1]
+        OpenCLLink, "multiply", lambda *args: (waits.extend(args[4]), multiply(*args))[1]
     )
     with opencl_engine(tile=32, gpu_c=gpu_c, simple_queuing=simple_queuing) as engine:
         look_ahead = engine.plan(128, 128, 50).devices[0].look_ahead

@@ -161,7 +161,7 @@ def test_every_kernel_is_clean_under_oclgrind(tmp_path):
     code = """
         import numpy as np
         from support import require, integers
-        from test_kernels import *
+        from families.test_kernels import *
         from caldgemm.backends.opencl.link import OpenCLLink
         from caldgemm.execution.standalone import StandaloneProduct
 
@@ -190,7 +190,7 @@ def test_every_kernel_is_clean_under_oclgrind(tmp_path):
 
 def test_oclgrind_would_notice(tmp_path):
     code = """
-        from test_kernels import *
+        from families.test_kernels import *
         target = target_for("oclgrind:all")
         raw, too_small = (cl.Buffer(target.context, 0, 8 * size) for size in (4, 3))
         panels = RawPanel(raw, 2, 2, True), Panel(too_small, 2, 2)
