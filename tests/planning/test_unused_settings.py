@@ -88,7 +88,7 @@ def test_dgemm_bench_says_it_once(flags, notice):
 @pytest.mark.parametrize("flags", ["-z 0", "-z 0 -c", "-c -g -S", "-Oc 0 -= 2", "-v", "-- 1"])
 def test_what_a_flag_implies_gets_no_notice(flags):
     require_device("cpu:0")
-    assert "no effect" not in on_pocl(f"{flags} {SMALL}").err
+    assert "no effect" not in bench(f"{flags} {SMALL}").err
 
 
 def test_auto_without_a_device(monkeypatch):
