@@ -139,6 +139,4 @@ def test_the_cpu_quota_limits_threads(monkeypatch, tmp_path, quota, threads):
 
 def test_engines_share_their_context():
     chosen = selection.select(require_device("cpu:0"))
-    assert devices.context_for(chosen[0], chosen, True) is devices.context_for(
-        chosen[0], chosen, True
-    )
+    assert chosen[0].target(chosen).context is chosen[0].target(chosen).context

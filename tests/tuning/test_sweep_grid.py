@@ -148,8 +148,9 @@ def test_more_fields_are_a_heat_map(monkeypatch):
 
 def test_the_public_names_load_only_on_demand():
     run_python("""
-        import sys, caldgemm.tuning as tuning
+        import sys, caldgemm
         assert "caldgemm.tuning.sweeps" not in sys.modules
+        tuning = caldgemm.tuning
         assert all(callable(getattr(tuning, name)) for name in tuning.__all__)
         assert not {"pyopencl", "matplotlib"} & sys.modules.keys()
     """)
