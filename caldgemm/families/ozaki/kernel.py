@@ -1,0 +1,152 @@
+"""This is the host side of kernels/ozaki_*.cl."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, cast
+
+import numpy as np
+import pyopencl as cl
+
+from caldgemm.families.ozaki.certificate import Certificate, Verdicts
+from caldgemm.families.ozaki.moduli import COUNTS
+from caldgemm.families.ozaki.panel import PanelMemory, unfinished
+from caldgemm.opencl.packing import DEPTH_CONTIGUOUS, Packer
+from caldgemm.opencl.programs import typed_kernel
+from caldgemm.plugins.contract import Kernel, Panel, Product, RawPanel, Side, Target
+
+if TYPE_CHECKING:
+    from caldgemm.families.ozaki.variants import Ozaki
+
+Events = Sequence[cl.Event]
+
+ITEMS = 128  # in a work-group of the kernels that multiply no planes
+_INT, _FLOAT, _DOUBLE = np.int32, np.float32, np.float64
+
+
+class OzakiKernel:
+    """This kernel emulates the steps that it can certify, and gives the others to `native`.
+
+    It packs like any other kernel. A step then takes two calls: `certify`, and once the
+    certificate's event is complete, `multiply_certified`. Neither blocks.
+    """
+
+    def __init__(self, variant: Ozaki, target: Target, native: Kernel) -> None:
+        self.facts = variant.facts_for(native.facts)
+        self.variant = variant
+        self._native = native
+        self._context = target.context
+        self._compute_units = target.device.max_compute_units
+        panels, blocks = variant.programs(target)
+        self._statistics = typed_kernel(panels, "statistics", [*[None] * 4, _INT, _INT])
+        self._residues = typed_kernel(panels, "residues", [*[None] * 3, _INT, _INT])
+        self._reconstruct = typed_kernel(
+            panels, "reconstruct", [*[None] * 4, _INT, _INT, _DOUBLE, _DOUBLE]
+        )
+        self._products = typed_kernel(blocks, "products", [*[None] * 3, *[_INT] * 4])
+        self._screen = typed_kernel(blocks, "screen", [None, _INT, None, None, _INT, _INT, _FLOAT])
+        self._certify = typed_kernel(
+            blocks, "certify", [None, _INT, *[None] * 4, *[_INT] * 3, _FLOAT]
+        )
+        self._copy = Packer(target, DEPTH_CONTIGUOUS)
+        self._verdicts = Verdicts(target)
+
+    def allocate_panel(self, side: Side, extent: int, depth: int) -> cl.Buffer:
+        return PanelMemory(self._context, side, extent, depth)
+
+    def pack(
+        self, queue: cl.CommandQueue, side: Side, raw: RawPanel, panel: Panel, wait_for: Events
+    ) -> cl.Event:
+        """Makes the copy, the statistics and the levels. The first step to need a form makes it."""
+        memory = _memory(panel)
+        memory.reset(side, raw.depth)
+        self._copy(queue, raw, replace(panel, memory=memory.copy), wait_for)
+        buffers = memory.copy, memory.form, memory.levels, memory.rows
+        size = panel.extent * ITEMS
+        return self._statistics(queue, (size,), (ITEMS,), *buffers, panel.depth, raw.depth)
+
+    def certify(self, queue: cl.CommandQueue, a: Panel, b: Panel, wait_for: Events) -> Certificate:
+        x, y = _memory(a), _memory(b)
+        common = self._verdicts.buffer, self._verdicts.next_slot(), x.rows, y.rows
+        extents, two_over_depth = (a.extent, b.extent), 2 / x.raw_depth
+        self._screen(
+            queue, (ITEMS,), (ITEMS,), *common, *extents, two_over_depth, wait_for=wait_for
+        )
+        # No more groups than can run at once, since most often they find nothing to do.
+        groups = min(self._blocks(a, b), self._compute_units * self.variant.groups_per_unit)
+        arguments = *common, x.levels, y.levels, *extents, a.depth, two_over_depth
+        self._certify(queue, *self._range(groups), *arguments)
+        return self._verdicts.read(queue)
+
+    def multiply_certified(
+        self,
+        queue: cl.CommandQueue,
+        product: Product,
+        certificate: Certificate,
+        scratch: cl.Buffer,
+        wait_for: Events,
+    ) -> cl.Event:
+        """`scratch` belongs to this queue, and has `scratch_element_bytes` for each element of c."""
+        a, b, moduli = product.a, product.b, certificate.moduli
+        wait_for = [*wait_for, *self.convert(queue, a, moduli), *self.convert(queue, b, moduli)]
+        if moduli:
+            read = self.integer_products(queue, a, b, moduli, scratch, wait_for)
+            buffers = product.c, scratch, _memory(a).rows, _memory(b).rows
+            scalars = b.extent, COUNTS.index(moduli), product.alpha, product.beta
+            size = a.extent * b.extent // 4
+            done = self._reconstruct(queue, (size,), (ITEMS,), *buffers, *scalars)
+        else:
+            native = replace(product, a=_form(a), b=_form(b))
+            read = done = self._native.multiply(queue, native, wait_for)
+        for panel in (a, b):
+            _memory(panel).readers[queue.int_ptr] = read
+        queue.flush()  # another lane may wait for these commands
+        return done
+
+    def convert(self, queue: cl.CommandQueue, panel: Panel, moduli: int) -> Events:
+        """Gives a packed panel the form for `moduli`, and returns what its readers must wait for."""
+        memory = _memory(panel)
+        if memory.moduli != moduli:
+            users = unfinished(*memory.conversion, *memory.readers.values())
+            memory.moduli = None  # until the conversion is enqueued, which may fail
+            if moduli:
+                size = panel.extent * panel.depth // 16
+                arguments = memory.copy, memory.rows, memory.form, panel.depth, COUNTS.index(moduli)
+                event = self._residues(queue, (size,), (ITEMS,), *arguments, wait_for=users)
+            else:
+                copy = RawPanel(memory.copy, panel.extent, panel.depth, depth_contiguous=True)
+                event = self._native.pack(queue, memory.side, copy, _form(panel), users)
+            memory.moduli, memory.conversion, memory.readers = moduli, [event], {}
+        memory.conversion = unfinished(*memory.conversion)
+        return memory.conversion
+
+    def integer_products(
+        self,
+        queue: cl.CommandQueue,
+        a: Panel,
+        b: Panel,
+        moduli: int,
+        scratch: cl.Buffer,
+        wait_for: Events,
+    ) -> cl.Event:
+        """Multiplies the residues of two converted panels, and leaves residues in `scratch`."""
+        groups = moduli * self._blocks(a, b)
+        if self.variant.persistent:
+            groups = min(groups, self._compute_units * self.variant.groups_per_unit)
+        arguments = scratch, _memory(a).form, _memory(b).form, a.extent, b.extent, a.depth, moduli
+        return self._products(queue, *self._range(groups), *arguments, wait_for=wait_for)
+
+    def _blocks(self, a: Panel, b: Panel) -> int:
+        return a.extent // self.variant.strip * (b.extent // self.variant.block_columns)
+
+    def _range(self, groups: int) -> tuple[tuple[int], tuple[int]]:
+        return (groups * self.variant.group_items,), (self.variant.group_items,)
+
+
+def _memory(panel: Panel) -> PanelMemory:
+    return cast(PanelMemory, panel.memory)
+
+
+def _form(panel: Panel) -> Panel:
+    return replace(panel, memory=_memory(panel).form)

@@ -1,0 +1,134 @@
+// The certificate: the fewest moduli with which every element of a step is proved accurate.
+//
+// It follows ozaki_products.cl, whose blocks and parameters it uses. `screen` starts a verdict
+// from the statistics of the rows, and `certify` finishes it. Neither needs scratch memory.
+//
+// Parameters
+//   TOO_WIDE, OUT_OF_RANGE, NOT_FINITE   the outcomes that reject a step; TOO_WIDE is CHOICES
+
+#define SUMMING_ITEMS (STRIP * BLOCK_COLUMNS / SUMS)
+
+typedef struct {
+  int outcome;  // a choice or a rejection; it only ever rises
+  int settled;  // whether `screen` has left nothing to do
+} verdict_t;
+
+// Whether the error of one element is at most what its lower bound of |A||B| allows. The bound is
+// the moment bound, or the product bound if `levels`, the dot product of the levels, gives more.
+// Each sum is an explicit fma, so that every copy of this code rounds alike.
+INLINE bool accurate(row_t a, row_t b, int choice, uint levels, float two_over_depth) {
+  const float a_rounding = choice == 0 ? a.rounding[0] : choice == 1 ? a.rounding[1] : a.rounding[2];
+  const float b_rounding = choice == 0 ? b.rounding[0] : choice == 1 ? b.rounding[1] : b.rounding[2];
+  const float error = fma(a_rounding, fmin(b.norm1, a.nonzeros * b.peak),
+                          b_rounding * fmin(a.norm1, b.nonzeros * a.peak));
+  const float by_moments = fma(-a.spread, b.spread, 1.0f) * two_over_depth;
+  return error <= fmin(a.root, b.root) * fmax(by_moments, levels * a.level * b.level);
+}
+
+// A row that fails the moment bound with 14 moduli, or any other check, wherever a or b does.
+INLINE row_t worst_of(row_t a, row_t b) {
+  a.norm1 = fmax(a.norm1, b.norm1);
+  a.peak = fmax(a.peak, b.peak);
+  a.spread = fmax(a.spread, b.spread);
+  a.nonzeros = fmax(a.nonzeros, b.nonzeros);
+  a.root = fmin(a.root, b.root);
+  a.rounding[0] = fmax(a.rounding[0], b.rounding[0]);
+  a.shift[0] = min(a.shift[0], b.shift[0]);
+  a.shift[CHOICES - 1] = max(a.shift[CHOICES - 1], b.shift[CHOICES - 1]);
+  a.finite &= b.finite;
+  return a;
+}
+
+// One work-group tests the worst row of A against the worst of B, which settles most steps.
+// Its even work-items read A and its odd ones B.
+KERNEL(ITEMS) screen(__global verdict_t* verdicts, int slot, __global const row_t* restrict a,
+                     __global const row_t* restrict b, int rows, int columns, float two_over_depth) {
+  LOCAL_ARRAY row_t worst[ITEMS];
+  const int item = get_local_id(0), extent = item % 2 ? columns : rows;
+  __global const row_t* side = item % 2 ? b : a;
+  row_t row = zero_row();
+  _Pragma("unroll 4") for (int i = item / 2; i < extent; i += ITEMS / 2) row = worst_of(row, side[i]);
+  worst[item] = row;
+  for (int span = ITEMS / 2; span > 1; span /= 2) {
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (item < span) worst[item] = worst_of(worst[item], worst[item + span]);
+  }
+  barrier(CLK_LOCAL_MEM_FENCE);
+  if (item) return;
+
+  const row_t x = worst[0], y = worst[1];
+  const bool in_range =
+      x.shift[0] + y.shift[0] >= -896 && x.shift[CHOICES - 1] + y.shift[CHOICES - 1] <= 1074;
+  const int outcome = !(x.finite && y.finite) ? NOT_FINITE : !in_range ? OUT_OF_RANGE : 0;
+  verdicts[slot].outcome = outcome;
+  verdicts[slot].settled = outcome || accurate(x, y, 0, 0, two_over_depth);
+}
+
+// Whether the moment bound passes this work-item's share of a block.
+INLINE bool moments_suffice(__global const row_t* a, __global const row_t* b, int choice,
+                            float two_over_depth) {
+  const int item = get_local_id(0);
+  const row_t column = b[item % BLOCK_COLUMNS];
+  bool passed = true;
+  _Pragma("unroll 4") for (int i = item / BLOCK_COLUMNS; i < STRIP; i += SUMMING_ITEMS / BLOCK_COLUMNS)
+    passed &= accurate(a[i], column, choice, 0, two_over_depth);
+  return passed;
+}
+
+// The first choice from `choice` on with which this work-item's sums of levels pass.
+INLINE int first_accurate_choice(const uint* sums, __global const row_t* a, __global const row_t* b,
+                                 place_t block, int choice, float two_over_depth) {
+  volatile uint levels[SUMS];  // in memory, so that the loop below need not be unrolled
+  UNROLL for (int i = 0; i < SUMS; i++) levels[i] = sums[i];
+  const int lane = get_local_id(0) % 32;
+  for (; choice < CHOICES; choice++) {
+    bool passed = true;
+    _Pragma("unroll 1") for (int first = 0; first < SUMS; first += 4) {
+      const place_t tile = locate_tile(block, first);
+      UNROLL for (int i = 0; i < 4; i++)
+        passed &= accurate(a[tile.row + lane / 4 + i / 2 * 8], b[tile.column + lane % 4 * 2 + i % 2],
+                           choice, levels[first + i], two_over_depth);
+    }
+    if (passed) break;
+  }
+  return choice;
+}
+
+// Any number of work-groups share out the blocks. Each block tries the moment bound with the
+// moduli that others have already needed, and multiplies its levels only if that fails. The
+// outcome is the greatest need of any element, whatever the order.
+KERNEL(GROUP_ITEMS) certify(__global verdict_t* verdicts, int slot, __global const row_t* restrict a,
+                            __global const row_t* restrict b, __global const uint4* restrict a_levels,
+                            __global const uint4* restrict b_levels, int rows, int columns, int depth,
+                            float two_over_depth) {
+  LOCAL_ARRAY uint4 memory[LOCAL_CHUNKS];
+  const int item = get_local_id(0);
+  const int blocks = verdicts[slot].settled ? 0 : rows / STRIP * (columns / BLOCK_COLUMNS);
+  uint steps_done = 0;
+  start_pipeline(memory);
+  for (int job = get_group_id(0); job < blocks; job += get_num_groups(0)) {
+    const place_t block = locate_block(job, rows, columns);
+    if (item == 0) {
+      memory[0].x = atomic_max(&verdicts[slot].outcome, 0);
+      memory[0].y = 0;  // the work-items whose moment bound has failed
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    const int choice = memory[0].x;
+    if (choice < CHOICES && item < SUMMING_ITEMS &&
+        !moments_suffice(a + block.row, b + block.column, choice, two_over_depth))
+      atomic_add((__local uint*)memory + 1, 1u);
+    barrier(CLK_LOCAL_MEM_FENCE);
+    const bool open = memory[0].y;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (choice == TOO_WIDE) break;
+
+    uint sums[SUMS];
+    if (open && multiply_block(sums, a_levels + (size_t)block.row * (depth / 16),
+                               b_levels + (size_t)block.column * (depth / 16), depth / STEP, memory,
+                               &steps_done)) {
+      const int needed = first_accurate_choice(sums, a, b, block, choice, two_over_depth);
+      if (needed > choice) atomic_max(&verdicts[slot].outcome, needed);
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);  // so that the next block starts from this one's need
+  }
+}

@@ -1,0 +1,66 @@
+// The integer products of the Ozaki scheme, one for each modulus, reduced to residues.
+//
+// The planes have the layouts of ozaki_common.cl. A work-group multiplies one block of C at a
+// time, with the code of a variant, which comes before this file and defines
+//   GROUP_ITEMS, LOCAL_CHUNKS   the size of a work-group and of its local memory, whose first
+//                               chunk is free between blocks
+//   start_pipeline(memory)      what a group does once, before its first block
+//   multiply_block(sums, a, b, steps, memory, steps_done)
+//                               the sums of one block, from its strips of A and B; it returns
+//                               whether this work-item holds any
+// A warp is 32 work-items in a row. It holds its sums by tiles of 16 x 8 in row-major order, four
+// sums of each tile in a lane. Sums of bytes stay below 2^31 up to a depth of 33025.
+//
+// Parameters
+//   BLOCK_COLUMNS             a block is STRIP rows by this many columns
+//   WARP_ROWS, WARP_COLUMNS   a warp's part of a block; multiples of 16 and 32
+//   BAND                      work-groups walk C in bands of this many blocks, to reuse the cache
+
+#define SUMS (WARP_ROWS * WARP_COLUMNS / 32)
+
+typedef struct {
+  int row, column;
+} place_t;
+
+// The corner in C of the block with this number.
+INLINE place_t locate_block(int block, int rows, int columns) {
+  const int band_blocks = BAND * (columns / BLOCK_COLUMNS), in_band = block % band_blocks;
+  const int band_top = block / band_blocks * BAND, band_height = min(BAND, rows / STRIP - band_top);
+  const place_t corner = {(band_top + in_band % band_height) * STRIP,
+                          in_band / band_height * BLOCK_COLUMNS};
+  return corner;
+}
+
+// The corner in C of the tile that holds this work-item's i-th sum.
+INLINE place_t locate_tile(place_t block, int i) {
+  const int warp = get_local_id(0) / 32, across = BLOCK_COLUMNS / WARP_COLUMNS;
+  const place_t corner = {
+      block.row + warp / across * WARP_ROWS + i / (WARP_COLUMNS / 2) * 16,
+      block.column + warp % across * WARP_COLUMNS + i % (WARP_COLUMNS / 2) / 4 * 8};
+  return corner;
+}
+
+// Any number of work-groups share out the blocks of the first `count` planes.
+KERNEL(GROUP_ITEMS) products(__global uint4* restrict c, __global const uint4* restrict a,
+                             __global const uint4* restrict b, int rows, int columns, int depth,
+                             int count) {
+  LOCAL_ARRAY uint4 memory[LOCAL_CHUNKS];
+  const int blocks = rows / STRIP * (columns / BLOCK_COLUMNS);
+  uint steps_done = 0;
+  start_pipeline(memory);
+  for (int job = get_group_id(0); job < count * blocks; job += get_num_groups(0)) {
+    const int l = job / blocks;
+    const place_t block = locate_block(job % blocks, rows, columns);
+    __global const uint4* a_strip = a + ((size_t)l * rows + block.row) * (depth / 16);
+    __global const uint4* b_strip = b + ((size_t)l * columns + block.column) * (depth / 16);
+    uint sums[SUMS];
+    if (multiply_block(sums, a_strip, b_strip, depth / STEP, memory, &steps_done)) {
+      UNROLL for (int first = 0; first < SUMS; first += 16) {
+        chunk_t bytes = {{0}};
+        UNROLL for (int i = 0; i < 16; i++) bytes.word[i / 4] |= reduce(sums[first + i], l) << i % 4 * 8;
+        const place_t tile = locate_tile(block, first);
+        c[((size_t)l * rows + tile.row) / 16 * columns + tile.column + get_local_id(0) % 32] = bytes.whole;
+      }
+    }
+  }
+}
