@@ -47,7 +47,8 @@ KERNEL(ITEMS) screen(__global verdict_t* verdicts, int slot, __global const row_
   const int item = get_local_id(0), extent = item % 2 ? columns : rows;
   __global const row_t* side = item % 2 ? b : a;
   row_t row = zero_row();
-  _Pragma("unroll 4") for (int i = item / 2; i < extent; i += ITEMS / 2) row = worst_of(row, side[i]);
+  NO_UNROLL for (int first = item / 2; first < extent; first += 8 * ITEMS / 2)
+    UNROLL for (int i = 0; i < 8; i++) row = worst_of(row, side[min(first + i * ITEMS / 2, extent - 1)]);
   worst[item] = row;
   for (int span = ITEMS / 2; span > 1; span /= 2) {
     barrier(CLK_LOCAL_MEM_FENCE);
@@ -64,32 +65,35 @@ KERNEL(ITEMS) screen(__global verdict_t* verdicts, int slot, __global const row_
   verdicts[slot].settled = outcome || accurate(x, y, 0, 0, two_over_depth);
 }
 
-// Whether the moment bound passes this work-item's share of a block.
+// Whether the moment bound passes this work-item's share of a block, which lies in one column.
 INLINE bool moments_suffice(__global const row_t* a, __global const row_t* b, int choice,
                             float two_over_depth) {
   const int item = get_local_id(0);
   const row_t column = b[item % BLOCK_COLUMNS];
+  a += item / BLOCK_COLUMNS * SUMS;
   bool passed = true;
-  _Pragma("unroll 4") for (int i = item / BLOCK_COLUMNS; i < STRIP; i += SUMMING_ITEMS / BLOCK_COLUMNS)
-    passed &= accurate(a[i], column, choice, 0, two_over_depth);
+  NO_UNROLL for (int first = 0; passed && first < SUMS; first += 4)
+    UNROLL for (int i = 0; i < 4; i++) passed &= accurate(a[first + i], column, choice, 0, two_over_depth);
   return passed;
 }
 
-// The first choice from `choice` on with which this work-item's sums of levels pass.
+// The first choice from `choice` on with which all of this work-item's sums of levels pass.
+// What passes with some moduli passes with more, so no tile is visited again.
 INLINE int first_accurate_choice(const uint* sums, __global const row_t* a, __global const row_t* b,
                                  place_t block, int choice, float two_over_depth) {
   volatile uint levels[SUMS];  // in memory, so that the loop below need not be unrolled
   UNROLL for (int i = 0; i < SUMS; i++) levels[i] = sums[i];
   const int lane = get_local_id(0) % 32;
-  for (; choice < CHOICES; choice++) {
+  NO_UNROLL for (int first = 0; first < SUMS && choice < CHOICES;) {
+    const place_t tile = locate_tile(block, first);
     bool passed = true;
-    _Pragma("unroll 1") for (int first = 0; first < SUMS; first += 4) {
-      const place_t tile = locate_tile(block, first);
-      UNROLL for (int i = 0; i < 4; i++)
-        passed &= accurate(a[tile.row + lane / 4 + i / 2 * 8], b[tile.column + lane % 4 * 2 + i % 2],
-                           choice, levels[first + i], two_over_depth);
-    }
-    if (passed) break;
+    UNROLL for (int i = 0; i < 4; i++)
+      passed &= accurate(a[tile.row + lane / 4 + i / 2 * 8], b[tile.column + lane % 4 * 2 + i % 2],
+                         choice, levels[first + i], two_over_depth);
+    if (passed)
+      first += 4;
+    else
+      choice++;
   }
   return choice;
 }

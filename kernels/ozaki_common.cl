@@ -15,7 +15,7 @@
 //   STRIP, STEP           the size of a slab; STEP is 64 or 128
 //   DOT                   dot products of bytes: PTX, KHR (cl_khr_integer_dot_product) or PLAIN
 //   ITEMS                 the size of a work-group in the kernels that multiply no planes
-//   MODULI, RECIPROCALS   each modulus p, and ceil(2^39 / p)
+//   DIVISORS              for each modulus p, ceil(2^39 / p) and 2^32 - p
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 
 #define PLAIN 0
@@ -29,6 +29,7 @@
 #define SLAB (STRIP * CHUNKS)  // chunks in a slab
 
 #define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
 #define INLINE static inline __attribute__((always_inline))
 #define KERNEL(items) __kernel __attribute__((reqd_work_group_size(items, 1, 1))) void
 #ifndef LOCAL_ARRAY  // CUDA spells these two in other ways
@@ -58,11 +59,10 @@ INLINE row_t zero_row(void) {
   return row;
 }
 
-__constant uint moduli[MOST_MODULI] = MODULI;
-__constant uint reciprocals[MOST_MODULI] = RECIPROCALS;
+__constant uint divisors[MOST_MODULI][2] = DIVISORS;
 
 // x modulo the l-th modulus, for x < 2^31.
-INLINE uint reduce(uint x, int l) { return x - (mul_hi(x, reciprocals[l]) >> 7) * moduli[l]; }
+INLINE uint reduce(uint x, int l) { return x + (mul_hi(x, divisors[l][0]) >> 7) * divisors[l][1]; }
 
 // A chunk's place in its slab. Eight rows of one column of chunks fall into different banks.
 INLINE int swizzled(int row, int chunk) { return row * CHUNKS + (chunk ^ row * CHUNKS / 8 % CHUNKS); }

@@ -81,7 +81,7 @@ INLINE bool multiply_block(uint* sums, __global const uint4* a, __global const u
   uint stage = first_stage;
   AWAIT_STAGE(STAGES - 1);
   load_fragments(&even, stage, 0);
-  _Pragma("unroll 1") for (int step = 0; step < steps; step++) {
+  NO_UNROLL for (int step = 0; step < steps; step++) {
     load_fragments(&odd, stage, 1);
     multiply_fragments(sums, &even);
     AWAIT_STAGE(STAGES - 2);  // the next stage is full, and every warp has read this one

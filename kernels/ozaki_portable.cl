@@ -26,7 +26,7 @@ INLINE bool multiply_block(uint* sums, __global const uint4* a, __global const u
       memory[SLAB + first + item] = b[step * SLAB + first + item];
     }
     barrier(CLK_LOCAL_MEM_FENCE);
-    _Pragma("unroll 1") for (int chunk = 0; chunk < CHUNKS; chunk++) {
+    NO_UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
       uint4 columns[ITEM_COLUMNS];
       UNROLL for (int j = 0; j < ITEM_COLUMNS; j++)
         columns[j] = memory[SLAB + swizzled(left + j / 2 * 8 + j % 2, chunk)];

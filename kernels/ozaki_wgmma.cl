@@ -70,7 +70,7 @@ INLINE bool multiply_block(uint* sums, __global const uint4* a, __global const u
   const uint item = get_local_id(0), first = *steps_done, end = *steps_done += steps;
   if (item >= 256) {
     if (item == 256)
-      for (uint step = first; step != end; step++, a += SLAB, b += SLAB) {
+      NO_UNROLL for (uint step = first; step != end; step++, a += SLAB, b += SLAB) {
         await_phase(EMPTY(step), (step / STAGES + 1) % 2);
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
                      ::"r"(FULL(step)), "n"(STAGE_BYTES) : "memory");
@@ -83,7 +83,7 @@ INLINE bool multiply_block(uint* sums, __global const uint4* a, __global const u
   }
 
   uint step = first;
-  _Pragma("unroll 1") do {
+  NO_UNROLL do {
     const ulong a_matrix = descriptor(STAGE(step) + item / 128 * (SLAB_BYTES / 2));
     const ulong b_matrix = descriptor(STAGE(step) + SLAB_BYTES);
     await_phase(FULL(step), step / STAGES % 2);

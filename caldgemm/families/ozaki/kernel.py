@@ -1,28 +1,41 @@
 """This is the host side of kernels/ozaki_*.cl."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, cast
+from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 import pyopencl as cl
 
 from caldgemm.families.ozaki.certificate import Certificate, Verdicts
-from caldgemm.families.ozaki.moduli import COUNTS
+from caldgemm.families.ozaki.moduli import COUNTS, MODULI
 from caldgemm.families.ozaki.panel import PanelMemory, unfinished
 from caldgemm.opencl.packing import DEPTH_CONTIGUOUS, Packer
 from caldgemm.opencl.programs import typed_kernel
-from caldgemm.plugins.contract import Kernel, Panel, Product, RawPanel, Side, Target
-
-if TYPE_CHECKING:
-    from caldgemm.families.ozaki.variants import Ozaki
+from caldgemm.plugins.contract import Kernel, KernelFacts, Panel, Product, RawPanel, Side, Target
 
 Events = Sequence[cl.Event]
 
 ITEMS = 128  # in a work-group of the kernels that multiply no planes
+SCRATCH_ELEMENT_BYTES = len(MODULI)
 _INT, _FLOAT, _DOUBLE = np.int32, np.float32, np.float64
+
+
+@dataclass(frozen=True)
+class Block:
+    """A block is the part of C that a work-group multiplies at a time."""
+
+    rows: int
+    columns: int
+    group_items: int
+    groups_per_unit: int = 2  # the work-groups that a compute unit holds at once
+    persistent: bool = False  # whether only those are launched, to take many blocks each
+
+    def count(self, a: Panel, b: Panel) -> int:
+        return a.extent // self.rows * (b.extent // self.columns)
+
+    def launch_range(self, groups: int) -> tuple[tuple[int], tuple[int]]:
+        return (groups * self.group_items,), (self.group_items,)
 
 
 class OzakiKernel:
@@ -32,13 +45,19 @@ class OzakiKernel:
     certificate's event is complete, `multiply_certified`. Neither blocks.
     """
 
-    def __init__(self, variant: Ozaki, target: Target, native: Kernel) -> None:
-        self.facts = variant.facts_for(native.facts)
-        self.variant = variant
+    def __init__(
+        self,
+        target: Target,
+        native: Kernel,
+        facts: KernelFacts,
+        block: Block,
+        programs: tuple[cl.Program, cl.Program],
+    ) -> None:
+        self.facts, self.block = facts, block
         self._native = native
         self._context = target.context
-        self._compute_units = target.device.max_compute_units
-        panels, blocks = variant.programs(target)
+        self._groups_at_once = target.device.max_compute_units * block.groups_per_unit
+        panels, blocks = programs
         self._statistics = typed_kernel(panels, "statistics", [*[None] * 4, _INT, _INT])
         self._residues = typed_kernel(panels, "residues", [*[None] * 3, _INT, _INT])
         self._reconstruct = typed_kernel(
@@ -74,9 +93,9 @@ class OzakiKernel:
             queue, (ITEMS,), (ITEMS,), *common, *extents, two_over_depth, wait_for=wait_for
         )
         # No more groups than can run at once, since most often they find nothing to do.
-        groups = min(self._blocks(a, b), self._compute_units * self.variant.groups_per_unit)
+        groups = min(self.block.count(a, b), self._groups_at_once)
         arguments = *common, x.levels, y.levels, *extents, a.depth, two_over_depth
-        self._certify(queue, *self._range(groups), *arguments)
+        self._certify(queue, *self.block.launch_range(groups), *arguments)
         return self._verdicts.read(queue)
 
     def multiply_certified(
@@ -87,7 +106,7 @@ class OzakiKernel:
         scratch: cl.Buffer,
         wait_for: Events,
     ) -> cl.Event:
-        """`scratch` belongs to this queue, and has `scratch_element_bytes` for each element of c."""
+        """`scratch` belongs to this queue, and has SCRATCH_ELEMENT_BYTES an element of c."""
         a, b, moduli = product.a, product.b, certificate.moduli
         wait_for = [*wait_for, *self.convert(queue, a, moduli), *self.convert(queue, b, moduli)]
         if moduli:
@@ -105,7 +124,7 @@ class OzakiKernel:
         return done
 
     def convert(self, queue: cl.CommandQueue, panel: Panel, moduli: int) -> Events:
-        """Gives a packed panel the form for `moduli`, and returns what its readers must wait for."""
+        """Gives a packed panel the form for `moduli`, and returns what its readers wait for."""
         memory = _memory(panel)
         if memory.moduli != moduli:
             users = unfinished(*memory.conversion, *memory.readers.values())
@@ -131,17 +150,11 @@ class OzakiKernel:
         wait_for: Events,
     ) -> cl.Event:
         """Multiplies the residues of two converted panels, and leaves residues in `scratch`."""
-        groups = moduli * self._blocks(a, b)
-        if self.variant.persistent:
-            groups = min(groups, self._compute_units * self.variant.groups_per_unit)
+        groups = moduli * self.block.count(a, b)
+        if self.block.persistent:
+            groups = min(groups, self._groups_at_once)
         arguments = scratch, _memory(a).form, _memory(b).form, a.extent, b.extent, a.depth, moduli
-        return self._products(queue, *self._range(groups), *arguments, wait_for=wait_for)
-
-    def _blocks(self, a: Panel, b: Panel) -> int:
-        return a.extent // self.variant.strip * (b.extent // self.variant.block_columns)
-
-    def _range(self, groups: int) -> tuple[tuple[int], tuple[int]]:
-        return (groups * self.variant.group_items,), (self.variant.group_items,)
+        return self._products(queue, *self.block.launch_range(groups), *arguments, wait_for=wait_for)
 
 
 def _memory(panel: Panel) -> PanelMemory:

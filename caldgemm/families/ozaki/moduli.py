@@ -15,8 +15,7 @@ def tables() -> dict[str, object]:
     shifts = [127 - product.bit_length() for product in products]
     scaled = [product << shift for product, shift in zip(products, shifts, strict=True)]
     return {
-        "MODULI": list(MODULI),
-        "RECIPROCALS": [-(-(2**39) // modulus) for modulus in MODULI],
+        "DIVISORS": [[-(-(2**39) // modulus), 2**32 - modulus] for modulus in MODULI],
         "BYTE_WEIGHTS": [_byte_weights(modulus) for modulus in MODULI],
         "NORM_LIMITS": [int(np.float32(0.49 * product).view(np.int32)) for product in products],
         "CRT_SHIFTS": shifts,

@@ -13,7 +13,7 @@ _DEPTH = 640  # enough to go round every variant's stages
 def self_check(kernel: OzakiKernel, target: Target) -> str | None:
     """Returns what went wrong, if anything did."""
     queue, rng = cl.CommandQueue(target.context, target.device), np.random.default_rng(0)
-    rows, columns = kernel.variant.strip, kernel.variant.block_columns
+    rows, columns = kernel.block.rows, kernel.block.columns
     # FP64 holds these sums exactly. Only the product bound can pass rows of A that are so sparse.
     a = rng.integers(-(2**21), 2**21, (rows, _DEPTH)) * (np.arange(_DEPTH) % 9 == 0) * 1.0
     b = rng.integers(-(2**21), 2**21, (_DEPTH, columns)) * 1.0

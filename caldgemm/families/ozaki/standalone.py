@@ -4,7 +4,7 @@ import numpy as np
 import pyopencl as cl
 
 from caldgemm.families.ozaki.certificate import Certificate
-from caldgemm.families.ozaki.kernel import OzakiKernel
+from caldgemm.families.ozaki.kernel import SCRATCH_ELEMENT_BYTES, OzakiKernel
 from caldgemm.plugins.contract import Panel, Product, RawPanel, Side
 from caldgemm.views import DOUBLE_BYTES, Matrix, round_up, runs_along_rows
 
@@ -37,7 +37,7 @@ class StandaloneStep:
         self.certificate: Certificate = kernel.certify(queue, self.a, self.b, [])
         self.c, self.scratch = (
             cl.Buffer(context, cl.mem_flags.READ_WRITE, self.a.extent * self.b.extent * size)
-            for size in (DOUBLE_BYTES, kernel.variant.scratch_element_bytes)
+            for size in (DOUBLE_BYTES, SCRATCH_ELEMENT_BYTES)
         )
 
     def result(self, alpha: float = 1.0, beta: float = 0.0, c: Matrix | float = np.nan) -> Matrix:

@@ -14,8 +14,8 @@ import pyopencl as cl
 from caldgemm.errors import BuildError
 from caldgemm.families.ozaki import panel
 from caldgemm.families.ozaki.certificate import REJECTIONS
-from caldgemm.families.ozaki.kernel import ITEMS, OzakiKernel
-from caldgemm.families.ozaki.moduli import MAX_DEPTH, MODULI, tables
+from caldgemm.families.ozaki.kernel import ITEMS, SCRATCH_ELEMENT_BYTES, Block, OzakiKernel
+from caldgemm.families.ozaki.moduli import MAX_DEPTH, tables
 from caldgemm.families.ozaki.self_check import self_check
 from caldgemm.opencl.programs import KERNEL_FOLDER, build_program
 from caldgemm.plugins.contract import Kernel, KernelFacts, Target
@@ -38,14 +38,13 @@ class Ozaki(ABC):
     dot: str = "PTX"
 
     name: ClassVar[str]  # its source is ozaki_<name>.cl
-    groups_per_unit: ClassVar[int] = 2  # the work-groups that a compute unit holds at once
-    persistent: ClassVar[bool] = False  # whether only those are launched, to take many blocks each
     panel_row_bytes: ClassVar[int] = panel.ROW_BYTES
-    scratch_element_bytes: ClassVar[int] = len(MODULI)
+    scratch_element_bytes: ClassVar[int] = SCRATCH_ELEMENT_BYTES
 
     @property
-    def group_items(self) -> int:
-        return self.strip // self.warp_rows * (self.block_columns // self.warp_columns) * 32
+    def block(self) -> Block:
+        warps = self.strip // self.warp_rows * (self.block_columns // self.warp_columns)
+        return Block(self.strip, self.block_columns, 32 * warps)
 
     @abstractmethod
     def nominal_flops(self, device: cl.Device) -> float:
@@ -61,19 +60,23 @@ class Ozaki(ABC):
             max_tile=native.max_tile,
             max_depth=min(MAX_DEPTH, native.max_depth or MAX_DEPTH),
             panel_element_bytes=panel.ELEMENT_BYTES,
-            work_group=(self.group_items, 1),
+            work_group=(self.block.group_items, 1),
         )
 
     def build(self, target: Target, native: Kernel) -> OzakiKernel:
         """Raises BuildError unless the variant builds, runs, and passes its self-check."""
         try:
-            kernel = OzakiKernel(self, target, native)
+            kernel = self.build_unchecked(target, native)
             fault = self_check(kernel, target)
         except cl.Error as error:
             raise BuildError(f"{self} does not run on {target.device.name}: {error}") from error
         if fault:
             raise BuildError(f"{self} fails its self-check on {target.device.name}: {fault}")
         return kernel
+
+    def build_unchecked(self, target: Target, native: Kernel) -> OzakiKernel:
+        facts = self.facts_for(native.facts)
+        return OzakiKernel(target, native, facts, self.block, self.programs(target))
 
     def sources(self) -> tuple[str, str]:
         """The first source works on panels and on C, and the second multiplies blocks."""
@@ -98,8 +101,6 @@ class Wgmma(Ozaki):
     """This variant uses the warpgroup instructions that only sm_90 has."""
 
     name = "wgmma"
-    groups_per_unit = 1
-    persistent = True
     step: int = 128
     block_columns: int = 256
     warp_rows: int = 16
@@ -107,8 +108,9 @@ class Wgmma(Ozaki):
     stages: int = 4
 
     @property
-    def group_items(self) -> int:
-        return super().group_items + 32  # one more warp loads
+    def block(self) -> Block:
+        items = super().block.group_items + 32  # one more warp loads
+        return Block(self.strip, self.block_columns, items, groups_per_unit=1, persistent=True)
 
     def nominal_flops(self, device: cl.Device) -> float:
         return 700e9 * device.max_compute_units
@@ -167,4 +169,4 @@ def candidates(device: cl.Device) -> list[Ozaki]:
     elif "cl_khr_integer_dot_product" in device.extensions:
         variants.append(replace(portable, dot="KHR"))
     limit = device.max_work_group_size
-    return [one for one in (*variants, portable) if max(one.group_items, ITEMS) <= limit]
+    return [one for one in (*variants, portable) if max(one.block.group_items, ITEMS) <= limit]

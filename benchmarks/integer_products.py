@@ -1,0 +1,109 @@
+"""This times each variant's integer products beside torch._int_mm, and its whole emulated step.
+
+The operands stay on the device. They are uniform random numbers, and for PyTorch random bytes.
+"""
+
+import argparse
+import time
+from collections.abc import Callable
+
+import numpy as np
+import peers
+import pyopencl as cl
+from harness import Referee, Timing, print_header, print_row, run_script
+
+from caldgemm.families.ozaki import OzakiKernel, candidates
+from caldgemm.families.ozaki.moduli import COUNTS
+from caldgemm.families.ozaki.standalone import StandaloneStep
+from caldgemm.opencl.builtin import Builtin
+from caldgemm.opencl.devices import context_for
+from caldgemm.opencl.selection import select
+from caldgemm.plugins import Product, Target
+from caldgemm.verification import fill_random
+from caldgemm.workload import Operands
+
+_PEER = "torch._int_mm"
+_MODULI = COUNTS[0]
+# At its power cap a GPU's clock follows the last second's work, so turns are long and alternate.
+_TURN_SECONDS = 0.5
+
+# Enqueues the work once; waits for all that is enqueued.
+Contender = tuple[Callable[[], object], Callable[[], object]]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="gpu:0", help="a device filter")
+    parser.add_argument("--size", type=int, default=8192, help="m, n and k; a multiple of 256")
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    device, size = select(arguments.device)[0], arguments.size
+    target = Target(context=context_for(device, [device], exclude_cpu=True), device=device.handle)
+    native, queue = Builtin().build(target), cl.CommandQueue(target.context, target.device)
+    a, b = (fill_random(np.empty((size, size)), seed) for seed in (1, 2))
+    referee = Referee(Operands(1.0, a, b, 0.0, np.empty((size, size))))
+
+    contenders: dict[tuple[str, str], Contender] = {}
+    for variant in candidates(device.handle):
+        kernel = variant.build(target, native)
+        name = f"{kernel.facts.name}, {variant.dot} dot products"
+        products, step = _ours(kernel, queue, referee)
+        contenders[name, "products"], contenders[name, "step"] = products, step
+    if peers.library("torch") is not None:
+        contenders[_PEER, "products"] = _torch(size)
+
+    timings = {key: Timing(2 * size**3) for key in contenders}
+    repeats = {key: max(1, round(_TURN_SECONDS / _turn(one, 1))) for key, one in contenders.items()}
+    for _ in range(arguments.rounds):
+        for key, contender in contenders.items():
+            timings[key].samples.append(_turn(contender, repeats[key]))
+
+    peer = timings.get((_PEER, "products"))
+    print_header([f"{device.name}, {size}³", "Integer TOP/s", f"Over {_PEER}", "Step, TFLOP/s"])
+    for name in dict.fromkeys(name for name, _ in timings):
+        timing = timings[name, "products"]
+        ratio = f"{peer.seconds / timing.seconds:.2f}×" if peer else "missing"
+        rate = f"{_MODULI * timing.teraflops:.4g}"
+        print_row([name, rate, ratio, timings.get((name, "step"), "-")])
+
+
+def _turn(contender: Contender, repeats: int) -> float:
+    enqueue, finish = contender
+    start = time.perf_counter()
+    for _ in range(repeats):
+        enqueue()
+    finish()
+    return (time.perf_counter() - start) / repeats
+
+
+def _ours(
+    kernel: OzakiKernel, queue: cl.CommandQueue, referee: Referee
+) -> tuple[Contender, Contender]:
+    """The integer products alone, and with the reconstruction. Neither includes packing."""
+    step = StandaloneStep(kernel, queue, referee.operands.a, referee.operands.b)
+    if step.certificate.moduli != _MODULI:
+        raise SystemExit(f"the product is not certified with {_MODULI} moduli")
+    referee.verify(kernel.facts.name, step.result())
+    product = Product(step.a, step.b, step.c, 1.0, 0.0)
+
+    def products() -> None:
+        kernel.integer_products(queue, step.a, step.b, _MODULI, step.scratch, [])
+
+    def whole() -> None:
+        kernel.multiply_certified(queue, product, step.certificate, step.scratch, [])
+
+    return (products, queue.finish), (whole, queue.finish)
+
+
+def _torch(size: int) -> Contender:
+    """One product for each modulus, with k contiguous in both operands, as cuBLAS likes best."""
+    torch = peers.library("torch")
+    a, b = torch.randint(-128, 128, (2, size, size), dtype=torch.int8, device="cuda")
+    c = torch._int_mm(a, b.T)
+    if not torch.equal(c.double(), a.double() @ b.double().T):
+        raise SystemExit(f"{_PEER} gave a wrong result")
+    return lambda: [torch._int_mm(a, b.T, out=c) for _ in range(_MODULI)], torch.cuda.synchronize
+
+
+if __name__ == "__main__":
+    run_script(main, "--device cpu:0 --size 256")

@@ -1,0 +1,64 @@
+"""The tests of emulation share built kernels, and the checks of a step against fractions."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+import pyopencl as cl
+import pytest
+from support import require_device
+
+from benchmarks.accuracy_cases import Reference
+from caldgemm.families.ozaki import OzakiKernel, candidates
+from caldgemm.families.ozaki.standalone import StandaloneStep
+from caldgemm.opencl import selection
+from caldgemm.opencl.builtin import Builtin
+from caldgemm.opencl.devices import context_for
+from caldgemm.plugins import Kernel, Target
+
+
+@dataclass
+class Emulator:
+    kernel: OzakiKernel
+    queue: cl.CommandQueue
+
+    def step(self, a, b):
+        return StandaloneStep(self.kernel, self.queue, a, b)
+
+    def moduli(self, a, b):
+        return self.step(a, b).certificate.moduli
+
+
+@functools.cache
+def native_on(device_filter) -> tuple[Target, Kernel]:
+    device = selection.select(require_device(device_filter))[0]
+    target = Target(context=context_for(device, [device], True), device=device.handle)
+    return target, Builtin().build(target)
+
+
+@functools.cache
+def emulator_for(device_filter, name):
+    target, native = native_on(device_filter)
+    for variant in candidates(target.device):
+        if variant.name == name:
+            return Emulator(variant.build(target, native), cl.CommandQueue(target.context))
+    return pytest.skip(f"{target.device.name} has no {name} variant")
+
+
+def normal(rows, columns, seed=0):
+    return np.random.default_rng([seed, rows, columns]).standard_normal((rows, columns))
+
+
+def proved_bound(a, b):
+    """What the certificate promises for each element, in eps |A||B|: tau, and one rounding."""
+    terms = np.minimum.outer(np.count_nonzero(a, axis=1), np.count_nonzero(b, axis=0))
+    return (2 * np.sqrt(np.maximum(terms - 1, 0)) + 0.5) * (1 + 1e-12)
+
+
+def load(step, a, b, stride=1):
+    """The worst error of every `stride`-th row and column, over its bound, which it must meet."""
+    a, b, result = a[::stride], b[:, ::stride], step.result()[::stride, ::stride]
+    bound = proved_bound(a, b) if step.certificate.moduli else a.shape[1] + 2
+    worst = (Reference(a, b).errors(result) / bound).max()
+    assert worst <= 1
+    return worst

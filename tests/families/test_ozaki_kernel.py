@@ -1,0 +1,231 @@
+"""These tests cover the emulating kernel's indexing, ordering, memory and self-check."""
+
+import gc
+import time
+import weakref
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyopencl as cl
+import pytest
+from ozaki_support import Emulator, native_on, normal
+from support import integers
+from test_kernels import ImaginedGpu, oclgrind_log
+
+from caldgemm import BuildError, DeviceError
+from caldgemm.families.ozaki import Mma, PortableInt8, Wgmma, candidates, certificate
+from caldgemm.families.ozaki.standalone import packed, upload
+from caldgemm.plugins import KernelFacts, Product
+
+
+def assert_exact_in_every_orientation(emulator, m, n, k):
+    a, b, c = integers(m, k, 1), integers(k, n, 2), integers(m, n, 3)
+    for order_a, order_b, beta in [("C", "C", 0.0), ("F", "F", -2.0)]:
+        step = emulator.step(np.asarray(a, order=order_a), np.asarray(b, order=order_b))
+        assert step.certificate.moduli == 14
+        result = step.result(3.0, beta, c if beta else np.nan)
+        np.testing.assert_array_equal(result, 3 * a @ b + beta * c)
+
+
+def test_variant_is_exact_across_blocks_bands_and_stages(emulator):
+    block = emulator.kernel.block
+    assert_exact_in_every_orientation(emulator, 18 * block.rows - 3, 2 * block.columns + 1, 70)
+    assert_exact_in_every_orientation(emulator, block.rows + 1, 3, 2100)
+
+
+def test_portable_variant_is_exact_with_the_block_that_gpus_get():
+    target, native = native_on("cpu:0")
+    emulator = Emulator(PortableInt8().build(target, native), cl.CommandQueue(target.context))
+    assert_exact_in_every_orientation(emulator, 130, 3, 70)
+
+
+def test_memory_serves_a_smaller_panel_after_a_larger_one(emulator):
+    kernel, queue = emulator.kernel, emulator.queue
+    a, b = normal(20, 100), normal(100, 30)
+    step = emulator.step(a, b)
+    expected = step.result()
+    soiled = emulator.step(np.full((3 * step.a.extent, 500), np.nan), np.ones((500, 1)))
+    soiled.result()
+    step.a = replace(step.a, memory=soiled.a.memory)
+    packing = kernel.pack(queue, "a", upload(queue.context, a), step.a, [])
+    step.certificate = kernel.certify(queue, step.a, step.b, [packing])
+    np.testing.assert_array_equal(step.result(), expected)
+
+
+def test_panel_takes_what_the_facts_say_and_is_freed_when_dropped(emulator):
+    step = emulator.step(normal(20, 100), normal(100, 30))
+    step.result()
+    row_bytes = step.a.depth * emulator.kernel.facts.panel_element_bytes + Mma.panel_row_bytes
+    assert step.a.memory.size == step.a.extent * row_bytes
+    memory = weakref.ref(step.a.memory)
+    gc.disable()
+    try:
+        del step
+        assert memory() is None
+    finally:
+        gc.enable()
+
+
+def steps_in_every_form(emulator):
+    """The steps share a panel of A, and need it with 14, 15 and 16 moduli and natively."""
+    a, dense = 1 + np.random.default_rng(0).random((30, 512)), normal(512, 30)
+    partners = [dense, dense * (normal(512, 30, 1) > 1.9), np.eye(512, 30), dense * 1e-300]
+    steps = [emulator.step(a, b) for b in partners]
+    assert [step.certificate.moduli for step in steps] == [14, 15, 16, 0]
+    results = [step.result() for step in steps]
+    shared = packed(emulator.kernel, emulator.queue, "a", upload(emulator.queue.context, a))
+    for step in steps:
+        step.a = shared
+    return steps, results
+
+
+def enqueue(emulator, lane, step, wait_for=()):
+    product = Product(step.a, step.b, step.c, 1.0, 0.0)
+    return emulator.kernel.multiply_certified(
+        lane, product, step.certificate, step.scratch, wait_for
+    )
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (3, 0, 2, 1)], ids=str)
+def test_panel_changes_its_form_only_after_other_lanes_have_read_it(emulator, order):
+    steps, expected = steps_in_every_form(emulator)
+    context = emulator.queue.context
+    lanes, start = [cl.CommandQueue(context) for _ in range(2)], cl.UserEvent(context)
+    try:
+        events = [
+            enqueue(emulator, lanes[turn % 2], steps[i], [] if turn else [start])
+            for turn, i in enumerate(order)
+        ]
+        time.sleep(0.2)  # lets the second lane overtake the first, if nothing stops it
+    finally:
+        start.set_status(cl.command_execution_status.COMPLETE)
+    cl.wait_for_events(events)
+    for step, result in zip(steps, expected, strict=True):
+        tile = np.empty((step.a.extent, step.b.extent))
+        cl.enqueue_copy(emulator.queue, tile, step.c)
+        np.testing.assert_array_equal(tile[:30, :30], result)
+
+
+def test_lane_waits_for_a_form_that_another_lane_is_making(emulator):
+    steps, expected = steps_in_every_form(emulator)
+    context = emulator.queue.context
+    lanes, start = [cl.CommandQueue(context) for _ in range(2)], cl.UserEvent(context)
+    try:
+        cl.enqueue_barrier(lanes[0], [start])
+        emulator.kernel.convert(lanes[0], steps[0].a, 14)
+        done = enqueue(emulator, lanes[1], steps[0])
+        time.sleep(0.2)
+    finally:
+        start.set_status(cl.command_execution_status.COMPLETE)
+    tile = np.empty((steps[0].a.extent, steps[0].b.extent))
+    cl.enqueue_copy(emulator.queue, tile, steps[0].c, wait_for=[done])
+    np.testing.assert_array_equal(tile[:30, :30], expected[0])
+
+
+def test_failed_reader_raises_where_a_conversion_would_wait_for_it(emulator):
+    step = emulator.step(normal(5, 70), normal(70, 5))
+    failed = step.a.memory.readers[0] = cl.UserEvent(emulator.queue.context)
+    failed.set_status(-5)
+    with pytest.raises(DeviceError, match="status -5"):
+        step.result()
+
+
+def test_certifying_does_not_block_and_a_certificate_may_be_dropped(emulator):
+    step, start = emulator.step(normal(5, 70), normal(70, 5)), cl.UserEvent(emulator.queue.context)
+    try:
+        for _ in range(50):
+            last = emulator.kernel.certify(emulator.queue, step.a, step.b, [start])
+        assert last.event.command_execution_status != cl.command_execution_status.COMPLETE
+    finally:
+        start.set_status(cl.command_execution_status.COMPLETE)
+    assert last.moduli == step.certificate.moduli != 0
+
+
+def test_certificates_outlive_their_slots(device, monkeypatch):
+    monkeypatch.setattr(certificate, "_SLOTS", 3)
+    target, native = native_on(device)
+    kernel = candidates(target.device)[0].build_unchecked(target, native)
+    emulator = Emulator(kernel, cl.CommandQueue(target.context))
+    steps = steps_in_every_form(emulator)[0] * 3
+    certificates = [kernel.certify(emulator.queue, step.a, step.b, []) for step in steps]
+    assert [one.moduli for one in certificates] == [14, 15, 16, 0] * 3
+
+
+@dataclass(frozen=True)
+class Faulty(PortableInt8):
+    """The CPU's variant with one piece of its source replaced."""
+
+    right: str = ""
+    wrong: str = ""
+
+    def sources(self):
+        variant = PortableInt8(self.strip, self.step, self.block_columns, self.warp_rows)
+        assert any(self.right in source for source in variant.sources())
+        return tuple(source.replace(self.right, self.wrong) for source in variant.sources())
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "message"),
+    [
+        ("INLINE void start_pipeline", "nonsense", "does not build"),
+        ("reduce(sums[first + i], l)", "reduce(sums[first], l)", "product of integers is wrong"),
+        ("if (needed > choice)", "if (false)", "certifies an inaccurate product"),
+    ],
+)
+def test_faulty_variant_is_refused(right, wrong, message):
+    variant = Faulty(strip=32, block_columns=32, warp_rows=16, right=right, wrong=wrong)
+    with pytest.raises(BuildError, match=message):
+        variant.build(*native_on("cpu:0"))
+
+
+def test_ptx_variant_is_refused_by_another_vendor():
+    with pytest.raises(BuildError, match="does not build"):
+        Wgmma().build(*native_on("cpu:0"))
+
+
+def nvidia(major, minor):
+    capability = {"compute_capability_major_nv": major, "compute_capability_minor_nv": minor}
+    return ImaginedGpu(max_work_group_size=1024, **capability)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "expected"),
+    [
+        (nvidia(9, 0), [Wgmma(), Mma(), PortableInt8(dot="PTX")]),
+        (nvidia(12, 0), [Mma(), PortableInt8(dot="PTX")]),
+        (nvidia(8, 6), [Mma(), PortableInt8(dot="PTX")]),
+        (nvidia(7, 5), [PortableInt8(dot="PTX")]),
+        (nvidia(6, 0), [PortableInt8()]),
+        (ImaginedGpu("cl_khr_integer_dot_product"), [PortableInt8(dot="KHR"), PortableInt8()]),
+        (ImaginedGpu("cl_khr_fp64", max_work_group_size=64), []),
+    ],
+)
+def test_candidates_follow_the_device(gpu, expected):
+    assert candidates(gpu) == expected
+
+
+def test_facts_suit_the_native_kernel_too():
+    native = KernelFacts(name="any", row_multiple=48, column_multiple=64, depth_multiple=3)
+    facts = Wgmma().facts_for(native)
+    assert (facts.row_multiple, facts.column_multiple, facts.depth_multiple) == (384, 256, 384)
+    assert (facts.name, facts.max_depth) == ("int8 wgmma", 32768)
+
+
+def test_portable_variant_is_clean_under_oclgrind(tmp_path):
+    code = """
+        from families.ozaki_support import *
+        from caldgemm.families.ozaki import PortableInt8
+        from caldgemm.opencl.variants import Cpu
+
+        device = selection.select("oclgrind:all")[0]
+        target = Target(context=context_for(device, [device], True), device=device.handle)
+        variant = PortableInt8(strip=32, block_columns=32, warp_rows=16)
+        kernel = variant.build_unchecked(target, Cpu(2, 2, 4, 4).build(target))
+        emulator = Emulator(kernel, cl.CommandQueue(target.context))
+        a, b = normal(3, 60) * (np.arange(60) % 4 == 0), normal(60, 5)
+        for scale, emulated in ((1, True), (1e-300, False)):
+            step = emulator.step(a * scale, b)
+            assert bool(step.certificate.moduli) == emulated
+            load(step, a * scale, b)
+    """
+    assert oclgrind_log(tmp_path, code) == ""

@@ -1,0 +1,72 @@
+"""These tests compile the NVIDIA variants with NVRTC, which needs no GPU, and see that they fit."""
+
+import ctypes
+import functools
+import re
+import sys
+from pathlib import Path
+
+import pytest
+from support import require
+
+from caldgemm.families.ozaki import Mma, Wgmma
+
+PRELUDE = Path(__file__).with_name("ozaki_prelude.cuh")
+REGISTERS = 65536  # of a multiprocessor
+# The most local memory, in KiB, that a multiprocessor has for work-groups, less 1 for each.
+LOCAL_KIB = {"sm_80": 164, "sm_86": 100, "sm_89": 100, "sm_90a": 228, "sm_120": 100}
+
+
+@functools.cache
+def nvrtc():
+    folders = [Path(folder, "nvidia", "cu13", "lib") for folder in sys.path]
+    found = [file for folder in folders for file in folder.glob("libnvrtc.so.13")]
+    library = require(found, "the package nvidia-cuda-nvrtc")[0]
+    ctypes.CDLL(str(next(library.parent.glob("libnvrtc-builtins.so.*"))))  # which it loads by name
+    return ctypes.CDLL(str(library))
+
+
+def compile_log(source, architecture):
+    library, program, size = nvrtc(), ctypes.c_void_p(), ctypes.c_size_t()
+    text = (PRELUDE.read_text() + source).encode()
+    assert not library.nvrtcCreateProgram(ctypes.byref(program), text, b"ozaki", 0, None, None)
+    options = [f"-arch={architecture}".encode(), b"-default-device", b"-w", b"--ptxas-options=-v"]
+    array = (ctypes.c_char_p * len(options))(*options)
+    failed = library.nvrtcCompileProgram(program, len(options), array)
+    library.nvrtcGetProgramLogSize(program, ctypes.byref(size))
+    log = ctypes.create_string_buffer(size.value)
+    library.nvrtcGetProgramLog(program, log)
+    library.nvrtcDestroyProgram(ctypes.byref(program))
+    assert not failed, log.value.decode()
+    return log.value.decode()
+
+
+def resources(log):
+    """For each kernel, its spilled bytes, its registers and its bytes of local memory."""
+    pattern = r"(\w+)'.*?(\d+) bytes spill stores.*?Used (\d+) registers(?:[^\n]*?(\d+) bytes smem)?"
+    kernels = [re.match(pattern, part, re.DOTALL) for part in log.split("entry function '")[1:]]
+    return {found[1]: [int(number or 0) for number in found.groups()[1:]] for found in kernels}
+
+
+@pytest.mark.parametrize(
+    ("variant", "architecture"),
+    [(Wgmma(), "sm_90a"), *((Mma(), architecture) for architecture in LOCAL_KIB)],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_products_fit_as_many_groups_as_are_launched(variant, architecture):
+    log = compile_log(variant.sources()[1], architecture)
+    assert "Performance Loss" not in log  # ptxas says so when it serialises wgmma
+    kernels, block = resources(log), variant.block
+    # The certificate keeps a few addresses in memory while it multiplies levels, which is rare.
+    for name, spills_allowed in (("products", 0), ("certify", 64)):
+        spilled, registers, local_bytes = kernels[name]
+        assert spilled <= spills_allowed
+        assert block.groups_per_unit * block.group_items * registers <= REGISTERS
+        assert 0 < block.groups_per_unit * (local_bytes + 1024) <= LOCAL_KIB[architecture] * 1024
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_120"])
+def test_packing_and_reconstruction_do_not_spill(architecture):
+    kernels = resources(compile_log(Mma().sources()[0], architecture))
+    spills = {name: spilled for name, (spilled, _, _) in kernels.items()}
+    assert spills == {"statistics": 0, "residues": 0, "reconstruct": 0}
