@@ -46,11 +46,12 @@ def main() -> None:
     contenders: dict[tuple[str, str], Contender] = {}
     for variant in candidates(device.handle):
         kernel = variant.build(target, native)
-        name = f"{kernel.facts.name}, {variant.dot} dot products"
+        name = f"{kernel.facts.name}, {kernel.block.rows}×{kernel.block.columns}, {variant.dot}"
         products, step = _ours(kernel, queue, referee)
         contenders[name, "products"], contenders[name, "step"] = products, step
     if peers.library("torch") is not None:
-        contenders[_PEER, "products"] = _torch(size)
+        contenders[_PEER, "products"] = _torch(size, transposed=True)
+        contenders[f"{_PEER}, row-major B", "products"] = _torch(size, transposed=False)
 
     timings = {key: Timing(2 * size**3) for key in contenders}
     repeats = {key: max(1, round(_TURN_SECONDS / _turn(one, 1))) for key, one in contenders.items()}
@@ -95,14 +96,15 @@ def _ours(
     return (products, queue.finish), (whole, queue.finish)
 
 
-def _torch(size: int) -> Contender:
-    """One product for each modulus, with k contiguous in both operands, as cuBLAS likes best."""
+def _torch(size: int, transposed: bool) -> Contender:
+    """One product for each modulus. cuBLAS is fastest with k contiguous in both operands."""
     torch = peers.library("torch")
     a, b = torch.randint(-128, 128, (2, size, size), dtype=torch.int8, device="cuda")
-    c = torch._int_mm(a, b.T)
-    if not torch.equal(c.double(), a.double() @ b.double().T):
+    b = b.T if transposed else b
+    c = torch._int_mm(a, b)
+    if not torch.equal(c.double(), a.double() @ b.double()):
         raise SystemExit(f"{_PEER} gave a wrong result")
-    return lambda: [torch._int_mm(a, b.T, out=c) for _ in range(_MODULI)], torch.cuda.synchronize
+    return lambda: [torch._int_mm(a, b, out=c) for _ in range(_MODULI)], torch.cuda.synchronize
 
 
 if __name__ == "__main__":

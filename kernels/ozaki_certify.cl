@@ -105,7 +105,7 @@ KERNEL(GROUP_ITEMS) certify(__global verdict_t* verdicts, int slot, __global con
                             __global const row_t* restrict b, __global const uint4* restrict a_levels,
                             __global const uint4* restrict b_levels, int rows, int columns, int depth,
                             float two_over_depth) {
-  LOCAL_ARRAY uint4 memory[LOCAL_CHUNKS];
+  LOCAL_CHUNK_ARRAY(memory, LOCAL_CHUNKS);
   const int item = get_local_id(0);
   const int blocks = verdicts[slot].settled ? 0 : rows / STRIP * (columns / BLOCK_COLUMNS);
   uint steps_done = 0;

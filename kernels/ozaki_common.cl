@@ -32,8 +32,11 @@
 #define NO_UNROLL _Pragma("unroll 1")
 #define INLINE static inline __attribute__((always_inline))
 #define KERNEL(items) __kernel __attribute__((reqd_work_group_size(items, 1, 1))) void
-#ifndef LOCAL_ARRAY  // CUDA spells these two in other ways
+
+// CUDA spells these in other ways. Asynchronous copies to unaligned local memory are much slower.
+#ifndef LOCAL_ARRAY
 #define LOCAL_ARRAY __local
+#define LOCAL_CHUNK_ARRAY(name, count) __local uint4 name[count] __attribute__((aligned(128)))
 #define LOCAL_ADDRESS(pointer) ((uint)(size_t)(pointer))  // for PTX's shared state space
 #endif
 

@@ -18,16 +18,18 @@ typedef struct {
 } fragments_t;
 
 INLINE void start_pipeline(__local uint4* memory) {}
+INLINE int next_job(__global uint* counter, int jobs, __local uint4* memory, uint* steps_done) {
+  return jobs;  // every job has a work-group of its own
+}
 
 // Starts this work-item's copies for one step. Past the last step, their group is empty.
 INLINE void fill_stage(uint stage, __global const uint4* a, __global const uint4* b, int step,
                        int steps) {
-  if (step < steps) {
-    UNROLL for (int first = 0; first < STAGE_CHUNKS; first += GROUP_ITEMS) {
-      __global const uint4* strip = first < SLAB ? a : b + (first / SLAB - 1) * steps * SLAB;
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(stage + first * 16),
-                   "l"(strip + step * SLAB + first % SLAB) : "memory");
-    }
+  UNROLL for (int first = 0; first < STAGE_CHUNKS; first += GROUP_ITEMS) {
+    __global const uint4* strip = first < SLAB ? a : b + (first / SLAB - 1) * steps * SLAB;
+    asm volatile("{ .reg .pred p; setp.lt.s32 p, %2, %3; @p cp.async.cg.shared.global [%0], [%1], 16; }"
+                 ::"r"(stage + first * 16), "l"(strip + (size_t)step * SLAB + first % SLAB), "r"(step),
+                 "r"(steps) : "memory");
   }
   asm volatile("cp.async.commit_group;" ::: "memory");
 }

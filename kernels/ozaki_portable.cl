@@ -12,6 +12,9 @@
 #define ITEM_COLUMNS (WARP_COLUMNS / 4)
 
 INLINE void start_pipeline(__local uint4* memory) {}
+INLINE int next_job(__global uint* counter, int jobs, __local uint4* memory, uint* steps_done) {
+  return jobs;  // every job has a work-group of its own
+}
 
 INLINE bool multiply_block(uint* sums, __global const uint4* a, __global const uint4* b, int steps,
                            __local uint4* memory, uint* steps_done) {

@@ -5,6 +5,8 @@
 //   GROUP_ITEMS, LOCAL_CHUNKS   the size of a work-group and of its local memory, whose first
 //                               chunk is free between blocks
 //   start_pipeline(memory)      what a group does once, before its first block
+//   next_job(counter, jobs, memory, steps_done)
+//                               a group's next job, or at least `jobs` if it has no more
 //   multiply_block(sums, a, b, steps, memory, steps_done)
 //                               the sums of one block, from its strips of A and B; it returns
 //                               whether this work-item holds any
@@ -40,15 +42,15 @@ INLINE place_t locate_tile(place_t block, int i) {
   return corner;
 }
 
-// Any number of work-groups share out the blocks of the first `count` planes.
+// A job is one block of one of the first `count` planes. `counter` is 0 before and after.
 KERNEL(GROUP_ITEMS) products(__global uint4* restrict c, __global const uint4* restrict a,
                              __global const uint4* restrict b, int rows, int columns, int depth,
-                             int count) {
-  LOCAL_ARRAY uint4 memory[LOCAL_CHUNKS];
-  const int blocks = rows / STRIP * (columns / BLOCK_COLUMNS);
+                             int count, __global uint* counter) {
+  LOCAL_CHUNK_ARRAY(memory, LOCAL_CHUNKS);
+  const int blocks = rows / STRIP * (columns / BLOCK_COLUMNS), jobs = count * blocks;
   uint steps_done = 0;
   start_pipeline(memory);
-  for (int job = get_group_id(0); job < count * blocks; job += get_num_groups(0)) {
+  for (int job = get_group_id(0); job < jobs; job = next_job(counter, jobs, memory, &steps_done)) {
     const int l = job / blocks;
     const place_t block = locate_block(job % blocks, rows, columns);
     __global const uint4* a_strip = a + ((size_t)l * rows + block.row) * (depth / 16);

@@ -4,7 +4,8 @@
 // of local memory holds a slab of A and two of B, for 128 of k. Each stage has two mbarriers, for
 // "full" and "empty", so the loading warp runs ahead, into the next block too.
 //
-// Local memory holds one free chunk, the mbarriers, and from a multiple of 1024 bytes the stages.
+// Local memory holds one free chunk, each stage's mbarriers and job, and from a multiple of 1024
+// bytes the stages.
 //
 // Parameters
 //   STAGES   the stages in local memory
@@ -17,8 +18,9 @@
 #define LOCAL_CHUNKS ((STAGES * STAGE_BYTES + 2048) / 16)
 
 // The addresses that belong to a step.
-#define FULL(step) (LOCAL_ADDRESS(memory) + 16 + (step) % STAGES * 16)
+#define FULL(step) (LOCAL_ADDRESS(memory) + 16 + (step) % STAGES * 24)
 #define EMPTY(step) (FULL(step) + 8)
+#define JOB(step) (FULL(step) + 16)
 #define STAGE(step) (((LOCAL_ADDRESS(memory) + 2047) & ~1023u) + (step) % STAGES * STAGE_BYTES)
 
 INLINE void start_pipeline(__local uint4* memory) {
@@ -37,9 +39,31 @@ INLINE void await_phase(uint mbarrier, uint parity) {
                "@!done bra AGAIN; }" ::"r"(mbarrier), "r"(parity) : "memory");
 }
 
+INLINE void sync_warp(void) { asm volatile("bar.warp.sync 0xFFFFFFFF;" ::: "memory"); }
+
 INLINE void arrive_as_warp(uint mbarrier) {
   if (get_local_id(0) % 32 == 0)
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(mbarrier) : "memory");
+}
+
+// Groups take their jobs in order from a counter. With fixed shares, groups that start late behind
+// another kernel would stay apart, and share no strips in L2. The job passes through a stage of its
+// own, from the loading warp to the others. The last of `jobs` increments returns the counter to 0.
+INLINE int next_job(__global uint* counter, int jobs, __local uint4* memory, uint* steps_done) {
+  const uint step = (*steps_done)++;
+  uint taken;
+  if (get_local_id(0) == 256) {
+    asm volatile("atom.global.inc.u32 %0, [%1], %2;" : "=r"(taken) : "l"(counter), "r"(jobs - 1) : "memory");
+    await_phase(EMPTY(step), (step / STAGES + 1) % 2);
+    asm volatile("st.shared.u32 [%0], %1;" ::"r"(JOB(step)), "r"(taken) : "memory");
+    arrive_as_warp(FULL(step));
+  }
+  sync_warp();
+  await_phase(FULL(step), step / STAGES % 2);
+  asm volatile("ld.shared.u32 %0, [%1];" : "=r"(taken) : "r"(JOB(step)) : "memory");
+  sync_warp();
+  if (get_local_id(0) < 256) arrive_as_warp(EMPTY(step));
+  return get_num_groups(0) + taken;
 }
 
 INLINE void load_slab(uint to, __global const uint4* from, uint mbarrier) {
@@ -78,7 +102,7 @@ INLINE bool multiply_block(uint* sums, __global const uint4* a, __global const u
         load_slab(STAGE(step) + SLAB_BYTES, b, FULL(step));
         load_slab(STAGE(step) + 2 * SLAB_BYTES, b + steps * SLAB, FULL(step));
       }
-    asm volatile("bar.warp.sync 0xFFFFFFFF;" ::: "memory");
+    sync_warp();
     return false;
   }
 

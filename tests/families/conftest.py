@@ -1,9 +1,9 @@
 import pytest
 
 
-@pytest.fixture(params=["portable", "mma", "wgmma"])
-def emulator(device, request):
-    """Each variant of the emulating kernel that the device has, with a queue."""
+@pytest.fixture(params=["cpu:0 portable", "gpu:0 portable", "gpu:0 mma", "gpu:0 wgmma"])
+def emulator(request):
+    """Each variant of the emulating kernel, on PoCL and on a GPU where there is one."""
     from ozaki_support import emulator_for
 
-    return emulator_for(device, request.param)
+    return emulator_for(*request.param.split())

@@ -9,6 +9,10 @@ typedef unsigned long ulong;
 #define restrict __restrict__
 #define reqd_work_group_size(x, y, z) launch_bounds(x)
 #define LOCAL_ARRAY __shared__
+// Above 48 KiB, CUDA's local memory must be dynamic. OpenCL's driver takes the first 128 bytes.
+#define LOCAL_CHUNK_ARRAY(name, count)                                      \
+  static_assert(128 + (count) * 16 <= LOCAL_LIMIT, "too much local memory"); \
+  extern __shared__ __align__(128) uint4 name[]
 #define LOCAL_ADDRESS(pointer) ((uint)__cvta_generic_to_shared(pointer))
 #define SM90A ""
 

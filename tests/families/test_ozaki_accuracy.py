@@ -159,6 +159,7 @@ def test_one_structural_zero_rejects_its_step_unless_it_is_exact(emulator, seed)
     a, b = normal(3 * block.rows, 256, seed), normal(256, 2 * block.columns, seed)
     i, j = rng.integers(len(a)), rng.integers(b.shape[1])
     a[i, ::2] = b[1::2, j] = 0
+    a[i, 1] = 1e-9  # which no number of moduli holds exactly
     assert emulator.step(a, b).certificate.reason.startswith("its entries vary too widely")
     a[i], b[:, j] = np.rint(9 * a[i]), np.rint(9 * b[:, j])
     assert emulator.moduli(a, b)

@@ -12,7 +12,7 @@ from ozaki_support import Emulator, native_on, normal
 from support import integers
 from test_kernels import ImaginedGpu, oclgrind_log
 
-from caldgemm import BuildError, DeviceError
+from caldgemm.errors import BuildError, DeviceError
 from caldgemm.families.ozaki import Mma, PortableInt8, Wgmma, candidates, certificate
 from caldgemm.families.ozaki.standalone import packed, upload
 from caldgemm.plugins import KernelFacts, Product
@@ -31,6 +31,12 @@ def test_variant_is_exact_across_blocks_bands_and_stages(emulator):
     block = emulator.kernel.block
     assert_exact_in_every_orientation(emulator, 18 * block.rows - 3, 2 * block.columns + 1, 70)
     assert_exact_in_every_orientation(emulator, block.rows + 1, 3, 2100)
+
+
+def test_every_candidate_passes_its_self_check(device):
+    target, native = native_on(device)
+    for variant in candidates(target.device):
+        assert variant.build(target, native).facts == variant.facts_for(native.facts)
 
 
 def test_portable_variant_is_exact_with_the_block_that_gpus_get():
@@ -69,6 +75,7 @@ def test_panel_takes_what_the_facts_say_and_is_freed_when_dropped(emulator):
 def steps_in_every_form(emulator):
     """The steps share a panel of A, and need it with 14, 15 and 16 moduli and natively."""
     a, dense = 1 + np.random.default_rng(0).random((30, 512)), normal(512, 30)
+    a[:, 0] /= 8  # only 16 moduli hold its last bit
     partners = [dense, dense * (normal(512, 30, 1) > 1.9), np.eye(512, 30), dense * 1e-300]
     steps = [emulator.step(a, b) for b in partners]
     assert [step.certificate.moduli for step in steps] == [14, 15, 16, 0]
@@ -183,6 +190,9 @@ def test_ptx_variant_is_refused_by_another_vendor():
         Wgmma().build(*native_on("cpu:0"))
 
 
+MMA = Mma(), Mma(block_columns=128, stages=2)
+
+
 def nvidia(major, minor):
     capability = {"compute_capability_major_nv": major, "compute_capability_minor_nv": minor}
     return ImaginedGpu(max_work_group_size=1024, **capability)
@@ -191,9 +201,9 @@ def nvidia(major, minor):
 @pytest.mark.parametrize(
     ("gpu", "expected"),
     [
-        (nvidia(9, 0), [Wgmma(), Mma(), PortableInt8(dot="PTX")]),
-        (nvidia(12, 0), [Mma(), PortableInt8(dot="PTX")]),
-        (nvidia(8, 6), [Mma(), PortableInt8(dot="PTX")]),
+        (nvidia(9, 0), [Wgmma(), *MMA, PortableInt8(dot="PTX")]),
+        (nvidia(12, 0), [*MMA, PortableInt8(dot="PTX")]),
+        (nvidia(8, 6), [*MMA, PortableInt8(dot="PTX")]),
         (nvidia(7, 5), [PortableInt8(dot="PTX")]),
         (nvidia(6, 0), [PortableInt8()]),
         (ImaginedGpu("cl_khr_integer_dot_product"), [PortableInt8(dot="KHR"), PortableInt8()]),

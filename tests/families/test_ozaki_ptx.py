@@ -13,7 +13,7 @@ from caldgemm.families.ozaki import Mma, Wgmma
 
 PRELUDE = Path(__file__).with_name("ozaki_prelude.cuh")
 REGISTERS = 65536  # of a multiprocessor
-# The most local memory, in KiB, that a multiprocessor has for work-groups, less 1 for each.
+# A multiprocessor's local memory, in KiB. The system takes 1 for each work-group.
 LOCAL_KIB = {"sm_80": 164, "sm_86": 100, "sm_89": 100, "sm_90a": 228, "sm_120": 100}
 
 
@@ -26,9 +26,9 @@ def nvrtc():
     return ctypes.CDLL(str(library))
 
 
-def compile_log(source, architecture):
+def compile_log(source, architecture, local_limit=0):
     library, program, size = nvrtc(), ctypes.c_void_p(), ctypes.c_size_t()
-    text = (PRELUDE.read_text() + source).encode()
+    text = f"#define LOCAL_LIMIT {local_limit}\n{PRELUDE.read_text()}{source}".encode()
     assert not library.nvrtcCreateProgram(ctypes.byref(program), text, b"ozaki", 0, None, None)
     options = [f"-arch={architecture}".encode(), b"-default-device", b"-w", b"--ptxas-options=-v"]
     array = (ctypes.c_char_p * len(options))(*options)
@@ -42,10 +42,9 @@ def compile_log(source, architecture):
 
 
 def resources(log):
-    """For each kernel, its spilled bytes, its registers and its bytes of local memory."""
-    pattern = r"(\w+)'.*?(\d+) bytes spill stores.*?Used (\d+) registers(?:[^\n]*?(\d+) bytes smem)?"
-    kernels = [re.match(pattern, part, re.DOTALL) for part in log.split("entry function '")[1:]]
-    return {found[1]: [int(number or 0) for number in found.groups()[1:]] for found in kernels}
+    """For each kernel, its spilled bytes and its registers."""
+    pattern = r"entry function '(\w+)'.*?(\d+) bytes spill stores.*?Used (\d+) registers"
+    return {name: (int(x), int(y)) for name, x, y in re.findall(pattern, log, re.DOTALL)}
 
 
 @pytest.mark.parametrize(
@@ -53,20 +52,25 @@ def resources(log):
     [(Wgmma(), "sm_90a"), *((Mma(), architecture) for architecture in LOCAL_KIB)],
     ids=lambda value: getattr(value, "name", value),
 )
-def test_products_fit_as_many_groups_as_are_launched(variant, architecture):
-    log = compile_log(variant.sources()[1], architecture)
+def test_products_fit_a_multiprocessor(variant, architecture):
+    groups, items = variant.block.groups_per_unit, variant.block.group_items
+    local_limit = (LOCAL_KIB[architecture] // groups - 1) * 1024
+    log = compile_log(variant.sources()[1], architecture, local_limit)
     assert "Performance Loss" not in log  # ptxas says so when it serialises wgmma
-    kernels, block = resources(log), variant.block
     # The certificate keeps a few addresses in memory while it multiplies levels, which is rare.
     for name, spills_allowed in (("products", 0), ("certify", 64)):
-        spilled, registers, local_bytes = kernels[name]
+        spilled, registers = resources(log)[name]
         assert spilled <= spills_allowed
-        assert block.groups_per_unit * block.group_items * registers <= REGISTERS
-        assert 0 < block.groups_per_unit * (local_bytes + 1024) <= LOCAL_KIB[architecture] * 1024
+        assert groups * items * registers <= REGISTERS
+
+
+def test_too_much_local_memory_would_be_noticed():
+    with pytest.raises(AssertionError, match="too much local memory"):
+        compile_log(Mma(stages=5).sources()[1], "sm_86", 99 * 1024)
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_120"])
 def test_packing_and_reconstruction_do_not_spill(architecture):
     kernels = resources(compile_log(Mma().sources()[0], architecture))
-    spills = {name: spilled for name, (spilled, _, _) in kernels.items()}
+    spills = {name: spilled for name, (spilled, _) in kernels.items()}
     assert spills == {"statistics": 0, "residues": 0, "reconstruct": 0}

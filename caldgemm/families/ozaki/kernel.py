@@ -63,13 +63,14 @@ class OzakiKernel:
         self._reconstruct = typed_kernel(
             panels, "reconstruct", [*[None] * 4, _INT, _INT, _DOUBLE, _DOUBLE]
         )
-        self._products = typed_kernel(blocks, "products", [*[None] * 3, *[_INT] * 4])
+        self._products = typed_kernel(blocks, "products", [*[None] * 3, *[_INT] * 4, None])
         self._screen = typed_kernel(blocks, "screen", [None, _INT, None, None, _INT, _INT, _FLOAT])
         self._certify = typed_kernel(
             blocks, "certify", [None, _INT, *[None] * 4, *[_INT] * 3, _FLOAT]
         )
         self._copy = Packer(target, DEPTH_CONTIGUOUS)
         self._verdicts = Verdicts(target)
+        self._job_counters: dict[int, cl.Buffer] = {}  # for each queue
 
     def allocate_panel(self, side: Side, extent: int, depth: int) -> cl.Buffer:
         return PanelMemory(self._context, side, extent, depth)
@@ -153,7 +154,12 @@ class OzakiKernel:
         groups = moduli * self.block.count(a, b)
         if self.block.persistent:
             groups = min(groups, self._groups_at_once)
-        arguments = scratch, _memory(a).form, _memory(b).form, a.extent, b.extent, a.depth, moduli
+        if queue.int_ptr not in self._job_counters:
+            counter = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, 4)
+            cl.enqueue_fill_buffer(queue, counter, np.zeros(1, np.uint32), 0, 4)
+            self._job_counters[queue.int_ptr] = counter
+        buffers, sizes = (scratch, _memory(a).form, _memory(b).form), (a.extent, b.extent, a.depth)
+        arguments = *buffers, *sizes, moduli, self._job_counters[queue.int_ptr]
         return self._products(queue, *self.block.launch_range(groups), *arguments, wait_for=wait_for)
 
 

@@ -129,10 +129,16 @@ class Wgmma(Ozaki):
 
 @dataclass(frozen=True)
 class Mma(Ozaki):
-    """This variant uses mma.sync, in the 48 KiB of local memory that every card gives a kernel."""
+    """This variant uses mma.sync, within the 99 KiB of local memory that a GeForce card has."""
 
     name = "mma"
-    stages: int = 3
+    block_columns: int = 256
+    stages: int = 4
+
+    @property
+    def block(self) -> Block:
+        # A multiprocessor has registers for 256 of this kernel's work-items.
+        return replace(super().block, groups_per_unit=256 // super().block.group_items)
 
     def nominal_flops(self, device: cl.Device) -> float:
         return 250e9 * device.max_compute_units
@@ -163,7 +169,8 @@ def candidates(device: cl.Device) -> list[Ozaki]:
         if capability == (9, 0):
             variants.append(Wgmma())
         if capability >= (8, 0):
-            variants.append(Mma())
+            # The second suits a driver that holds a kernel to the 48 KiB that it reports.
+            variants += [Mma(), Mma(block_columns=128, stages=2)]
         if capability >= (6, 1):
             portable = replace(portable, dot="PTX")
     elif "cl_khr_integer_dot_product" in device.extensions:
