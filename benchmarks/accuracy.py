@@ -7,15 +7,12 @@ import pyopencl as cl
 from accuracy_cases import Reference, cases
 from harness import print_header, print_row, run_script
 
+from caldgemm.arrays import Matrix
+from caldgemm.backends.selection import select
+from caldgemm.execution.standalone import StandaloneProduct
+from caldgemm.families.defaults import Builtin
 from caldgemm.families.ozaki import candidates
 from caldgemm.families.ozaki.standalone import StandaloneStep
-from caldgemm.opencl.builtin import Builtin
-from caldgemm.opencl.devices import context_for
-from caldgemm.opencl.link import Link
-from caldgemm.opencl.resident import ResidentProduct
-from caldgemm.opencl.selection import select
-from caldgemm.plugins import Target
-from caldgemm.views import Matrix
 
 
 def main() -> None:
@@ -24,16 +21,16 @@ def main() -> None:
     parser.add_argument("--depth", type=int, default=4096)
     arguments = parser.parse_args()
     device = select(arguments.device)[0]
-    target = Target(context=context_for(device, [device], exclude_cpu=True), device=device.handle)
+    target = device.target()
     native = Builtin().build(target)
     kernel = candidates(device.handle)[0].build(target, native)
-    queue, link = cl.CommandQueue(target.context, target.device), Link(target, native)
+    queue, link = cl.CommandQueue(target.context, target.device), device.link(target)
 
     print(f"{device.name}: {kernel.facts.name} beside {native.facts.name}, k = {arguments.depth}")
     print("Errors are in eps·|A|·|B|: the root mean square, and in brackets the largest.")
     print_header(["Data", "Moduli", "Emulated", "Native kernel", "CPU BLAS"])
     for name, (a, b) in cases(arguments.depth).items():
-        step, product = StandaloneStep(kernel, queue, a, b), ResidentProduct(link, a, b)
+        step, product = StandaloneStep(kernel, queue, a, b), StandaloneProduct(link, native, a, b)
         product.run()
         reference, moduli = Reference(a, b), step.certificate.moduli
         emulated, *others = (

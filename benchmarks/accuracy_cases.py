@@ -8,14 +8,14 @@ import numpy as np
 import scipy.linalg
 from numpy.typing import NDArray
 
-from caldgemm.views import Matrix
+from caldgemm.arrays import Matrix
 
 EPS = Fraction(1, 2**52)
 _LU_DEPTH = 1024  # a deeper factorisation takes seconds
 
 
 def cases(depth: int = 4096, extent: int = 32) -> dict[str, tuple[Matrix, Matrix]]:
-    """Each case is A and B. A structured operand is `extent` rows spread over a square matrix."""
+    """Return A and B by name. A structured one is `extent` rows spread over a square matrix."""
     rng = np.random.default_rng(depth)
     x, y, v, w = rng.standard_normal((4, extent, depth))
     r, s = rng.random((2, extent, depth))
@@ -64,7 +64,7 @@ def fractions(x: Matrix) -> NDArray[Any]:
 
 
 def exact_product(a: Matrix, b: Matrix) -> NDArray[Any]:
-    """A times B as fractions. The sums are of Python's integers, which is much quicker."""
+    """Return A times B as fractions. Summing Python's integers is much quicker than fractions."""
 
     def integers(x: Matrix) -> tuple[NDArray[Any], Fraction]:
         mantissas, exponents = np.frexp(x)
@@ -87,7 +87,7 @@ class Reference:
         self._unit = (exact_product(abs(a), abs(b)) * abs(Fraction(alpha)) + abs(old)) * EPS
 
     def errors(self, result: Matrix) -> Matrix:
-        """Each element's error in units of eps·(|alpha|·|A|·|B| + |beta|·|C|)."""
+        """Return each element's error in units of eps·(|alpha|·|A|·|B| + |beta|·|C|)."""
         misses = abs(fractions(result) - self._exact)
         ratios = [
             float(miss / unit) if unit else math.inf if miss else 0.0

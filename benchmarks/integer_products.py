@@ -12,15 +12,14 @@ import peers
 import pyopencl as cl
 from harness import Referee, Timing, print_header, print_row, run_script
 
+from caldgemm.backends.selection import select
+from caldgemm.diagnostics.verification import fill_random
+from caldgemm.execution.problem import Operands
+from caldgemm.families.defaults import Builtin
 from caldgemm.families.ozaki import OzakiKernel, candidates
 from caldgemm.families.ozaki.moduli import COUNTS
 from caldgemm.families.ozaki.standalone import StandaloneStep
-from caldgemm.opencl.builtin import Builtin
-from caldgemm.opencl.devices import context_for
-from caldgemm.opencl.selection import select
-from caldgemm.plugins import Product, Target
-from caldgemm.verification import fill_random
-from caldgemm.workload import Operands
+from caldgemm.plugins import Product
 
 _PEER = "torch._int_mm"
 _MODULI = COUNTS[0]
@@ -38,7 +37,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     device, size = select(arguments.device)[0], arguments.size
-    target = Target(context=context_for(device, [device], exclude_cpu=True), device=device.handle)
+    target = device.target()
     native, queue = Builtin().build(target), cl.CommandQueue(target.context, target.device)
     a, b = (fill_random(np.empty((size, size)), seed) for seed in (1, 2))
     referee = Referee(Operands(1.0, a, b, 0.0, np.empty((size, size))))
@@ -80,7 +79,7 @@ def _turn(contender: Contender, repeats: int) -> float:
 def _ours(
     kernel: OzakiKernel, queue: cl.CommandQueue, referee: Referee
 ) -> tuple[Contender, Contender]:
-    """The integer products alone, and with the reconstruction. Neither includes packing."""
+    """Return the integer products alone, and with the reconstruction. Neither has packing."""
     step = StandaloneStep(kernel, queue, referee.operands.a, referee.operands.b)
     if step.certificate.moduli != _MODULI:
         raise SystemExit(f"the product is not certified with {_MODULI} moduli")
@@ -97,7 +96,7 @@ def _ours(
 
 
 def _torch(size: int, transposed: bool) -> Contender:
-    """One product for each modulus. cuBLAS is fastest with k contiguous in both operands."""
+    """Run one product for each modulus. cuBLAS is fastest with k contiguous in both operands."""
     torch = peers.library("torch")
     a, b = torch.randint(-128, 128, (2, size, size), dtype=torch.int8, device="cuda")
     b = b.T if transposed else b

@@ -13,14 +13,17 @@ typedef struct {
   int settled;  // whether `screen` has left nothing to do
 } verdict_t;
 
+// Indexing by a variable would move the row out of registers.
+INLINE float rounding_of(row_t row, int choice) {
+  return choice == 0 ? row.rounding[0] : choice == 1 ? row.rounding[1] : row.rounding[2];
+}
+
 // Whether the error of one element is at most what its lower bound of |A||B| allows. The bound is
 // the moment bound, or the product bound if `levels`, the dot product of the levels, gives more.
 // Each sum is an explicit fma, so that every copy of this code rounds alike.
 INLINE bool accurate(row_t a, row_t b, int choice, uint levels, float two_over_depth) {
-  const float a_rounding = choice == 0 ? a.rounding[0] : choice == 1 ? a.rounding[1] : a.rounding[2];
-  const float b_rounding = choice == 0 ? b.rounding[0] : choice == 1 ? b.rounding[1] : b.rounding[2];
-  const float error = fma(a_rounding, fmin(b.norm1, a.nonzeros * b.peak),
-                          b_rounding * fmin(a.norm1, b.nonzeros * a.peak));
+  const float error = fma(rounding_of(a, choice), fmin(b.norm1, a.nonzeros * b.peak),
+                          rounding_of(b, choice) * fmin(a.norm1, b.nonzeros * a.peak));
   const float by_moments = fma(-a.spread, b.spread, 1.0f) * two_over_depth;
   return error <= fmin(a.root, b.root) * fmax(by_moments, levels * a.level * b.level);
 }
@@ -39,25 +42,35 @@ INLINE row_t worst_of(row_t a, row_t b) {
   return a;
 }
 
-// One work-group tests the worst row of A against the worst of B, which settles most steps.
-// Its even work-items read A and its odd ones B.
-KERNEL(ITEMS) screen(__global verdict_t* verdicts, int slot, __global const row_t* restrict a,
-                     __global const row_t* restrict b, int rows, int columns, float two_over_depth) {
-  LOCAL_ARRAY row_t worst[ITEMS];
-  const int item = get_local_id(0), extent = item % 2 ? columns : rows;
-  __global const row_t* side = item % 2 ? b : a;
-  row_t row = zero_row();
-  NO_UNROLL for (int first = item / 2; first < extent; first += 8 * ITEMS / 2)
-    UNROLL for (int i = 0; i < 8; i++) row = worst_of(row, side[min(first + i * ITEMS / 2, extent - 1)]);
-  worst[item] = row;
-  for (int span = ITEMS / 2; span > 1; span /= 2) {
+// The worst of `count` rows, found by the whole work-group.
+INLINE row_t worst_row(__global const row_t* rows, int count, __local row_t* worst) {
+  const int item = get_local_id(0);
+  worst[item] = zero_row();
+  for (int i = item; i < count; i += ITEMS) worst[item] = worst_of(worst[item], rows[i]);
+  for (int span = ITEMS / 2; span; span /= 2) {
     barrier(CLK_LOCAL_MEM_FENCE);
     if (item < span) worst[item] = worst_of(worst[item], worst[item + span]);
   }
   barrier(CLK_LOCAL_MEM_FENCE);
-  if (item) return;
+  return worst[0];
+}
 
-  const row_t x = worst[0], y = worst[1];
+// The last part of packing: after a panel's rows comes the worst of every ITEMS of them.
+KERNEL(ITEMS) summarise(__global row_t* rows, int extent) {
+  LOCAL_ARRAY row_t worst[ITEMS];
+  const int first = get_group_id(0) * ITEMS;
+  const row_t row = worst_row(rows + first, min(extent - first, ITEMS), worst);
+  if (get_local_id(0) == 0) rows[extent + get_group_id(0)] = row;
+}
+
+// One work-group tests the worst row of A against the worst of B, which settles most steps.
+KERNEL(ITEMS) screen(__global verdict_t* verdicts, int slot, __global const row_t* a,
+                     __global const row_t* b, int rows, int columns, float two_over_depth) {
+  LOCAL_ARRAY row_t worst[2][ITEMS];
+  const row_t x = worst_row(a + rows, (rows + ITEMS - 1) / ITEMS, worst[0]);
+  const row_t y = worst_row(b + columns, (columns + ITEMS - 1) / ITEMS, worst[1]);
+  if (get_local_id(0)) return;
+
   const bool in_range =
       x.shift[0] + y.shift[0] >= -896 && x.shift[CHOICES - 1] + y.shift[CHOICES - 1] <= 1074;
   const int outcome = !(x.finite && y.finite) ? NOT_FINITE : !in_range ? OUT_OF_RANGE : 0;
@@ -73,7 +86,8 @@ INLINE bool moments_suffice(__global const row_t* a, __global const row_t* b, in
   a += item / BLOCK_COLUMNS * SUMS;
   bool passed = true;
   NO_UNROLL for (int first = 0; passed && first < SUMS; first += 4)
-    UNROLL for (int i = 0; i < 4; i++) passed &= accurate(a[first + i], column, choice, 0, two_over_depth);
+    UNROLL for (int i = 0; i < 4; i++)
+      passed &= accurate(a[first + i], column, choice, 0, two_over_depth);
   return passed;
 }
 
@@ -86,10 +100,11 @@ INLINE int first_accurate_choice(const uint* sums, __global const row_t* a, __gl
   const int lane = get_local_id(0) % 32;
   NO_UNROLL for (int first = 0; first < SUMS && choice < CHOICES;) {
     const place_t tile = locate_tile(block, first);
+    const int row = tile.row + lane / 4, column = tile.column + lane % 4 * 2;
     bool passed = true;
     UNROLL for (int i = 0; i < 4; i++)
-      passed &= accurate(a[tile.row + lane / 4 + i / 2 * 8], b[tile.column + lane % 4 * 2 + i % 2],
-                         choice, levels[first + i], two_over_depth);
+      passed &= accurate(a[row + i / 2 * 8], b[column + i % 2], choice, levels[first + i],
+                         two_over_depth);
     if (passed)
       first += 4;
     else
@@ -101,10 +116,10 @@ INLINE int first_accurate_choice(const uint* sums, __global const row_t* a, __gl
 // Any number of work-groups share out the blocks. Each block tries the moment bound with the
 // moduli that others have already needed, and multiplies its levels only if that fails. The
 // outcome is the greatest need of any element, whatever the order.
-KERNEL(GROUP_ITEMS) certify(__global verdict_t* verdicts, int slot, __global const row_t* restrict a,
-                            __global const row_t* restrict b, __global const uint4* restrict a_levels,
-                            __global const uint4* restrict b_levels, int rows, int columns, int depth,
-                            float two_over_depth) {
+KERNEL(GROUP_ITEMS) certify(__global verdict_t* verdicts, int slot,
+                            __global const row_t* restrict a, __global const row_t* restrict b,
+                            __global const uint4* a_levels, __global const uint4* b_levels,
+                            int rows, int columns, int depth, float two_over_depth) {
   LOCAL_CHUNK_ARRAY(memory, LOCAL_CHUNKS);
   const int item = get_local_id(0);
   const int blocks = verdicts[slot].settled ? 0 : rows / STRIP * (columns / BLOCK_COLUMNS);

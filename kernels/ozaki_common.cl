@@ -68,7 +68,9 @@ __constant uint divisors[MOST_MODULI][2] = DIVISORS;
 INLINE uint reduce(uint x, int l) { return x + (mul_hi(x, divisors[l][0]) >> 7) * divisors[l][1]; }
 
 // A chunk's place in its slab. Eight rows of one column of chunks fall into different banks.
-INLINE int swizzled(int row, int chunk) { return row * CHUNKS + (chunk ^ row * CHUNKS / 8 % CHUNKS); }
+INLINE int swizzled(int row, int chunk) {
+  return row * CHUNKS + (chunk ^ row * CHUNKS / 8 % CHUNKS);
+}
 
 // sum plus the dot product of four bytes with four bytes.
 INLINE uint dot4(uint a, uint b, uint sum) {

@@ -27,9 +27,10 @@ INLINE void fill_stage(uint stage, __global const uint4* a, __global const uint4
                        int steps) {
   UNROLL for (int first = 0; first < STAGE_CHUNKS; first += GROUP_ITEMS) {
     __global const uint4* strip = first < SLAB ? a : b + (first / SLAB - 1) * steps * SLAB;
-    asm volatile("{ .reg .pred p; setp.lt.s32 p, %2, %3; @p cp.async.cg.shared.global [%0], [%1], 16; }"
-                 ::"r"(stage + first * 16), "l"(strip + (size_t)step * SLAB + first % SLAB), "r"(step),
-                 "r"(steps) : "memory");
+    asm volatile("{ .reg .pred p; setp.lt.s32 p, %2, %3;\n"
+                 "@p cp.async.cg.shared.global [%0], [%1], 16; }"
+                 ::"r"(stage + first * 16), "l"(strip + (size_t)step * SLAB + first % SLAB),
+                 "r"(step), "r"(steps) : "memory");
   }
   asm volatile("cp.async.commit_group;" ::: "memory");
 }

@@ -59,9 +59,11 @@ KERNEL(GROUP_ITEMS) products(__global uint4* restrict c, __global const uint4* r
     if (multiply_block(sums, a_strip, b_strip, depth / STEP, memory, &steps_done)) {
       UNROLL for (int first = 0; first < SUMS; first += 16) {
         chunk_t bytes = {{0}};
-        UNROLL for (int i = 0; i < 16; i++) bytes.word[i / 4] |= reduce(sums[first + i], l) << i % 4 * 8;
+        UNROLL for (int i = 0; i < 16; i++)
+          bytes.word[i / 4] |= reduce(sums[first + i], l) << i % 4 * 8;
         const place_t tile = locate_tile(block, first);
-        c[((size_t)l * rows + tile.row) / 16 * columns + tile.column + get_local_id(0) % 32] = bytes.whole;
+        const size_t fragment = ((size_t)l * rows + tile.row) / 16 * columns + tile.column;
+        c[fragment + get_local_id(0) % 32] = bytes.whole;
       }
     }
   }

@@ -75,9 +75,10 @@ KERNEL(ITEMS) reconstruct(__global double2* restrict c, __global const uint* res
   c += ((size_t)row * columns + column) / 2;
 
   // Every load comes before the arithmetic, so that all are in flight together.
-  uint bytes[MOST_MODULI];
+  uint bytes[MOST_MODULI] = {0};
   UNROLL for (int l = 0; l < MOST_MODULI; l++)
-    bytes[l] = l < FEWEST_MODULI || l < FEWEST_MODULI + choice ? planes[l * get_global_size(0) + id] : 0;
+    if (l < FEWEST_MODULI || l < FEWEST_MODULI + choice)
+      bytes[l] = planes[l * get_global_size(0) + id];
   double2 pairs[2] = {{0, 0}, {0, 0}};
   int row_shifts[2], column_shifts[2];
   UNROLL for (int i = 0; i < 2; i++) {

@@ -53,7 +53,8 @@ INLINE int next_job(__global uint* counter, int jobs, __local uint4* memory, uin
   const uint step = (*steps_done)++;
   uint taken;
   if (get_local_id(0) == 256) {
-    asm volatile("atom.global.inc.u32 %0, [%1], %2;" : "=r"(taken) : "l"(counter), "r"(jobs - 1) : "memory");
+    asm volatile("atom.global.inc.u32 %0, [%1], %2;"
+                 : "=r"(taken) : "l"(counter), "r"(jobs - 1) : "memory");
     await_phase(EMPTY(step), (step / STAGES + 1) % 2);
     asm volatile("st.shared.u32 [%0], %1;" ::"r"(JOB(step)), "r"(taken) : "memory");
     arrive_as_warp(FULL(step));
@@ -67,7 +68,8 @@ INLINE int next_job(__global uint* counter, int jobs, __local uint4* memory, uin
 }
 
 INLINE void load_slab(uint to, __global const uint4* from, uint mbarrier) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
+               "[%0], [%1], %2, [%3];"
                ::"r"(to), "l"(from), "n"(SLAB_BYTES), "r"(mbarrier) : "memory");
 }
 
@@ -79,7 +81,8 @@ INLINE ulong descriptor(uint address) {
 #define SUMS_4(i) "+r"(sums[i]), "+r"(sums[i + 1]), "+r"(sums[i + 2]), "+r"(sums[i + 3])
 #define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
 #define SUMS_64(i) SUMS_16(i), SUMS_16(i + 16), SUMS_16(i + 32), SUMS_16(i + 48)
-#define TEN(t) "%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9,"
+#define TEN(t) \
+  "%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9,"
 
 INLINE void wgmma(uint* sums, ulong a, ulong b, int accumulate) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %130, 0;\n" SM90A
@@ -113,7 +116,8 @@ INLINE bool multiply_block(uint* sums, __global const uint4* a, __global const u
     await_phase(FULL(step), step / STAGES % 2);
     asm volatile(SM90A "wgmma.fence.sync.aligned;" ::: "memory");
     // The block's first instruction overwrites the sums, so they need no zeros.
-    UNROLL for (int i = 0; i < 4; i++) wgmma(sums, a_matrix + 2 * i, b_matrix + 2 * i, i || step != first);
+    UNROLL for (int i = 0; i < 4; i++)
+      wgmma(sums, a_matrix + 2 * i, b_matrix + 2 * i, i || step != first);
     asm volatile(SM90A "wgmma.commit_group.sync.aligned;" ::: "memory");
     asm volatile(SM90A "wgmma.wait_group.sync.aligned 1;" ::: "memory");
     if (step != first) arrive_as_warp(EMPTY(step - 1));

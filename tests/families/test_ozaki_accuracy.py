@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from ozaki_support import load, normal
 from support import integers
+from support.ozaki import load, normal
 
 from benchmarks.accuracy_cases import Reference, cases, exact_product
 from caldgemm.families.ozaki.moduli import COUNTS, MAX_DEPTH, MODULI
@@ -68,7 +68,9 @@ def test_integers_give_the_correctly_rounded_product(emulator, moduli):
     rng = np.random.default_rng(moduli)
     limit = math.sqrt(0.49 * math.prod(MODULI[:moduli]))
     rows = 1 + normal(24, 50, moduli) / 100
-    rows *= limit * np.linspace(-0.9999, 0.9999, 24)[:, None] / np.linalg.norm(rows, axis=1)[:, None]
+    rows *= (
+        limit * np.linspace(-0.9999, 0.9999, 24)[:, None] / np.linalg.norm(rows, axis=1)[:, None]
+    )
     rows[8:16] *= rng.choice([-1, 1], (8, 50))  # these cancel
     a = np.rint(rows)
     step = emulator.step(a, a.T)
@@ -110,8 +112,8 @@ def test_an_entry_that_scales_to_nothing_is_not_exact(emulator):
 @pytest.mark.parametrize("special", [np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_inf_and_nan_run_natively_even_against_zeros(emulator, special, transposed):
-    a, b = integers(5, 200), np.zeros((200, 3))
-    a[3, 177], b[:, 0] = special, 1
+    a, b = integers(150, 200), np.zeros((200, 3))
+    a[133, 177], b[:, 0] = special, 1
     a, b = (b.T, a.T) if transposed else (a, b)
     step = emulator.step(a, b)
     assert (step.certificate.moduli, step.certificate.reason) == (0, "it holds Inf or NaN")
@@ -226,7 +228,8 @@ def test_emulated_and_native_slices_add_up_within_dgemms_bound(emulator, depths)
     a[0, depths[0]], b[depths[0]] = 1e-300, b[depths[0]] * 1e-9  # spoils the second slice
     a[0, depths[0] + 1 : sum(depths[:2])] = 0
     result, beta, verdicts = c, -1 / 3, []
-    for x, y in zip(*(np.split(m, np.cumsum(depths[:-1]), i) for m, i in ((a, 1), (b, 0))), strict=True):
+    starts = np.cumsum(depths[:-1])
+    for x, y in zip(np.hsplit(a, starts), np.vsplit(b, starts), strict=True):
         step = emulator.step(x, y)
         result, beta = step.result(0.7, beta, result), 1.0
         verdicts.append(bool(step.certificate.moduli))

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyopencl as cl
 import pytest
-from ozaki_support import Emulator, native_on, normal
+from families.test_kernels import ImaginedGpu, oclgrind_log
 from support import integers
-from test_kernels import ImaginedGpu, oclgrind_log
+from support.ozaki import Emulator, native_on, normal
 
 from caldgemm.errors import BuildError, DeviceError
 from caldgemm.families.ozaki import Mma, PortableInt8, Wgmma, candidates, certificate
@@ -223,12 +223,12 @@ def test_facts_suit_the_native_kernel_too():
 
 def test_portable_variant_is_clean_under_oclgrind(tmp_path):
     code = """
-        from families.ozaki_support import *
+        from support.ozaki import *
         from caldgemm.families.ozaki import PortableInt8
-        from caldgemm.opencl.variants import Cpu
+        from caldgemm.families.cpu import Cpu
 
         device = selection.select("oclgrind:all")[0]
-        target = Target(context=context_for(device, [device], True), device=device.handle)
+        target = device.target()
         variant = PortableInt8(strip=32, block_columns=32, warp_rows=16)
         kernel = variant.build_unchecked(target, Cpu(2, 2, 4, 4).build(target))
         emulator = Emulator(kernel, cl.CommandQueue(target.context))

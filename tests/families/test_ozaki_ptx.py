@@ -7,11 +7,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import require
+from support import ROOT, require
 
 from caldgemm.families.ozaki import Mma, Wgmma
 
-PRELUDE = Path(__file__).with_name("ozaki_prelude.cuh")
+PRELUDE = ROOT / "tests" / "support" / "data" / "opencl_prelude.cuh"
 REGISTERS = 65536  # of a multiprocessor
 # A multiprocessor's local memory, in KiB. The system takes 1 for each work-group.
 LOCAL_KIB = {"sm_80": 164, "sm_86": 100, "sm_89": 100, "sm_90a": 228, "sm_120": 100}

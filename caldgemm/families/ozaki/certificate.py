@@ -9,7 +9,7 @@ import pyopencl as cl
 from numpy.typing import NDArray
 
 from caldgemm.families.ozaki.moduli import COUNTS
-from caldgemm.plugins.contract import Target
+from caldgemm.interfaces.kernel import Target
 
 _REASONS = {
     "TOO_WIDE": "its entries vary too widely to prove the error bound",
@@ -31,12 +31,12 @@ class Certificate:
 
     @property
     def moduli(self) -> int:
-        """The fewest moduli that are proved accurate, or 0 if the step is rejected."""
+        """This is the fewest moduli that are proved accurate, or 0 if the step is rejected."""
         return COUNTS[self._outcome] if self._outcome < len(COUNTS) else 0
 
     @property
     def reason(self) -> str | None:
-        """Why the step is rejected, as a phrase for a report."""
+        """This phrase says why the step is rejected, for a report."""
         return None if self.moduli else list(_REASONS.values())[self._outcome - len(COUNTS)]
 
     @cached_property
@@ -65,7 +65,7 @@ class Verdicts:
         self._slot = 0
 
     def next_slot(self) -> int:
-        """The slot that the next `read` fetches. This blocks only if every slot is in use."""
+        """Return the slot that the next `read` fetches. It blocks only if all are in use."""
         while self._outstanding:
             status = self._outstanding[0].event.command_execution_status
             if status > cl.command_execution_status.COMPLETE and len(self._outstanding) < _SLOTS:
@@ -80,4 +80,5 @@ class Verdicts:
         word, offset = self._words[slot : slot + 1], slot * _VERDICT_BYTES
         event = cl.enqueue_copy(queue, word, self.buffer, src_offset=offset, is_blocking=False)
         self._outstanding.append(Certificate(event, word))
+        queue.flush()  # so that asking for the event's status is enough
         return self._outstanding[-1]

@@ -7,12 +7,13 @@ from typing import cast
 import numpy as np
 import pyopencl as cl
 
+from caldgemm.arrays import round_up
+from caldgemm.backends.opencl.programs import typed_kernel
 from caldgemm.families.ozaki.certificate import Certificate, Verdicts
 from caldgemm.families.ozaki.moduli import COUNTS, MODULI
 from caldgemm.families.ozaki.panel import PanelMemory, unfinished
-from caldgemm.opencl.packing import DEPTH_CONTIGUOUS, Packer
-from caldgemm.opencl.programs import typed_kernel
-from caldgemm.plugins.contract import Kernel, KernelFacts, Panel, Product, RawPanel, Side, Target
+from caldgemm.families.packing import DEPTH_CONTIGUOUS, Packer
+from caldgemm.interfaces.kernel import Kernel, KernelFacts, Panel, Product, RawPanel, Side, Target
 
 Events = Sequence[cl.Event]
 
@@ -64,6 +65,7 @@ class OzakiKernel:
             panels, "reconstruct", [*[None] * 4, _INT, _INT, _DOUBLE, _DOUBLE]
         )
         self._products = typed_kernel(blocks, "products", [*[None] * 3, *[_INT] * 4, None])
+        self._summarise = typed_kernel(blocks, "summarise", [None, _INT])
         self._screen = typed_kernel(blocks, "screen", [None, _INT, None, None, _INT, _INT, _FLOAT])
         self._certify = typed_kernel(
             blocks, "certify", [None, _INT, *[None] * 4, *[_INT] * 3, _FLOAT]
@@ -78,15 +80,17 @@ class OzakiKernel:
     def pack(
         self, queue: cl.CommandQueue, side: Side, raw: RawPanel, panel: Panel, wait_for: Events
     ) -> cl.Event:
-        """Makes the copy, the statistics and the levels. The first step to need a form makes it."""
+        """Make the copy, the statistics and the levels. The first step to need a form makes it."""
         memory = _memory(panel)
         memory.reset(side, raw.depth)
         self._copy(queue, raw, replace(panel, memory=memory.copy), wait_for)
         buffers = memory.copy, memory.form, memory.levels, memory.rows
-        size = panel.extent * ITEMS
-        return self._statistics(queue, (size,), (ITEMS,), *buffers, panel.depth, raw.depth)
+        self._statistics(queue, (panel.extent * ITEMS,), (ITEMS,), *buffers, panel.depth, raw.depth)
+        size = round_up(panel.extent, ITEMS)
+        return self._summarise(queue, (size,), (ITEMS,), memory.rows, panel.extent)
 
     def certify(self, queue: cl.CommandQueue, a: Panel, b: Panel, wait_for: Events) -> Certificate:
+        """Start the verdict on the product of two panels, whose packing is in `wait_for`."""
         x, y = _memory(a), _memory(b)
         common = self._verdicts.buffer, self._verdicts.next_slot(), x.rows, y.rows
         extents, two_over_depth = (a.extent, b.extent), 2 / x.raw_depth
@@ -107,7 +111,7 @@ class OzakiKernel:
         scratch: cl.Buffer,
         wait_for: Events,
     ) -> cl.Event:
-        """`scratch` belongs to this queue, and has SCRATCH_ELEMENT_BYTES an element of c."""
+        """Run the step as its certificate says. No other queue may be using `scratch`."""
         a, b, moduli = product.a, product.b, certificate.moduli
         wait_for = [*wait_for, *self.convert(queue, a, moduli), *self.convert(queue, b, moduli)]
         if moduli:
@@ -125,7 +129,7 @@ class OzakiKernel:
         return done
 
     def convert(self, queue: cl.CommandQueue, panel: Panel, moduli: int) -> Events:
-        """Gives a packed panel the form for `moduli`, and returns what its readers wait for."""
+        """Give a packed panel the form for `moduli`, and return what its readers wait for."""
         memory = _memory(panel)
         if memory.moduli != moduli:
             users = unfinished(*memory.conversion, *memory.readers.values())
@@ -150,7 +154,7 @@ class OzakiKernel:
         scratch: cl.Buffer,
         wait_for: Events,
     ) -> cl.Event:
-        """Multiplies the residues of two converted panels, and leaves residues in `scratch`."""
+        """Multiply the residues of two converted panels, and leave residues in `scratch`."""
         groups = moduli * self.block.count(a, b)
         if self.block.persistent:
             groups = min(groups, self._groups_at_once)
@@ -160,7 +164,9 @@ class OzakiKernel:
             self._job_counters[queue.int_ptr] = counter
         buffers, sizes = (scratch, _memory(a).form, _memory(b).form), (a.extent, b.extent, a.depth)
         arguments = *buffers, *sizes, moduli, self._job_counters[queue.int_ptr]
-        return self._products(queue, *self.block.launch_range(groups), *arguments, wait_for=wait_for)
+        return self._products(
+            queue, *self.block.launch_range(groups), *arguments, wait_for=wait_for
+        )
 
 
 def _memory(panel: Panel) -> PanelMemory:

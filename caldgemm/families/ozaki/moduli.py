@@ -10,7 +10,7 @@ MAX_DEPTH = 32768  # sums of this many products of bytes stay below 2^31
 
 
 def tables() -> dict[str, object]:
-    """The tables are parameters of the .cl files, whose openings describe them."""
+    """Return the tables as parameters of the .cl files, whose openings describe them."""
     products = [math.prod(MODULI[:count]) for count in COUNTS]
     shifts = [127 - product.bit_length() for product in products]
     scaled = [product << shift for product, shift in zip(products, shifts, strict=True)]

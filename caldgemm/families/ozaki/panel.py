@@ -4,13 +4,13 @@ from itertools import accumulate
 
 import pyopencl as cl
 
+from caldgemm.arrays import DOUBLE_BYTES
 from caldgemm.errors import DeviceError
 from caldgemm.families.ozaki.moduli import MODULI
-from caldgemm.plugins.contract import Side
-from caldgemm.views import DOUBLE_BYTES
+from caldgemm.interfaces.kernel import Side
 
 ELEMENT_BYTES = DOUBLE_BYTES + len(MODULI) + 1
-ROW_BYTES = 64  # the size of row_t in ozaki_common.cl
+ROW_BYTES = 64 + 2  # a row_t of ozaki_common.cl, and room for one more for every 32 rows
 
 
 class PanelMemory(cl.Buffer):
@@ -29,7 +29,7 @@ class PanelMemory(cl.Buffer):
         self.reset(side, depth)
 
     def reset(self, side: Side, raw_depth: int) -> None:
-        """A new panel moves in. Whoever packs it has waited for the last one's users."""
+        """Forget the last panel. Whoever packs the next has waited for its users."""
         self.side, self.raw_depth = side, raw_depth
         self.moduli: int | None = None  # of the form; 0 is the native layout, and None is no form
         self.conversion: list[cl.Event] = []  # the command that makes the form
@@ -37,7 +37,7 @@ class PanelMemory(cl.Buffer):
 
 
 def unfinished(*events: cl.Event) -> list[cl.Event]:
-    """Those events that are still worth waiting for. PoCL would wait for ever for a failed one."""
+    """Return the events that are not complete. Raise for a failed one, on which PoCL would hang."""
     statuses = [event.command_execution_status for event in events]
     if (status := min(statuses, default=0)) < 0:
         raise DeviceError(f"a command ended with OpenCL status {status}")

@@ -5,13 +5,13 @@ import pyopencl as cl
 
 from caldgemm.families.ozaki.kernel import OzakiKernel
 from caldgemm.families.ozaki.standalone import StandaloneStep
-from caldgemm.plugins.contract import Target
+from caldgemm.interfaces.kernel import Target
 
 _DEPTH = 640  # enough to go round every variant's stages
 
 
 def self_check(kernel: OzakiKernel, target: Target) -> str | None:
-    """Returns what went wrong, if anything did."""
+    """Return what went wrong, if anything did."""
     queue, rng = cl.CommandQueue(target.context, target.device), np.random.default_rng(0)
     rows, columns = kernel.block.rows, kernel.block.columns
     # FP64 holds these sums exactly. Only the product bound can pass rows of A that are so sparse.

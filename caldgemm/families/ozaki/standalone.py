@@ -3,14 +3,13 @@
 import numpy as np
 import pyopencl as cl
 
-from caldgemm.families.ozaki.certificate import Certificate
+from caldgemm.arrays import DOUBLE_BYTES, Matrix, round_up, runs_along_rows
 from caldgemm.families.ozaki.kernel import SCRATCH_ELEMENT_BYTES, OzakiKernel
-from caldgemm.plugins.contract import Panel, Product, RawPanel, Side
-from caldgemm.views import DOUBLE_BYTES, Matrix, round_up, runs_along_rows
+from caldgemm.interfaces.kernel import Panel, Product, RawPanel, Side
 
 
 def upload(context: cl.Context, rows: Matrix) -> RawPanel:
-    """`rows` is A or the transpose of B, in either storage order."""
+    """Upload A or the transpose of B, in either storage order."""
     depth_contiguous = runs_along_rows(rows)
     dense = np.ascontiguousarray(rows if depth_contiguous else rows.T, np.float64)
     buffer = cl.Buffer(context, cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, hostbuf=dense)
@@ -34,14 +33,14 @@ class StandaloneStep:
         context = queue.context
         self.a = packed(kernel, queue, "a", upload(context, a))
         self.b = packed(kernel, queue, "b", upload(context, b.T))
-        self.certificate: Certificate = kernel.certify(queue, self.a, self.b, [])
+        self.certificate = kernel.certify(queue, self.a, self.b, [])
         self.c, self.scratch = (
             cl.Buffer(context, cl.mem_flags.READ_WRITE, self.a.extent * self.b.extent * size)
             for size in (DOUBLE_BYTES, SCRATCH_ELEMENT_BYTES)
         )
 
     def result(self, alpha: float = 1.0, beta: float = 0.0, c: Matrix | float = np.nan) -> Matrix:
-        """Runs the step, and returns alpha * a * b + beta * c."""
+        """Run the step, and return alpha * a * b + beta * c."""
         tile = np.zeros((self.a.extent, self.b.extent))
         window = tile[: self._shape[0], : self._shape[1]]
         window[...] = c

@@ -11,15 +11,16 @@ from typing import ClassVar
 
 import pyopencl as cl
 
+from caldgemm.backends.opencl.programs import KERNEL_FOLDER, build_program
 from caldgemm.errors import BuildError
+from caldgemm.families.base import compute_capability
 from caldgemm.families.ozaki import panel
 from caldgemm.families.ozaki.certificate import REJECTIONS
 from caldgemm.families.ozaki.kernel import ITEMS, SCRATCH_ELEMENT_BYTES, Block, OzakiKernel
 from caldgemm.families.ozaki.moduli import MAX_DEPTH, tables
 from caldgemm.families.ozaki.self_check import self_check
-from caldgemm.opencl.programs import KERNEL_FOLDER, build_program
-from caldgemm.plugins.contract import Kernel, KernelFacts, Target
-from caldgemm.runtime import RUNTIME
+from caldgemm.interfaces.kernel import Kernel, KernelFacts, Target
+from caldgemm.system.lifecycle import RUNTIME
 
 _BRACES = str.maketrans("[]", "{}")
 _SM90A_COMMENT = "//sm_90a "
@@ -48,10 +49,10 @@ class Ozaki(ABC):
 
     @abstractmethod
     def nominal_flops(self, device: cl.Device) -> float:
-        """A guess at the FP64 rate that this variant stands in for. It is the same on every run."""
+        """Guess the FP64 rate that this variant stands in for, in the same way on every run."""
 
     def facts_for(self, native: KernelFacts) -> KernelFacts:
-        """Any step may fall back to the native kernel, so the sizes suit that one too."""
+        """Return the facts without building. Any step may fall back, so they suit `native` too."""
         return KernelFacts(
             name=f"int8 {self.name}",
             row_multiple=math.lcm(self.strip, native.row_multiple),
@@ -64,7 +65,7 @@ class Ozaki(ABC):
         )
 
     def build(self, target: Target, native: Kernel) -> OzakiKernel:
-        """Raises BuildError unless the variant builds, runs, and passes its self-check."""
+        """Raise BuildError unless the variant builds, runs, and passes its self-check."""
         try:
             kernel = self.build_unchecked(target, native)
             fault = self_check(kernel, target)
@@ -79,7 +80,7 @@ class Ozaki(ABC):
         return OzakiKernel(target, native, facts, self.block, self.programs(target))
 
     def sources(self) -> tuple[str, str]:
-        """The first source works on panels and on C, and the second multiplies blocks."""
+        """Return the source that works on panels and on C, and the one that multiplies blocks."""
         parameters = {name.upper(): value for name, value in asdict(self).items()}
         defines = parameters | tables() | REJECTIONS | {"ITEMS": ITEMS}
         header = "".join(f"#define {name} {value}\n" for name, value in defines.items())
@@ -159,13 +160,12 @@ class PortableInt8(Ozaki):
 
 
 def candidates(device: cl.Device) -> list[Ozaki]:
-    """The variants that may work on the device, fastest first."""
+    """Return the variants that may work on the device, fastest first."""
     portable = PortableInt8()
     if device.type & cl.device_type.CPU:
         portable = PortableInt8(strip=32, block_columns=32, warp_rows=16)
     variants: list[Ozaki] = []
-    if "cl_nv_device_attribute_query" in device.extensions:
-        capability = device.compute_capability_major_nv, device.compute_capability_minor_nv
+    if capability := compute_capability(device):
         if capability == (9, 0):
             variants.append(Wgmma())
         if capability >= (8, 0):

@@ -6,15 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 import pyopencl as cl
 import pytest
-from support import require_device
 
 from benchmarks.accuracy_cases import Reference
+from caldgemm.backends import selection
+from caldgemm.families.defaults import Builtin
 from caldgemm.families.ozaki import OzakiKernel, candidates
 from caldgemm.families.ozaki.standalone import StandaloneStep
-from caldgemm.opencl import selection
-from caldgemm.opencl.builtin import Builtin
-from caldgemm.opencl.devices import context_for
 from caldgemm.plugins import Kernel, Target
+from support import require_device
 
 
 @dataclass
@@ -32,7 +31,7 @@ class Emulator:
 @functools.cache
 def native_on(device_filter) -> tuple[Target, Kernel]:
     device = selection.select(require_device(device_filter))[0]
-    target = Target(context=context_for(device, [device], True), device=device.handle)
+    target = device.target()
     return target, Builtin().build(target)
 
 
