@@ -31,7 +31,10 @@ INLINE size_t plane_index(size_t row, int chunk, int depth) {
 }
 
 // The magnitude of a double is significand * 2^exponent.
-INLINE ulong significand(ulong bits) { return (bits & FRACTION) | (bits << 1 >> 53 ? 1UL << 52 : 0); }
+INLINE ulong significand(ulong bits) {
+  return (bits & FRACTION) | (ulong)(bits << 1 >> 53 != 0) << 52;
+}
+
 INLINE int exponent(ulong bits) { return max((int)(bits >> 52) & 2047, 1) - 1075; }
 
 // A key is a magnitude, rounded down, with 12 bits of exponent and 20 of fraction. Keys have no

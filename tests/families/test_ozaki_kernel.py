@@ -3,7 +3,7 @@
 import gc
 import time
 import weakref
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import pyopencl as cl
@@ -158,31 +158,21 @@ def test_certificates_outlive_their_slots(device, monkeypatch):
     assert [one.moduli for one in certificates] == [14, 15, 16, 0] * 3
 
 
-@dataclass(frozen=True)
-class Faulty(PortableInt8):
-    """The CPU's variant with one piece of its source replaced."""
-
-    right: str = ""
-    wrong: str = ""
-
-    def sources(self):
-        variant = PortableInt8(self.strip, self.step, self.block_columns, self.warp_rows)
-        assert any(self.right in source for source in variant.sources())
-        return tuple(source.replace(self.right, self.wrong) for source in variant.sources())
-
-
 @pytest.mark.parametrize(
-    ("right", "wrong", "message"),
+    ("lost_kernel", "message"),
     [
-        ("INLINE void start_pipeline", "nonsense", "does not build"),
-        ("reduce(sums[first + i], l)", "reduce(sums[first], l)", "product of integers is wrong"),
-        ("if (needed > choice)", "if (false)", "certifies an inaccurate product"),
+        ("_reconstruct", "its product of integers is wrong"),
+        ("_certify", "it certifies an inaccurate product"),
     ],
 )
-def test_faulty_variant_is_refused(right, wrong, message):
-    variant = Faulty(strip=32, block_columns=32, warp_rows=16, right=right, wrong=wrong)
+def test_variant_that_fails_its_self_check_is_refused(monkeypatch, lost_kernel, message):
+    target, native = native_on("cpu:0")
+    variant = candidates(target.device)[0]
+    faulty = variant.build_unchecked(target, native)
+    monkeypatch.setattr(faulty, lost_kernel, lambda queue, *_, **__: cl.enqueue_marker(queue))
+    monkeypatch.setattr(PortableInt8, "build_unchecked", lambda *_: faulty)
     with pytest.raises(BuildError, match=message):
-        variant.build(*native_on("cpu:0"))
+        variant.build(target, native)
 
 
 def test_ptx_variant_is_refused_by_another_vendor():
