@@ -49,8 +49,7 @@ def main() -> None:
         products, step = _ours(kernel, queue, referee)
         contenders[name, "products"], contenders[name, "step"] = products, step
     if peers.library("torch") is not None:
-        contenders[_PEER, "products"] = _torch(size, transposed=True)
-        contenders[f"{_PEER}, row-major B", "products"] = _torch(size, transposed=False)
+        contenders[_PEER, "products"] = _torch(size)
 
     timings = {key: Timing(2 * size**3) for key in contenders}
     repeats = {key: max(1, round(_TURN_SECONDS / _turn(one, 1))) for key, one in contenders.items()}
@@ -95,11 +94,11 @@ def _ours(
     return (products, queue.finish), (whole, queue.finish)
 
 
-def _torch(size: int, transposed: bool) -> Contender:
+def _torch(size: int) -> Contender:
     """Run one product for each modulus. cuBLAS is fastest with k contiguous in both operands."""
     torch = peers.library("torch")
     a, b = torch.randint(-128, 128, (2, size, size), dtype=torch.int8, device="cuda")
-    b = b.T if transposed else b
+    b = b.T
     c = torch._int_mm(a, b)
     if not torch.equal(c.double(), a.double() @ b.double()):
         raise SystemExit(f"{_PEER} gave a wrong result")

@@ -1,7 +1,7 @@
 // The certificate: the fewest moduli with which every element of a step is proved accurate.
 //
 // It follows ozaki_products.cl, whose blocks and parameters it uses. `screen` starts a verdict
-// from the statistics of the rows, and `certify` finishes it. Neither needs scratch memory.
+// from the rows that `summarise` found worst, and `certify` finishes it. None needs scratch memory.
 //
 // Parameters
 //   TOO_WIDE, OUT_OF_RANGE, NOT_FINITE   the outcomes that reject a step; TOO_WIDE is CHOICES
