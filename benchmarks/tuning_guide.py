@@ -18,6 +18,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from caldgemm.tuning.rig import Matrices, Rig
 from harness import run_script
 
 from caldgemm import Config

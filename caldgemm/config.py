@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from numbers import Integral, Real
 from typing import Any, Literal
@@ -18,6 +18,9 @@ Output = Literal["device", "host"]
 
 BALANCINGS = ("count", "area", "speed")
 MAX_THREADS = 4096
+EMULATION_VARIABLE = "CALDGEMM_EMULATION"
+EMULATION_WORDS = {"auto": None, "1": True, "on": True, "true": True}
+EMULATION_WORDS |= {"0": False, "off": False, "false": False}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +71,7 @@ class Config:
     blas_threads: int | None = None
     copy_threads: int | None = None
     placement: Placement | None = None
+    emulation: bool | None = None
 
     def __post_init__(self) -> None:
         _normalise(self, _CHECKS)
@@ -78,6 +82,24 @@ class Config:
                 raise ConfigError("devices='none' leaves the plugin nothing to run on")
 
 
+def with_environment(config: Config) -> Config:
+    """Fill in `emulation` from its variable, unless it is set."""
+    word = os.environ.get(EMULATION_VARIABLE, "").strip().lower()
+    if config.emulation is not None or not word:
+        return config
+    if word not in EMULATION_WORDS:
+        choices = ", ".join(EMULATION_WORDS)
+        raise ConfigError(f"{EMULATION_VARIABLE} must be one of {choices}, not {word!r}")
+    return replace(config, emulation=EMULATION_WORDS[word])
+
+
+def may_emulate(config: Config) -> bool:
+    """Tell whether the settings allow emulation. Unasked, it must not make another one idle."""
+    if config.emulation is None:
+        return config.plugin is None and config.work_group is None and not config.preallocate
+    return config.emulation and config.plugin is None
+
+
 def needs_device(config: Config) -> bool:
     """Tell whether the settings rule out multiplying on BLAS alone."""
     return config.use_blas is False or config.plugin is not None
@@ -85,7 +107,8 @@ def needs_device(config: Config) -> bool:
 
 def forces_planning(config: Config) -> bool:
     """Tell whether even a small product must be tiled as the settings say."""
-    return needs_device(config) or config.gpu_ratio is not None or config.tile is not None
+    is_tiled = config.gpu_ratio is not None or config.tile is not None
+    return needs_device(config) or is_tiled or bool(config.emulation)
 
 
 def is_repeatable(config: Config) -> bool:
@@ -218,4 +241,5 @@ _CHECKS: dict[str, _Check] = {
     "blas_threads": _threads,
     "copy_threads": _threads,
     "placement": partial(_instance, Placement, "a caldgemm.Placement"),
+    "emulation": _switch,
 }

@@ -18,6 +18,7 @@ class WorkerReport:
     kernel: str | None = None
     tiles: int = 0
     flops: int = 0
+    emulated_flops: int = 0
     seconds: float = 0.0
     stolen_tiles: int = 0
     threads: int = 0

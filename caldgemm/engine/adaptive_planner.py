@@ -15,6 +15,7 @@ from caldgemm.errors import ConfigError
 from caldgemm.execution.problem import Problem
 from caldgemm.planning import unused_settings
 from caldgemm.planning.blas_pieces import PIECE_FLOPS_PER_THREAD
+from caldgemm.planning.emulation import faster_plan
 from caldgemm.planning.facts import DeviceFacts, HostRates, Machine, Shape, Storage
 from caldgemm.planning.plan import Plan
 from caldgemm.planning.planner import make_plan
@@ -51,7 +52,7 @@ class AdaptivePlanner:
         self.threads = topology.thread_budget(self.cores)
         self.flop_floor = float(FLOP_FLOOR)  # rises as more becomes known of the machine
         self._add_rate: float | None = None
-        self._speed_factors: dict[int, dict[str, float]] = {}
+        self._speed_factors: dict[tuple[int, bool], dict[str, float]] = {}
 
     def is_small(self, flops: int) -> bool:
         return flops < self.flop_floor and not forces_planning(self._config)
@@ -75,10 +76,14 @@ class AdaptivePlanner:
         devices_only: bool = False,
     ) -> Plan:
         """Plan a product. With `devices_only`, devices take it even where BLAS would be faster."""
-        plan = self._choose(shape, devices, profile, devices_only)
+        plan_on = functools.partial(self._choose, shape, profile, devices_only)
+        tuned = profile.applied_to(self._config, (shape.m, shape.n, shape.k))
+        plan = (
+            plan_on(devices) if tuned.emulation is False else faster_plan(shape, devices, plan_on)
+        )
         # The notes concern the user's own settings, not those that a profile filled in.
         notes = unused_settings.notes_on(plan, self._config)
-        return replace(plan, notes=notes) if notes else plan
+        return replace(plan, notes=(*plan.notes, *notes)) if notes else plan
 
     def preallocated_shape(self, devices: Sequence[DeviceFacts]) -> Shape:
         tile, k_tile = preallocated_tiling(devices, self._config)
@@ -93,7 +98,7 @@ class AdaptivePlanner:
                 self._learn_speeds(plan, reports)
 
     def _choose(
-        self, shape: Shape, devices: Sequence[DeviceFacts], profile: Profile, devices_only: bool
+        self, shape: Shape, profile: Profile, devices_only: bool, devices: Sequence[DeviceFacts]
     ) -> Plan:
         blas_threads = min(self.threads, BLAS_THREADS.current())
         rates = calibration.NOMINAL_HOST_RATES
@@ -120,7 +125,8 @@ class AdaptivePlanner:
         if devices and config.preallocate:  # the buffers that were reserved fix the tiling
             tile, k_tile = preallocated_tiling(devices, config)
             config = replace(config, tile=tile, k_tile=k_tile)
-        factors = tuple(sorted(self._speed_factors.get(_size_class(shape), {}).items()))
+        speed_class = _speed_class(shape, any(device.emulation for device in devices))
+        factors = tuple(sorted(self._speed_factors.get(speed_class, {}).items()))
         tuned = profile.applied_to(config, (shape.m, shape.n, shape.k)) if devices else config
         if tuned is not config:
             # What was tuned on one device may not fit another, or a budget that has shrunk.
@@ -136,7 +142,8 @@ class AdaptivePlanner:
 
     def _learn_speeds(self, plan: Plan, reports: Sequence[WorkerReport]) -> None:
         """Move each worker's expected speed halfway to what it showed."""
-        factors = self._speed_factors.setdefault(_size_class(plan.shape), {})
+        speed_class = _speed_class(plan.shape, any(device.emulates for device in plan.devices))
+        factors = self._speed_factors.setdefault(speed_class, {})
         for expected, seen in zip(plan.workers, reports, strict=True):
             if seen.tiles and seen.seconds > 0:
                 ratio = seen.flops / seen.seconds / expected.flops_per_second
@@ -149,9 +156,9 @@ def _in_steps(value: float, step: float) -> float:
     return step ** round(math.log(value, step))
 
 
-def _size_class(shape: Shape) -> int:
+def _speed_class(shape: Shape, emulates: bool) -> tuple[int, bool]:
     """Return the class that speeds are learnt in, since small products run below their rates."""
-    return shape.flops.bit_length() // 3
+    return shape.flops.bit_length() // 3, emulates
 
 
 @functools.lru_cache(maxsize=64)

@@ -5,7 +5,7 @@ import math
 import platform
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import asdict, fields, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -14,22 +14,25 @@ import numpy as np
 
 from caldgemm.arrays import Matrix
 from caldgemm.cpu.copiers import Copiers, compiled
-from caldgemm.execution.standalone import StandaloneProduct
+from caldgemm.execution.standalone import StandaloneEmulation, StandaloneProduct
 from caldgemm.interfaces.device import Device, Link
+from caldgemm.interfaces.emulation import EmulatingKernel, EmulationVariant
 from caldgemm.interfaces.kernel import Kernel, KernelFacts
-from caldgemm.planning.facts import DeviceRates, HostRates
+from caldgemm.planning.facts import DeviceRates, EmulationRates, HostRates
 from caldgemm.system.cache import Record, UnreadableRecordError
 from caldgemm.system.lifecycle import RUNTIME
 
 _log = logging.getLogger(__name__)
 
-Rates = TypeVar("Rates", DeviceRates, HostRates)
+Rates = TypeVar("Rates", DeviceRates, EmulationRates, HostRates)
 
 FORMAT_VERSION = 1
 NOMINAL_HOST_RATES = HostRates(blas_flops_per_thread=30e9, copy_per_thread=5e9, copy_total=30e9)
 # The kernel's rates in these two are for one compute unit.
 _NOMINAL_CPU_RATES = DeviceRates(25e9, upload=8e9, download=8e9, duplex=10e9)
 _NOMINAL_GPU_RATES = DeviceRates(40e9, upload=25e9, download=25e9, duplex=40e9)
+_NOMINAL_PACKED_ELEMENTS = 0.35e9  # a second, for one compute unit that emulates
+_NOMINAL_DEPTH_OVERHEAD = 600.0
 # Under a smaller budget, the sizes that fit are too small to tell anything.
 LEAST_BUDGET_BYTES = 256 << 20
 _LONG_ENOUGH_SECONDS = 0.015
@@ -47,6 +50,12 @@ def nominal_device_rates(device: Device, kernel: Kernel) -> DeviceRates:
     usual = _NOMINAL_CPU_RATES if device.type == "cpu" else _NOMINAL_GPU_RATES
     per_unit = getattr(kernel, "nominal_flops_per_unit", usual.kernel_flops)
     return replace(usual, kernel_flops=per_unit * device.compute_units)
+
+
+def nominal_emulation_rates(device: Device, variant: EmulationVariant) -> EmulationRates:
+    packed_elements = _NOMINAL_PACKED_ELEMENTS * device.compute_units
+    flops = variant.nominal_flops(device.handle)
+    return EmulationRates(flops, _NOMINAL_DEPTH_OVERHEAD, packed_elements)
 
 
 def device_record(device: Device, kernel: KernelFacts) -> Record:
@@ -75,6 +84,14 @@ def remembered(record: Record, kind: type[Rates], measure: Callable[[], Rates]) 
         _known[record] = rates
     known: Rates = _known[record]
     return known
+
+
+def recalled(record: Record, kind: type[Rates]) -> Rates | None:
+    """Return the rates if they are known without measuring."""
+    with suppress(UnreadableRecordError):
+        rates: Rates | None = _known.get(record)
+        return rates or (None if _is_stale(record) else record.read(partial(_parse, kind)))
+    return None
 
 
 def forget(record: Record) -> None:
@@ -126,6 +143,32 @@ def measure_device(
         download=up.nbytes / _best_seconds(lambda: link.wait([download()])),
         duplex=2 * up.nbytes / _best_seconds(lambda: link.wait([upload(), download()])),
     )
+
+
+def measure_emulation(
+    link: Link, kernel: EmulatingKernel, variant: EmulationVariant, budget_bytes: int
+) -> EmulationRates:
+    """Time a deep step and a shallow one, whose difference is the integer products alone."""
+
+    def time_step(size: int, depth: int) -> tuple[float, float]:
+        a = _noise(size)[:, :depth]
+        step = StandaloneEmulation(link, kernel, a, a[::-1].T)
+        samples = [
+            step.time_stages(variant.scratch_element_bytes, _REPEATS) for _ in range(_REPEATS)
+        ]
+        packing, multiplying = zip(*samples, strict=True)
+        return min(packing), min(multiplying)
+
+    # Two raw panels, two packed ones, C and the scratch.
+    element_bytes = 3 * 8 + 2 * kernel.facts.panel_element_bytes + variant.scratch_element_bytes
+    size, largest = 256, min(4096, math.isqrt(budget_bytes // element_bytes))
+    while (times := time_step(size, size))[1] < _LONG_ENOUGH_SECONDS and 2 * size <= largest:
+        size *= 2
+    (packing, deep), (_, shallow) = times, time_step(size, size // 4)
+    # On a busy machine, the differences could be anything.
+    per_depth = min(max((deep - shallow) / (size - size // 4), deep / size / 2), deep / (size + 1))
+    packing = max(packing, deep / size)
+    return EmulationRates(2 * size**2 / per_depth, deep / per_depth - size, 2 * size**2 / packing)
 
 
 def _is_stale(record: Record) -> bool:

@@ -3,12 +3,15 @@
 import threading
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from caldgemm.arrays import Matrix
 from caldgemm.backends.selection import chosen_devices
-from caldgemm.config import Config, needs_device
+from caldgemm.config import Config, may_emulate, needs_device
 from caldgemm.engine import calibration
+from caldgemm.engine.emulator import Emulator
 from caldgemm.engine.profiles import Profile, load_profile
 from caldgemm.execution.device_state import DeviceState
 from caldgemm.interfaces.device import Device
@@ -19,12 +22,19 @@ from caldgemm.planning.facts import DeviceFacts, DeviceRates
 _FAILURES_TO_RETIRE = 3
 
 
+class Internals(NamedTuple):
+    """These are the settings that only the package's own engines have."""
+
+    profile: Profile | None = None  # replaces every device's stored one
+    idle_seconds: float | None = None  # after which the devices' buffers are freed
+
+
 class DeviceSet:
     """A device set opens the devices, describes them to the planner, and tracks their health."""
 
-    def __init__(self, config: Config, profile: Profile | None = None) -> None:
-        """Open nothing yet. A `profile` replaces every device's stored one."""
-        self._config, self._given_profile = config, profile
+    def __init__(self, config: Config, internals: Internals) -> None:
+        self._config, self._internals = config, internals
+        self.emulators: dict[DeviceState, Emulator] = {}
         self._opening = threading.Lock()
         self._states: list[DeviceState] | None = None
         self.profile = Profile()  # the first device's
@@ -46,7 +56,7 @@ class DeviceSet:
         if measured and not state.measured_rates and budget >= calibration.LEAST_BUDGET_BYTES:
             state.measured_rates = state.feeder.call(partial(self._calibrate, state, budget))
         rates = state.measured_rates if measured else None
-        return DeviceFacts(
+        native = DeviceFacts(
             name=state.name,
             kernel=kernel.facts,
             rates=rates or calibration.nominal_device_rates(device, kernel),
@@ -56,6 +66,13 @@ class DeviceSet:
             is_cpu=device.type == "cpu",
             shares_host_memory=device.shares_host_memory,
         )
+        emulator = self.emulators.get(state)
+        if emulator is None or (emulating := emulator.facts(native, measured)) is None:
+            return native
+        if self._config.emulation:
+            return emulating
+        is_faster = emulating.rates.kernel_flops > native.rates.kernel_flops
+        return replace(native, emulating=emulating) if is_faster else native
 
     def pin_of(self, array: Matrix) -> object | None:
         """Return the pin that every GPU here can copy this array through."""
@@ -70,6 +87,7 @@ class DeviceSet:
             state.close(timeout)
 
     def _open(self, devices: Sequence[Device]) -> list[DeviceState]:
+        from caldgemm.families import ozaki
         from caldgemm.families.defaults import Builtin
         from caldgemm.plugins.loading import load_plugin
 
@@ -79,7 +97,8 @@ class DeviceSet:
             plugins = [load_plugin(config.plugin)] * len(devices)
         else:
             distinct = {device.key: device for device in devices}
-            tuned = {key: self._given_profile or load_profile(one) for key, one in distinct.items()}
+            given = self._internals.profile
+            tuned = {key: given or load_profile(one) for key, one in distinct.items()}
             plugins = [Builtin(tuned[device.key].kernel) for device in devices]
             self.profile = tuned[devices[0].key]
         counts = Counter(device.name for device in devices)
@@ -87,10 +106,16 @@ class DeviceSet:
             f"{device.name} #{position}" if counts[device.name] > 1 else device.name
             for position, device in enumerate(devices)
         ]
-        return [
+        states = [
             DeviceState(device, name, devices, config, plugin)
             for device, name, plugin in zip(devices, names, plugins, strict=True)
         ]
+        for state in states:
+            if may_emulate(config):
+                self.emulators[state] = Emulator(state, ozaki.candidates(state.device.handle))
+            if self._internals.idle_seconds is not None:
+                state.free_when_idle(self._internals.idle_seconds)
+        return states
 
     def _calibrate(self, state: DeviceState, budget_bytes: int) -> DeviceRates:
         measure = partial(

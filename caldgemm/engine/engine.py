@@ -14,10 +14,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from caldgemm.arrays import Matrix
-from caldgemm.config import Config, forces_planning
+from caldgemm.config import Config, forces_planning, with_environment
 from caldgemm.engine import stacks
 from caldgemm.engine.adaptive_planner import FLOP_FLOOR, shape_of
 from caldgemm.engine.call_log import CallLog
+from caldgemm.engine.device_set import Internals
 from caldgemm.engine.profiles import Profile
 from caldgemm.engine.scheduler import Scheduler
 from caldgemm.errors import CaldgemmError, DeviceError, PartialResultError
@@ -43,16 +44,17 @@ class DgemmFuture(Future[Matrix]):
 class Engine:
     """An engine keeps kernels, buffers and threads from call to call. Threads may share one."""
 
-    _profile: Profile | None = None
+    _internals = Internals()
 
     def __init__(self, config: Config | None = None) -> None:
         if not isinstance(config, Config | None):
             raise TypeError(f"config must be a caldgemm.Config, not {config!r}")
-        self._config = config = config or Config()
+        self._given_config = config or Config()
+        self._config = config = with_environment(self._given_config)
         self._always_plans = forces_planning(config) or config.blas_threads is not None
         self._closed = False
         self._last = threading.local()
-        self._resources = resources = _EngineResources(config, self._profile)
+        self._resources = resources = _EngineResources(config, self._internals)
         self._release = weakref.finalize(self, resources.close_in_background)
         self._release.atexit = False
         try:
@@ -63,7 +65,7 @@ class Engine:
 
     @property
     def config(self) -> Config:
-        return self._config
+        return self._given_config
 
     @property
     def last_report(self) -> Report | None:
@@ -248,15 +250,21 @@ class TrialEngine(Engine):
     """A trial engine takes a given profile in place of the stored one, for the tuner."""
 
     def __init__(self, config: Config, profile: Profile | None) -> None:
-        self._profile = profile
+        self._internals = Internals(profile=profile)
         super().__init__(config)
+
+
+class ImplicitEngine(Engine):
+    """The program cannot close this engine, so it gives the devices' memory back when idle."""
+
+    _internals = Internals(idle_seconds=5.0)
 
 
 class _EngineResources:
     """These are an engine's threads and devices, held apart so that they end when it is dropped."""
 
-    def __init__(self, config: Config, profile: Profile | None) -> None:
-        self._config, self._profile = config, profile
+    def __init__(self, config: Config, internals: Internals) -> None:
+        self._config, self._internals = config, internals
         self._start()
         RUNTIME.register(self)
 
@@ -292,7 +300,7 @@ class _EngineResources:
         self._start()  # for exit handlers that run after ours, on BLAS
 
     def _start(self) -> None:
-        self.scheduler = Scheduler(self._config, self._profile)
+        self.scheduler = Scheduler(self._config, self._internals)
         self.submitter = ThreadPool("caldgemm-submit", cores=self.scheduler.planner.cores)
         self.pending: weakref.WeakSet[DgemmFuture] = weakref.WeakSet()
 

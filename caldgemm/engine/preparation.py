@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 from caldgemm.cpu import copiers
 from caldgemm.engine.adaptive_planner import AdaptivePlanner
@@ -47,12 +48,15 @@ class Preparation:
         while True:
             devices = self.build(shape)
             try:
-                return planner.plan(shape, devices, device_set.profile, devices_only)
+                plan = planner.plan(shape, devices, device_set.profile, devices_only)
             except ConfigError as error:
                 short = [s for s in self._healthy() if s.budget_bytes < s.full_budget_bytes]
                 if not short:
                     raise
                 self._lose(short[0], DeviceError(f"it is out of memory: {error}"))
+            else:
+                if self._emulators_were_ready(plan, len(devices)):
+                    return plan
 
     def allocate(
         self, plan: Plan, devices_only: bool = False, worst_case: bool = False
@@ -78,6 +82,20 @@ class Preparation:
             self._log.add_warning(f"{state.name} ran out of memory, so it gets {budget} bytes")
         else:
             self._lose(state, error)
+
+    def _emulators_were_ready(self, plan: Plan, device_count: int) -> bool:
+        """Build and measure the emulating kernels that a plan uses. It is stale if any was not."""
+        measured = self._planner.wants_measured_rates(plan.shape, device_count)
+        emulating = {one.name for one in plan.workers if one.device and one.device.emulates}
+        were_ready = True
+        for state, emulator in self._device_set.emulators.items():
+            if emulator.failure:
+                self._log.notes.append(emulator.failure)
+            if state.name in emulating and not emulator.is_ready(measured):
+                were_ready = False
+                with self.catching_device_errors(state, state.budget_bytes):
+                    state.feeder.call(partial(emulator.prepare, measured))
+        return were_ready
 
     def _try_to_allocate(self, plan: Plan, worst_case: bool) -> ReadyDevices | None:
         watch, log = current_watch(), self._log

@@ -16,7 +16,15 @@ if TYPE_CHECKING:
     from caldgemm.families.base import Variant
 
 FORMAT_VERSION = 1
-TUNABLE_SETTINGS = ("tile", "k_tile", "gpu_c", "output", "simple_queuing", "copy_threads")
+TUNABLE_SETTINGS = (
+    "tile",
+    "k_tile",
+    "gpu_c",
+    "output",
+    "simple_queuing",
+    "copy_threads",
+    "emulation",
+)
 _TILING = ("tile", "k_tile")
 
 

@@ -10,9 +10,8 @@ from caldgemm.cpu.blas import BLAS_THREADS
 from caldgemm.cpu.elementwise import scale
 from caldgemm.engine.adaptive_planner import AdaptivePlanner, shape_of
 from caldgemm.engine.call_log import CallLog
-from caldgemm.engine.device_set import DeviceSet
+from caldgemm.engine.device_set import DeviceSet, Internals
 from caldgemm.engine.preparation import Preparation, ReadyDevices
-from caldgemm.engine.profiles import Profile
 from caldgemm.errors import CaldgemmError, DeviceError, PartialResultError, PluginError
 from caldgemm.execution.blas_worker import BlasWorker
 from caldgemm.execution.device_worker import DeviceWorker
@@ -34,10 +33,10 @@ class _Outcome(NamedTuple):
 class Scheduler:
     """The scheduler plans and runs a GEMM, and replans unfinished tiles after a device fails."""
 
-    def __init__(self, config: Config, profile: Profile | None) -> None:
+    def __init__(self, config: Config, internals: Internals) -> None:
         self._may_use_blas = config.use_blas is not False
         self.planner = planner = AdaptivePlanner(config)
-        self.device_set = DeviceSet(config, profile)
+        self.device_set = DeviceSet(config, internals)
         self._blas_thread = ThreadPool("caldgemm-blas", cores=planner.cores)
         self._devices_free = threading.RLock()  # one run at a time has the devices' buffers
         self._running: set[TileQueue] = set()
@@ -133,6 +132,7 @@ class Scheduler:
         reports = [worker.report() for worker, _ in workers]
         log.workers += reports
         log.notes += plan.notes
+        log.notes += [n for one, _ in workers if isinstance(one, DeviceWorker) for n in one.notes()]
         if not queue.failures and not queue.cancelled:
             self.planner.learn(plan, reports)
         fatal = self._take_failures(plan, ready, queue, log)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from caldgemm.interfaces.device import Buffer, Link
-from caldgemm.interfaces.kernel import Kernel
+from caldgemm.interfaces.emulation import AnyKernel
 from caldgemm.planning.plan import DevicePlan
 
-Kind = Literal["a", "b", "c", "raw"]
+Kind = Literal["a", "b", "c", "raw", "scratch"]
 # A buffer is reused only within its pool. Panels are pooled by kernel, which decides their size.
 _Pool = tuple[Kind, object]
 
@@ -48,7 +48,7 @@ class BufferPools:
         return sum(held.size_bytes for pool in pools for held in pool)
 
     def provide(
-        self, link: Link, kernel: Kernel, plan: DevicePlan, budget_bytes: int
+        self, link: Link, kernel: AnyKernel, plan: DevicePlan, budget_bytes: int
     ) -> dict[Kind, list[Buffer]]:
         """Return the plan's buffers. All that is held, in use or not, stays within the budget."""
         needs = _needs(link, kernel, plan)
@@ -93,14 +93,16 @@ class BufferPools:
             raise
 
 
-def _needs(link: Link, kernel: Kernel, plan: DevicePlan) -> dict[_Pool, _Need]:
+def _needs(link: Link, kernel: AnyKernel, plan: DevicePlan) -> dict[_Pool, _Need]:
     sizes, slots = plan.sizes, plan.slots
     a, b = (sizes.rows, sizes.depth), (sizes.columns, sizes.depth)
     output, c_bytes, raw_bytes = plan.routes.output, sizes.c_bytes, sizes.raw_bytes
+    scratch = sizes.scratch_bytes
     panel, buffer, visible = link.allocate_panel, link.allocate, output == "host"
     return {
         ("a", kernel): _Need(slots.a, a, sizes.a_bytes, lambda: panel(kernel, "a", *a)),
         ("b", kernel): _Need(slots.b, b, sizes.b_bytes, lambda: panel(kernel, "b", *b)),
         ("c", output): _Need(slots.c, (c_bytes,), c_bytes, lambda: buffer(c_bytes, visible)),
         ("raw", None): _Need(slots.raw, (raw_bytes,), raw_bytes, lambda: buffer(raw_bytes)),
+        ("scratch", None): _Need(sizes.scratch_slots, (scratch,), scratch, lambda: buffer(scratch)),
     }

@@ -15,6 +15,7 @@ from caldgemm.execution.buffers import BufferPools, Kind
 from caldgemm.execution.staging import Direction, StagingThreads
 from caldgemm.execution.standalone import StandaloneProduct
 from caldgemm.interfaces.device import Buffer, Device, Link
+from caldgemm.interfaces.emulation import AnyKernel, EmulatingKernel
 from caldgemm.interfaces.kernel import Kernel, Plugin, Target
 from caldgemm.planning.facts import DeviceRates
 from caldgemm.planning.plan import DevicePlan, WorkerPlan
@@ -35,7 +36,7 @@ class RunResources:
     """These are the resources that a device worker has for one run."""
 
     link: Link
-    kernel: Kernel
+    kernel: AnyKernel
     buffers: dict[Kind, list[Buffer]]
     up: Direction
     down: Direction
@@ -73,6 +74,7 @@ class DeviceState:
         self._finisher = ThreadPool("caldgemm-finish", cores=self._merge_cores(1))
         self._stagers = StagingThreads(0)
         self.built_kernel: Kernel | None = None
+        self.emulating_kernel: EmulatingKernel | None = None  # built before a plan needs it
         self._links: dict[tuple[bool, bool], Link] = {}
         self._pools = BufferPools()
         self._staging: Matrix = np.empty(0)
@@ -132,11 +134,16 @@ class DeviceState:
 
     def allocate(self, worker: WorkerPlan, plan: DevicePlan, timed: bool) -> RunResources:
         """Make everything ready for a run. A plan that comes again costs nothing."""
-        if self._ready is None or self._ready[0] is not plan or self._ready[1] != timed:
-            self._ready = None
+        ready = self._ready
+        if ready is None or ready[0] is not plan or ready[1] != timed:
+            self._ready = ready = None
             resources = self.feeder.call(partial(self._allocate, worker, plan, timed))
-            self._ready = plan, timed, resources
-        return self._ready[2]
+            self._ready = ready = plan, timed, resources
+        return ready[2]
+
+    def free_when_idle(self, seconds: float) -> None:
+        """Free the device's buffers whenever it has had no work for this long."""
+        self.feeder.when_idle = seconds, self._drop_device_state
 
     def shrink(self, failed_bytes: int) -> int:
         """Halve the budget for a while, and return it."""
@@ -157,15 +164,14 @@ class DeviceState:
 
     def _allocate(self, worker: WorkerPlan, plan: DevicePlan, timed: bool) -> RunResources:
         link = self.link(serial=not plan.overlap, timed=timed)
-        buffers = self._pools.provide(link, self.kernel(), plan, self.full_budget_bytes)
+        kernel = (plan.emulates and self.emulating_kernel) or self.kernel()
+        buffers = self._pools.provide(link, kernel, plan, self.full_budget_bytes)
         if worker.threads and worker.threads != self._stagers.copiers.threads:
             self._stagers.close()
             self._stagers = StagingThreads(worker.threads, self._merge_cores(worker.threads))
         chunks = self._staging_chunks(plan.staging_chunks, plan.staging_chunk_bytes // DOUBLE_BYTES)
         (up, down), copiers = self._stagers.directions(chunks), self._stagers.copiers
-        return RunResources(
-            link, self.kernel(), buffers, up, down, copiers, self._retirer, self._finisher
-        )
+        return RunResources(link, kernel, buffers, up, down, copiers, self._retirer, self._finisher)
 
     def _reset(self) -> None:
         """Drop the device's queues and buffers, which a failure may have left unusable."""
@@ -173,6 +179,7 @@ class DeviceState:
         self.feeder.afterwards(self._drop_device_state)
 
     def _drop_device_state(self) -> None:
+        self._ready = None
         self._links.clear()
         self._pools.release()
 
@@ -180,7 +187,7 @@ class DeviceState:
         for threads in (self._retirer, self._finisher, self._stagers):
             threads.close()
         self._drop_device_state()
-        self.built_kernel, self._staging = None, np.empty(0)
+        self.built_kernel, self.emulating_kernel, self._staging = None, None, np.empty(0)
 
     def _merge_cores(self, threads: int) -> Sequence[int]:
         if self._merge_core is None:

@@ -1,27 +1,30 @@
 """A device worker computes tiles as a pipeline of steps, each one tile through one slice of k.
 
-The feeder thread *begins* steps, which starts their uploads, and *launches* them in the same order,
-which enqueues their packing and their kernel. The retirer thread waits for each step in turn. It
-starts to write a tile into C only when all of the tile's steps have succeeded.
+The feeder thread takes the steps in order through three stages. It *begins* a step, which starts
+its uploads. It *packs* the step's panels, and has an emulated step certified. Once the certificate
+is in, it *launches* the kernel. The retirer thread waits for each step in turn. It starts to write
+a tile into C only when all of the tile's steps have succeeded.
 """
 
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from functools import partial
 from queue import SimpleQueue
-from typing import NamedTuple
+from typing import cast
 
 from caldgemm.arrays import DOUBLE_BYTES, round_up, runs_along_rows
 from caldgemm.errors import OutOfDeviceMemoryError
 from caldgemm.execution.device_state import RunResources
 from caldgemm.execution.problem import Problem
+from caldgemm.execution.steps import Accumulator, Operand, PanelSlot, Step
 from caldgemm.execution.tile_queue import TileQueue
-from caldgemm.execution.transfers import Transfers, Upload, Writeback
+from caldgemm.execution.transfers import Transfers, Writeback
 from caldgemm.execution.watch import Recorder, Watch
-from caldgemm.interfaces.device import Buffer, Event, Events
-from caldgemm.interfaces.kernel import Panel, Product, RawPanel, Side
+from caldgemm.interfaces.device import Buffer, Events
+from caldgemm.interfaces.emulation import EmulatingKernel
+from caldgemm.interfaces.kernel import Kernel, Panel, Product, RawPanel, Side
 from caldgemm.planning.dispatch import WorkerLoad
 from caldgemm.planning.memory import total_bytes
 from caldgemm.planning.panel_cache import PanelCache, steps
@@ -29,49 +32,6 @@ from caldgemm.planning.plan import DevicePlan
 from caldgemm.planning.tiling import Batch, Tile, Tiling
 from caldgemm.planning.walks import Slots
 from caldgemm.report import WorkerReport
-
-
-@dataclass
-class _PanelSlot:
-    memory: Buffer
-    packed: list[Event] = field(default_factory=list)
-    readers: dict[int, Event] = field(default_factory=dict)  # the last in each lane
-
-
-class _Operand(NamedTuple):
-    side: Side
-    slot: _PanelSlot
-    panel: Panel
-    raw: RawPanel | None = None  # these two only if the panel is not on the device yet
-    upload: Upload | None = None
-
-
-class _Accumulator(NamedTuple):
-    """An accumulator is the device buffer in which a tile's slices add up."""
-
-    buffer: Buffer
-    lane: int
-    pitch: int
-    merged_on_host: bool
-
-
-@dataclass
-class _Step:
-    tile: Tile
-    slice_index: int
-    accumulator: _Accumulator
-    operands: list[_Operand] = field(default_factory=list)
-    c_upload: Upload | None = None
-    events: list[Event] = field(default_factory=list)
-
-    @property
-    def uploads(self) -> list[Upload]:
-        return [up for up in (self.c_upload, *(one.upload for one in self.operands)) if up]
-
-    @property
-    def is_staged(self) -> bool:
-        """This says whether the step can be launched without waiting for host threads."""
-        return all(up.staging is None or up.staging.done for up in self.uploads)
 
 
 class DeviceWorker:
@@ -96,18 +56,21 @@ class DeviceWorker:
 
         buffers = resources.buffers
         self._caches = {"a": PanelCache(plan.slots.a), "b": PanelCache(plan.slots.b)}
-        self._panel_slots = {side: [_PanelSlot(m) for m in buffers[side]] for side in ("a", "b")}
+        self._panel_slots = {side: [PanelSlot(m) for m in buffers[side]] for side in ("a", "b")}
         self._free_raw: deque[tuple[Buffer, Events]] = deque((raw, ()) for raw in buffers["raw"])
-        self._accumulators: dict[Tile, _Accumulator] = {}
-        self._unlaunched: deque[_Step] = deque()
-        self._launched: SimpleQueue[_Step | None] = SimpleQueue()
+        self._accumulators: dict[Tile, Accumulator] = {}
+        self._scratch = buffers["scratch"]
+        self._unpacked: deque[Step] = deque()
+        self._unlaunched: deque[Step] = deque()
+        self._launched: SimpleQueue[Step | None] = SimpleQueue()
         self._last_kernel: Events = ()
         self._tiles_begun = self._peak_in_flight = self._host_waits = 0
 
-        self._changed = threading.Condition()  # guards the four below
+        self._changed = threading.Condition()  # guards the five below
         self._free_c_buffers = deque(buffers["c"])
         self._in_flight = 0  # steps begun and not yet retired
         self._writing = 0
+        self._flops_by_reason: Counter[str | None] = Counter()  # of the finished tiles
         self._failure: BaseException | None = None
 
     def run(self) -> None:
@@ -120,7 +83,7 @@ class DeviceWorker:
             self._fail(error)
         try:
             self._launched.put(None)
-            self._await_unlaunched_uploads()
+            self._await_unpacked_uploads()
             if retiring is not None:
                 retiring.wait()
             with self._changed:
@@ -128,7 +91,7 @@ class DeviceWorker:
             if not self._stopped():
                 self._recorder.finish(self._link)
         finally:
-            self._unlaunched.clear()  # their errors refer back to this worker
+            self._unpacked.clear()  # their errors refer back to this worker
             self._queue.leave(self._load, self._failure)
 
     def report(self) -> WorkerReport:
@@ -141,6 +104,7 @@ class DeviceWorker:
             kernel=plan.kernel.name,
             tiles=load.done_tiles,
             flops=2 * load.done_area * self._tiling.k,
+            emulated_flops=self._flops_by_reason[None],
             seconds=load.busy_seconds,
             stolen_tiles=load.stolen_tiles,
             threads=load.plan.threads,
@@ -155,6 +119,13 @@ class DeviceWorker:
             host_waits=self._host_waits,
         )
 
+    def notes(self) -> list[str]:
+        """Say what could not be emulated, and why."""
+        return [
+            f"part of the product ran natively on {self._load.plan.name}, since {reason}"
+            for reason in filter(None, self._flops_by_reason)
+        ]
+
     # The feeder thread.
 
     def _paging_in(self) -> AbstractContextManager[None]:
@@ -167,16 +138,16 @@ class DeviceWorker:
             for tile, slice_index in steps(batch, self._tiling.slices):
                 self._await(self._can_begin_tile if slice_index == 0 else self._can_begin_step)
                 self._begin_step(tile, slice_index)
-                while self._unlaunched and self._unlaunched[0].is_staged:
-                    self._launch()
+                while self._advance(may_wait=False):
+                    pass
 
     def _next_batch(self) -> Batch | None:
         # Claim no sooner than the work can start, so that it stays free to be stolen.
         self._await(self._can_begin_tile)
         if batch := self._queue.claim(self._load):
             return batch
-        while self._unlaunched:
-            self._launch()
+        while self._advance():
+            pass
         return self._queue.await_claim(self._load, gave_up=self._stopped)
 
     def _can_begin_step(self) -> bool:
@@ -189,8 +160,8 @@ class DeviceWorker:
 
     def _await(self, can_begin: Callable[[], bool]) -> None:
         """Launch the steps that have begun, and then sleep, until another can begin."""
-        while self._unlaunched and not can_begin():
-            self._launch()
+        while not can_begin() and self._advance():
+            pass
         with self._changed:
             self._changed.wait_for(lambda: can_begin() or self._failure is not None)
         if self._stopped():
@@ -203,8 +174,8 @@ class DeviceWorker:
         if slice_index == 0:
             self._accumulators[tile] = self._begin_tile(tile)
         accumulator = self._accumulators[tile]
-        step = _Step(tile, slice_index, accumulator)
-        self._unlaunched.append(step)
+        step = Step(tile, slice_index, accumulator)
+        self._unpacked.append(step)
         if slice_index == self._tiling.slices - 1:
             del self._accumulators[tile]
         for side in ("a", "b"):
@@ -214,14 +185,15 @@ class DeviceWorker:
             buffer, pitch = accumulator.buffer, accumulator.pitch
             step.c_upload = self._transfers.upload(tile, window, buffer, pitch, direct, after=())
 
-    def _begin_tile(self, tile: Tile) -> _Accumulator:
+    def _begin_tile(self, tile: Tile) -> Accumulator:
         ordinal, plan = self._tiles_begun, self._plan
         self._tiles_begun += 1
         pitch = round_up(tile.columns, plan.kernel.column_multiple)
         on_host = plan.routes.merges_on_host(ordinal)
-        return _Accumulator(self._free_c_buffers.popleft(), ordinal % plan.lanes, pitch, on_host)
+        buffer = self._free_c_buffers.popleft()
+        return Accumulator(buffer, ordinal % plan.lanes, pitch, on_host, Counter())
 
-    def _fetch_panel(self, side: Side, tile: Tile, slice_index: int) -> _Operand:
+    def _fetch_panel(self, side: Side, tile: Tile, slice_index: int) -> Operand:
         problem, kernel, routes = self._problem, self._plan.kernel, self._plan.routes
         if side == "a":
             index, extent, multiple = tile.row, tile.rows, kernel.row_multiple
@@ -233,7 +205,7 @@ class DeviceWorker:
         padded = round_up(extent, multiple), round_up(depth, kernel.depth_multiple)
         panel = Panel(slot.memory, *padded)
         if not missing:
-            return _Operand(side, slot, panel)
+            return Operand(side, slot, panel)
 
         whole, start = (problem.a, tile.top) if side == "a" else (problem.b.T, tile.left)
         first = slice_index * self._tiling.k_tile
@@ -244,39 +216,76 @@ class DeviceWorker:
         direct = routes.direct_a if side == "a" else routes.direct_b
         raw, after = RawPanel(buffer, extent, depth, depth_contiguous), self._after(last_use)
         upload = self._transfers.upload(tile, window, buffer, window.shape[1], direct, after)
-        return _Operand(side, slot, panel, raw, upload)
+        return Operand(side, slot, panel, raw, upload)
 
-    def _launch(self) -> None:
-        step = self._unlaunched[0]
+    def _advance(self, may_wait: bool = True) -> bool:
+        """Take one step to its next stage, and say whether there was one to take."""
+        certificate = self._unlaunched[0].certificate if self._unlaunched else None
+        if certificate and self._link.is_complete(certificate.event):
+            self._launch()
+        elif self._unpacked and self._unpacked[0].is_staged:
+            self._pack()
+        elif may_wait and certificate:  # it comes sooner than a later upload
+            self._launch()
+        elif may_wait and self._unpacked:
+            self._pack()
+        else:
+            return False
+        return True
+
+    def _pack(self) -> None:
+        step = self._unpacked[0]
         for upload in step.uploads:
             step.events += upload.events
             if upload.staging is not None:
                 upload.staging.wait()
         if self._stopped():
             raise InterruptedError
-        needed = [*step.c_upload.events] if step.c_upload else []
         for operand in step.operands:
-            self._pack(step, operand)
-            needed += operand.slot.packed
+            self._pack_panel(step, operand)
+        if self._plan.emulates:
+            a, b = (operand.panel for operand in step.operands)
+            step.certificate = self._link.certify(cast(EmulatingKernel, self._kernel), a, b)
+        self._unlaunched.append(self._unpacked.popleft())
+        if step.certificate is None:
+            self._launch()
+
+    def _launch(self) -> None:
+        if self._stopped():
+            raise InterruptedError
+        step = self._unlaunched[0]
+        (a, b), (buffer, lane, _, merged_on_host, flops_by_reason) = step.operands, step.accumulator
+        needed = [*(step.c_upload.events if step.c_upload else ()), *a.slot.packed, *b.slot.packed]
         if not self._plan.simple_queuing:
             needed += self._last_kernel
-
-        (a, b), (buffer, lane, _, merged_on_host) = step.operands, step.accumulator
         first_beta = 0.0 if merged_on_host else self._problem.beta
         beta = 1.0 if step.slice_index else first_beta
         product = Product(a.panel, b.panel, buffer, self._problem.alpha, beta)
-        event = self._link.multiply(self._kernel, lane, product, self._after(needed))
         flops = 2 * step.tile.area * self._tiling.depth_of(step.slice_index)
-        self._recorder.on_device("multiply", step.tile, event, flops)
+        if (certificate := step.certificate) is None:
+            event = self._link.multiply(
+                cast(Kernel, self._kernel), lane, product, self._after(needed)
+            )
+        else:
+            self._link.wait([certificate.event])
+            kernel, scratch = cast(EmulatingKernel, self._kernel), self._scratch[lane]
+            event = self._link.multiply_certified(
+                kernel, lane, product, certificate, scratch, self._after(needed)
+            )
+            flops_by_reason[certificate.reason] += flops
+        is_emulated = certificate is not None and certificate.reason is None
+        self._recorder.on_device("emulate" if is_emulated else "multiply", step.tile, event, flops)
         a.slot.readers[lane] = b.slot.readers[lane] = event
         self._last_kernel = [event]
         step.events.append(event)
         self._launched.put(self._unlaunched.popleft())
 
-    def _pack(self, step: _Step, operand: _Operand) -> None:
+    def _pack_panel(self, step: Step, operand: Operand) -> None:
         side, slot, panel, raw, upload = operand
         if raw is None or upload is None:
             return
+        while any(slot is used.slot for earlier in self._unlaunched for used in earlier.operands):
+            self._launch()  # the slot's last panel must have all its readers first
         after = self._after([*upload.events, *slot.readers.values()])
         slot.packed, slot.readers = [self._link.pack(self._kernel, side, raw, panel, after)], {}
         size_bytes = raw.extent * raw.depth * DOUBLE_BYTES
@@ -292,9 +301,9 @@ class DeviceWorker:
         self._link.wait(events)
         return ()
 
-    def _await_unlaunched_uploads(self) -> None:
-        """Wait for the uploads of steps that were never launched."""
-        for step in self._unlaunched:
+    def _await_unpacked_uploads(self) -> None:
+        """Wait for the uploads of steps that were never packed."""
+        for step in self._unpacked:
             for upload in step.uploads:
                 if upload.staging is not None:
                     upload.staging.settle()
@@ -320,11 +329,12 @@ class DeviceWorker:
                     self._free_c_buffers.append(step.accumulator.buffer)
                 self._changed.notify_all()
 
-    def _write(self, tile: Tile, accumulator: _Accumulator) -> None:
+    def _write(self, tile: Tile, accumulator: Accumulator) -> None:
         routes, transfers = self._plan.routes, self._transfers
-        buffer, _, pitch, merged_on_host = accumulator
+        buffer, _, pitch, merged_on_host, _ = accumulator
         beta = self._problem.beta if merged_on_host else 0.0
-        writeback = Writeback(tile, self._problem.c[tile.block], buffer, pitch, beta, self._written)
+        then = partial(self._written, accumulator)
+        writeback = Writeback(tile, self._problem.c[tile.block], buffer, pitch, beta, then)
         with self._changed:
             self._writing += 1
         try:
@@ -336,9 +346,11 @@ class DeviceWorker:
                 transfers.download_and_merge(writeback)
         except BaseException as error:
             self._link.drain()
-            self._written(writeback, error)
+            then(writeback, error)
 
-    def _written(self, writeback: Writeback, error: BaseException | None) -> None:
+    def _written(
+        self, accumulator: Accumulator, writeback: Writeback, error: BaseException | None
+    ) -> None:
         if error is not None:
             self._fail(error)
         # With beta 0 the old values do not matter, so another worker can simply start again.
@@ -348,6 +360,8 @@ class DeviceWorker:
         finally:
             with self._changed:
                 self._writing -= 1
+                if error is None:
+                    self._flops_by_reason += accumulator.flops_by_reason
                 self._free_c_buffers.append(writeback.buffer)
                 self._changed.notify_all()
 

@@ -1,11 +1,14 @@
 """A standalone product runs a kernel without the scheduler, on operands that stay on the device."""
 
 import time
+from functools import partial
+from typing import cast
 
 import numpy as np
 
 from caldgemm.arrays import DOUBLE_BYTES, Matrix, round_up, runs_along_rows
 from caldgemm.interfaces.device import Device, Events, Link
+from caldgemm.interfaces.emulation import AnyKernel, EmulatingKernel
 from caldgemm.interfaces.kernel import Kernel, Panel, Plugin, Product, RawPanel, Side
 
 
@@ -16,7 +19,7 @@ def open_alone(device: Device, plugin: Plugin) -> tuple[Link, Kernel]:
 
 
 class StandaloneProduct:
-    def __init__(self, link: Link, kernel: Kernel, a: Matrix, b: Matrix) -> None:
+    def __init__(self, link: Link, kernel: AnyKernel, a: Matrix, b: Matrix) -> None:
         """Upload `a` and `b`, which are float64 matrices in either storage order."""
         self._link, self._kernel, facts = link, kernel, kernel.facts
         self._shape = a.shape[0], b.shape[1]
@@ -31,7 +34,7 @@ class StandaloneProduct:
     def run(self, repeats: int = 1, beta: float = 0.0) -> float:
         """Multiply, and return the seconds for each product, packing included."""
         start = time.perf_counter()
-        link, kernel = self._link, self._kernel
+        link, kernel = self._link, cast(Kernel, self._kernel)
         product, operands = Product(self._a, self._b, self._c, 1.0, beta), self._operands.items()
         last: Events = ()
         try:
@@ -57,3 +60,27 @@ class StandaloneProduct:
         kernel = self._kernel
         padded = round_up(extent, multiple), round_up(depth, kernel.facts.depth_multiple)
         return raw, Panel(self._link.allocate_panel(kernel, side, *padded), *padded)
+
+
+class StandaloneEmulation(StandaloneProduct):
+    """This is one step of an emulating kernel, whose packing can be timed apart."""
+
+    def time_stages(self, scratch_element_bytes: int, repeats: int) -> tuple[float, float]:
+        """Return the seconds to pack both panels and certify, and those to multiply."""
+        link, kernel = self._link, cast(EmulatingKernel, self._kernel)
+        product = Product(self._a, self._b, self._c, 1.0, 0.0)
+        scratch = link.allocate(product.rows * product.columns * scratch_element_bytes)
+        link.commit([scratch])
+        try:
+            start = time.perf_counter()
+            packs = [link.pack(kernel, side, *panels) for side, panels in self._operands.items()]
+            certificate = link.certify(kernel, self._a, self._b)
+            link.wait([*packs, certificate.event])
+            multiply = partial(link.multiply_certified, kernel, 0, product, certificate, scratch)
+            link.wait([multiply()])  # the first step also makes the residues
+            middle = time.perf_counter()
+            link.wait([multiply() for _ in range(repeats)])
+            multiplying = (time.perf_counter() - middle) / repeats
+        finally:
+            link.drain()
+        return middle - start - multiplying, multiplying

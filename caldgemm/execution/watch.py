@@ -11,7 +11,8 @@ from caldgemm.interfaces.device import Event, Link
 from caldgemm.planning.plan import Plan
 from caldgemm.planning.tiling import Tile
 
-Stage = Literal["stage", "upload", "pack", "multiply", "download", "merge", "blas"]
+Stage = Literal["stage", "upload", "pack", "multiply", "emulate", "download", "merge", "blas"]
+ARITHMETIC: tuple[Stage, ...] = ("multiply", "emulate", "blas")
 
 
 class Span(NamedTuple):
@@ -22,7 +23,7 @@ class Span(NamedTuple):
     start: float
     end: float
     tile: Tile  # on whose behalf
-    amount: int  # flops for multiply and blas, and otherwise bytes
+    amount: int  # flops for arithmetic, and otherwise bytes
 
 
 def busy_seconds(spans: Iterable[Span]) -> float:

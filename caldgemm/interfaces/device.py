@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from caldgemm.arrays import Matrix
+from caldgemm.interfaces.emulation import AnyKernel, Certificate, EmulatingKernel
 from caldgemm.interfaces.kernel import Kernel, Panel, Plugin, Product, RawPanel, Side, Target
 
 # These are the back end's own objects, which the engine only holds and hands back.
@@ -29,7 +30,7 @@ class Link(Protocol):
 
     def allocate(self, size_bytes: int, host_visible: bool = False) -> Buffer: ...
 
-    def allocate_panel(self, kernel: Kernel, side: Side, extent: int, depth: int) -> Buffer: ...
+    def allocate_panel(self, kernel: AnyKernel, side: Side, extent: int, depth: int) -> Buffer: ...
 
     def commit(self, buffers: Sequence[Buffer]) -> None:
         """Use the buffers now, so that a shortage shows now: drivers allocate at first use."""
@@ -43,11 +44,28 @@ class Link(Protocol):
         """Start a copy to the host. If this raises, the target has not changed."""
 
     def pack(
-        self, kernel: Kernel, side: Side, raw: RawPanel, panel: Panel, wait_for: Events = ()
+        self, kernel: AnyKernel, side: Side, raw: RawPanel, panel: Panel, wait_for: Events = ()
     ) -> Event: ...
 
     def multiply(self, kernel: Kernel, lane: int, product: Product, wait_for: Events = ()) -> Event:
         """Enqueue a product. Those in one lane run in order, and lanes run side by side."""
+
+    def certify(self, kernel: EmulatingKernel, a: Panel, b: Panel) -> Certificate:
+        """Start to certify a step, behind the packing of its panels."""
+
+    def multiply_certified(
+        self,
+        kernel: EmulatingKernel,
+        lane: int,
+        product: Product,
+        certificate: Certificate,
+        scratch: Buffer,
+        wait_for: Events = (),
+    ) -> Event:
+        """Enqueue a product whose certificate is complete."""
+
+    def is_complete(self, event: Event) -> bool:
+        """Say whether the command has ended, and raise if it ended in error."""
 
     def mapped(self, buffer: Buffer, rows: int, pitch: int) -> AbstractContextManager[Matrix]:
         """Show a host-visible buffer as an array, for reading."""

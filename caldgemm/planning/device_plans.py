@@ -42,6 +42,7 @@ def plan_device(
     uploaded = _panel_uploads(batches, tiling, slots) + c_uploaded
     device = DevicePlan(
         kernel=model.device.kernel,
+        emulates=model.device.emulation is not None,
         walk=schedule.walk,
         routes=routes,
         sizes=sizes,

@@ -51,6 +51,24 @@ class HostRates:
         return min(self.copy_per_thread * threads, self.copy_total)
 
 
+@dataclass(frozen=True)
+class EmulationRates:
+    """An emulated step takes 2 * rows * columns * (depth + depth_overhead) / kernel_flops."""
+
+    kernel_flops: float  # a second
+    depth_overhead: float  # reducing the residues and reconstructing C, in steps of k
+    packed_elements: float  # a second, with their statistics and residues
+
+
+@dataclass(frozen=True)
+class EmulationFacts:
+    """These are the costs that an emulating kernel has beyond those of a native one."""
+
+    rates: EmulationRates
+    panel_row_bytes: int
+    scratch_element_bytes: int  # for each element of a tile, in each lane
+
+
 @dataclass(frozen=True, kw_only=True)
 class DeviceFacts:
     name: str
@@ -61,6 +79,8 @@ class DeviceFacts:
     compute_units: int = 1
     is_cpu: bool = False  # runs on the cores that BLAS would use, and copies any memory directly
     shares_host_memory: bool = False
+    emulation: EmulationFacts | None = None  # if `kernel` emulates
+    emulating: "DeviceFacts | None" = None  # the same device on its emulating kernel
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -22,6 +22,7 @@ SHORT_ROW_COST = 1.2
 DEPTH_OVERHEAD = 64  # a launch's reading and writing of C, in steps of k
 STAGING_CHUNK_BYTES = 32 << 20
 _LEAST_COMMANDS = 6  # one tile takes two uploads, two packs, a kernel and a download
+_EMULATED_LAUNCHES = 4  # take the place of one native launch, to pack or to multiply
 _LEAST_HANDOVERS = 3  # staging hands A, B and C to the copy threads
 _EXPOSED_PYTHON_SHARE = 0.05  # of Python's work is not hidden behind the device's
 _BLAS_PACKING_COST = 32  # BLAS packs an element in the time of this many multiply-adds
@@ -74,7 +75,8 @@ def chunks_each_way(copy_threads: int) -> int:
 
 def lanes_for(device: DeviceFacts, sizes: SlotSizes) -> int:
     """Count concurrent kernels: two hide each other's last wave, and more fill the device."""
-    return min(MAX_LANES, 1 + ceil_div(device.compute_units, _work_groups(device, sizes)))
+    filling = 1 + ceil_div(device.compute_units, _work_groups(device, sizes))
+    return sizes.scratch_slots or min(MAX_LANES, filling)
 
 
 def _matrix_bytes(shape: Shape) -> int:
@@ -99,12 +101,18 @@ class Pipeline:
         groups, kernel = _work_groups(device, sizes), device.kernel
         m = _padded(shape.m, tiling.tile_rows, kernel.row_multiple)
         n = _padded(shape.n, tiling.tile_columns, kernel.column_multiple)
-        k = _padded(shape.k, tiling.k_tile, kernel.depth_multiple) + DEPTH_OVERHEAD * tiling.slices
+        k = _padded(shape.k, tiling.k_tile, kernel.depth_multiple)
+        emulation = device.emulation and device.emulation.rates
+        k += round(emulation.depth_overhead if emulation else DEPTH_OVERHEAD) * tiling.slices
         full_speed = 2 * m * n * k / (rows * columns * tiling.slices) / device.rates.kernel_flops
         # A launch that runs alone takes whole waves of work-groups.
         self._lone_step = full_speed * round_up(groups, device.compute_units) / groups
         filled = min(1.0, self._lanes * groups / device.compute_units)
         self.step_seconds = self._lone_step if self._lanes == 1 else full_speed / filled
+
+        # A native kernel's rate includes its packing, which is slight.
+        row_seconds = depth / emulation.packed_elements if emulation else 0.0
+        self._pack_a, self._pack_b = height * row_seconds, width * row_seconds
 
         self._a = _copy_bytes((height, depth), (shape.m, shape.k), shape.a, routes.direct_a)
         self._b = _copy_bytes((depth, width), (shape.k, shape.n), shape.b, routes.direct_b)
@@ -121,6 +129,7 @@ class Pipeline:
         phases, tiles = list(walk.phases(region, slots)), region.rows * region.columns
         written, up_bytes, staged_bytes = self._simulate(phases)
         kernel, down_bytes = tiles * region.slices * self.step_seconds, tiles * self._c
+        kernel += sum(map(self._packing_seconds, phases))
         one_way = up_bytes / rates.upload, down_bytes / rates.download
         link = max(*one_way, (up_bytes + down_bytes) / rates.duplex)
         host = (staged_bytes + tiles * self._c_merged) / model.copy_rate
@@ -138,7 +147,8 @@ class Pipeline:
         Each phase advances the times at which its uploads, kernels and writes to C end:
 
             uploaded' = uploaded + the longest of its upload, duplex and staging times
-            computed' = max(computed + steps * step, panels_in + its late steps, uploaded' + step)
+            computed' = max(computed + packing + steps * step,
+                            panels_in + one panel's packing + its late steps, uploaded' + step)
             written'  = max(start + tiles * tile_down, computed' + tail)
 
         Its last panel arrives at `panels_in`. Its downloads `start` when its first tile is
@@ -160,7 +170,8 @@ class Pipeline:
             panels_in = uploaded + seconds * (panels / up if up else 0)
             uploaded += seconds
             late_steps_end = panels_in + (phase.late_steps - 1) * step + self._lone_step
-            computed = max(computed + phase.steps * step, late_steps_end, uploaded + step)
+            computed += phase.steps * step + self._packing_seconds(phase)
+            computed = max(computed, late_steps_end + self._pack_b, uploaded + step)
             if phase.tiles:
                 start = max(written, computed - phase.steps_after_first_tile * step)
                 # While uploads go on, downloads get only what those leave of the link.
@@ -170,12 +181,16 @@ class Pipeline:
             up_bytes, staged_bytes = up_bytes + up, staged_bytes + staged
         return written, up_bytes, staged_bytes
 
+    def _packing_seconds(self, phase: Phase) -> float:
+        return phase.a_panels * self._pack_a + phase.b_panels * self._pack_b
+
     def _python_seconds(self, phases: list[Phase], tiles: int, slices: int) -> float:
         """Return Python's time to enqueue every command and hand over every staged copy."""
         routes = self._model.routes
         a, b = sum(phase.a_panels for phase in phases), sum(phase.b_panels for phase in phases)
         staged = a * (not routes.direct_a) + b * (not routes.direct_b)
-        commands = tiles * slices + 2 * (a + b) + tiles * (1 + bool(self._c_up))
+        launches = _EMULATED_LAUNCHES if self._model.device.emulation else 1
+        commands = launches * (tiles * slices + a + b) + a + b + tiles * (1 + bool(self._c_up))
         return commands * STEP_SECONDS + (staged + tiles * bool(self._c_merged)) * STAGED_SECONDS
 
     def _stalls(self, walk: Walk, region: Region, slots: Slots) -> float:
@@ -183,9 +198,8 @@ class Pipeline:
         least, tiles = walk.least_slots(region), region.rows * region.columns
         seconds = 0.0
         if slots.c < tiles:
-            per_batch = (2 * least.c - slots.c) * self._tile_down - (
-                least.c - 1
-            ) * self.step_seconds
+            awaited_downloads = (2 * least.c - slots.c) * self._tile_down
+            per_batch = awaited_downloads - (least.c - 1) * self.step_seconds
             seconds += tiles / least.c * max(0.0, per_batch)
             if slots.c < least.c + self._lanes:
                 seconds += tiles * region.slices * (self._lone_step - self.step_seconds)

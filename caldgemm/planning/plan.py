@@ -17,6 +17,7 @@ class DevicePlan:
     """A device plan fixes one device's walk, routes, buffers and traffic."""
 
     kernel: KernelFacts
+    emulates: bool
     walk: Walk
     routes: Routes
     sizes: SlotSizes

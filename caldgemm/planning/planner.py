@@ -118,7 +118,7 @@ def _blas_is_wanted(config: Config, machine: Machine) -> bool | None:
     if config.gpu_ratio is not None:
         return config.gpu_ratio < 1 or config.small_tiles is False
     competes = any(device.is_cpu for device in machine.devices)
-    return False if competes or config.plugin is not None else None
+    return False if competes or config.plugin is not None or config.emulation else None
 
 
 def _steals(config: Config, with_blas: bool) -> bool:

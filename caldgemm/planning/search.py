@@ -70,7 +70,7 @@ def preallocated_tiling(devices: Sequence[DeviceFacts], config: Config) -> tuple
     depth = config.k_tile or min(device.kernel.preferred_depth or edge for device in devices)
 
     def fits(device: DeviceFacts) -> bool:
-        sizes = SlotSizes.of(Tiling(tile, tile, depth, tile, tile, depth), device.kernel)
+        sizes = SlotSizes.of(Tiling(tile, tile, depth, tile, tile, depth), device)
         return MemoryBudget(device, sizes, "b", None, overlap=True).holds_one_tile()
 
     # A tile below the kernels' padding would take the same memory, and many more launches.
@@ -154,7 +154,7 @@ def _part_of(tiling: Tiling, share: float) -> Region:
 
 
 def _budget(model: DeviceModel, config: Config, tiling: Tiling) -> MemoryBudget:
-    sizes = SlotSizes.of(tiling, model.device.kernel)
+    sizes = SlotSizes.of(tiling, model.device)
     side: Side = "a" if model.shape.swapped else "b"
     return MemoryBudget(model.device, sizes, side, config.bbuffers, model.overlap)
 
@@ -243,7 +243,7 @@ def _even(length: int, most: int, multiple: int) -> int:
 
 def _does_not_fit(model: DeviceModel, smallest: Tiling) -> ConfigError:
     device, kernel = model.device, model.device.kernel
-    sizes = SlotSizes.of(smallest, kernel)
+    sizes = SlotSizes.of(smallest, device)
     tile = f"a tile of {sizes.rows}x{sizes.columns} and depth {sizes.depth}"
     if (needed := total_bytes(SMALLEST, sizes)) > device.budget_bytes:
         return ConfigError(

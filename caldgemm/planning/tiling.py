@@ -4,8 +4,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from caldgemm.arrays import DOUBLE_BYTES, ceil_div, round_up
-from caldgemm.interfaces.kernel import KernelFacts, Side
+from caldgemm.interfaces.kernel import Side
+from caldgemm.planning.facts import DeviceFacts
 from caldgemm.report import WorkerKind
+
+# One emulated step fills the device, and a second lane hides its last wave.
+_EMULATING_LANES = 2
 
 
 class Tile(NamedTuple):
@@ -80,20 +84,27 @@ class SlotSizes:
     b_bytes: int
     c_bytes: int
     raw_bytes: int  # a panel as it is uploaded
+    scratch_bytes: int  # an emulated step's residues of C
+    scratch_slots: int  # one for each lane that emulates
 
     @classmethod
-    def of(cls, tiling: Tiling, kernel: KernelFacts) -> "SlotSizes":
+    def of(cls, tiling: Tiling, device: DeviceFacts) -> "SlotSizes":
+        kernel, emulation = device.kernel, device.emulation
         rows = round_up(tiling.tile_rows, kernel.row_multiple)
         columns = round_up(tiling.tile_columns, kernel.column_multiple)
         depth = round_up(tiling.k_tile, kernel.depth_multiple)
+        row_bytes = depth * kernel.panel_element_bytes
+        row_bytes += emulation.panel_row_bytes if emulation else 0
         return cls(
             rows,
             columns,
             depth,
-            a_bytes=rows * depth * kernel.panel_element_bytes,
-            b_bytes=columns * depth * kernel.panel_element_bytes,
+            a_bytes=rows * row_bytes,
+            b_bytes=columns * row_bytes,
             c_bytes=rows * columns * DOUBLE_BYTES,
             raw_bytes=max(tiling.tile_rows, tiling.tile_columns) * tiling.k_tile * DOUBLE_BYTES,
+            scratch_bytes=rows * columns * emulation.scratch_element_bytes if emulation else 0,
+            scratch_slots=min(_EMULATING_LANES, tiling.tile_count) if emulation else 0,
         )
 
     def panel_bytes(self, side: Side) -> int:
@@ -101,4 +112,8 @@ class SlotSizes:
 
     @property
     def largest_bytes(self) -> int:
-        return max(self.a_bytes, self.b_bytes, self.c_bytes, self.raw_bytes)
+        return max(self.a_bytes, self.b_bytes, self.c_bytes, self.raw_bytes, self.scratch_bytes)
+
+    @property
+    def all_scratch_bytes(self) -> int:
+        return self.scratch_slots * self.scratch_bytes

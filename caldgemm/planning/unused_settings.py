@@ -13,7 +13,7 @@ _FOR_DEVICES = (
     *("strips", "balancing", "exclude_cpu_from_context", "work_group", "range_rounding"),
 )
 # Zero or False asks for nothing that BLAS alone lacks.
-_FOR_DEVICES_IF_ON = ("gpu_ratio", "dynamic", "preallocate", "plugin_transpose")
+_FOR_DEVICES_IF_ON = ("gpu_ratio", "dynamic", "preallocate", "plugin_transpose", "emulation")
 _CORES_FOR_DEVICES = ("feed_cores", "merge_cores", "allocation_cores")
 _UNPLACED = Placement()
 
@@ -46,6 +46,8 @@ def _unused(plan: Plan, config: Config) -> Iterator[tuple[str, str]]:
                 yield name, "with one device"
     elif config.balancing and config.strips is False:
         yield "balancing", "without strips"
+    if config.emulation and config.plugin is not None:
+        yield "emulation", "with a plugin"
     if config.plugin_transpose and config.plugin is None:
         yield "plugin_transpose", "without a plugin"
     if _places(config, "allocation_cores") and not any(one.staging_chunks for one in devices):

@@ -7,7 +7,7 @@ before the interpreter may exit, and refuse new ones from atexit handlers.
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import TypeVar
 
 from caldgemm.errors import ThreadStartError
@@ -70,6 +70,8 @@ class ThreadPool:
         on_start: Callable[[], object] | None = None,
     ) -> None:
         self.size = threads
+        # After this many seconds with no job, a thread calls the function once.
+        self.when_idle: tuple[float, Callable[[], object]] | None = None
         self._name, self._cores, self._on_start = name, cores, on_start
         self._threads: list[threading.Thread] = []
         self._starting = threading.Lock()
@@ -146,9 +148,18 @@ class ThreadPool:
             topology.bind_thread(self._cores)
         if self._on_start is not None:
             self._on_start()
-        while self._wakeups.get():
+        while self._next_wakeup():
             while self._run_one():
                 pass
+
+    def _next_wakeup(self) -> bool:
+        if self.when_idle is not None:
+            seconds, function = self.when_idle
+            try:
+                return self._wakeups.get(timeout=seconds)
+            except Empty:
+                function()
+        return self._wakeups.get()
 
     def _run_one(self) -> bool:
         for waiting in (self._urgent, self._ordinary):

@@ -13,6 +13,7 @@ from numpy.lib.stride_tricks import as_strided
 from caldgemm.arrays import DOUBLE_BYTES, Matrix, row_pitch
 from caldgemm.errors import DeviceError, OutOfDeviceMemoryError
 from caldgemm.interfaces.device import MAX_LANES
+from caldgemm.interfaces.emulation import AnyKernel, Certificate, EmulatingKernel
 from caldgemm.interfaces.kernel import Kernel, Panel, Product, RawPanel, Side, Target
 
 Events = Sequence[cl.Event]
@@ -55,7 +56,8 @@ class OpenCLLink:
 
     @raising_device_errors
     def __init__(self, target: Target, serial: bool = False, timed: bool = False) -> None:
-        self._context = target.context
+        self._context, self._timed = target.context, timed
+        self._beginnings: dict[cl.Event, cl.Event] = {}
         properties: Any = cl.command_queue_properties.PROFILING_ENABLE if timed else 0
         self._queues = [
             cl.CommandQueue(target.context, target.device, properties)
@@ -70,7 +72,7 @@ class OpenCLLink:
         return cl.Buffer(self._context, flags, size_bytes)
 
     @raising_device_errors
-    def allocate_panel(self, kernel: Kernel, side: Side, extent: int, depth: int) -> Memory:
+    def allocate_panel(self, kernel: AnyKernel, side: Side, extent: int, depth: int) -> Memory:
         return kernel.allocate_panel(side, extent, depth)
 
     @raising_device_errors
@@ -99,7 +101,7 @@ class OpenCLLink:
 
     @raising_device_errors
     def pack(
-        self, kernel: Kernel, side: Side, raw: RawPanel, panel: Panel, wait_for: Events = ()
+        self, kernel: AnyKernel, side: Side, raw: RawPanel, panel: Panel, wait_for: Events = ()
     ) -> cl.Event:
         return _flushed(self._pack, kernel.pack(self._pack, side, raw, panel, _unfailed(wait_for)))
 
@@ -109,6 +111,33 @@ class OpenCLLink:
     ) -> cl.Event:
         queue = self._lanes[lane % len(self._lanes)]
         return _flushed(queue, kernel.multiply(queue, product, _unfailed(wait_for)))
+
+    @raising_device_errors
+    def certify(self, kernel: EmulatingKernel, a: Panel, b: Panel) -> Certificate:
+        certificate = kernel.certify(self._pack, a, b, ())
+        self._pack.flush()
+        return certificate
+
+    @raising_device_errors
+    def multiply_certified(
+        self,
+        kernel: EmulatingKernel,
+        lane: int,
+        product: Product,
+        certificate: Certificate,
+        scratch: cl.Buffer,
+        wait_for: Events = (),
+    ) -> cl.Event:
+        queue, wait_for = self._lanes[lane % len(self._lanes)], _unfailed(wait_for)
+        begun = cl.enqueue_marker(queue, wait_for) if self._timed else None
+        event = kernel.multiply_certified(queue, product, certificate, scratch, wait_for)
+        if begun is not None:  # the step is several commands, and the event times only the last
+            self._beginnings[event] = begun
+        return _flushed(queue, event)
+
+    @raising_device_errors
+    def is_complete(self, event: cl.Event) -> bool:
+        return _checked_status(event) == cl.command_execution_status.COMPLETE
 
     @contextmanager
     def mapped(self, buffer: cl.Buffer, rows: int, pitch: int) -> Iterator[Matrix]:
@@ -122,7 +151,7 @@ class OpenCLLink:
     def wait(self, events: Events) -> None:
         for event in events:
             # A status query keeps the GIL, where a wait would release it and queue for it again.
-            if _checked_status(event) != cl.command_execution_status.COMPLETE:
+            if not self.is_complete(event):
                 event.wait()
                 _checked_status(event)
 
@@ -138,8 +167,9 @@ class OpenCLLink:
             event = self.upload(np.zeros((1, 1)), scratch, 0, 1)
             event.wait()
             offsets.append(time.perf_counter() - event.profile.end * 1e-9)
-        offset = min(offsets)
-        return [(offset + 1e-9 * e.profile.start, offset + 1e-9 * e.profile.end) for e in events]
+        offset, beginnings, self._beginnings = min(offsets), self._beginnings, {}
+        spans = ((beginnings.get(one, one).profile.start, one.profile.end) for one in events)
+        return [(offset + 1e-9 * start, offset + 1e-9 * end) for start, end in spans]
 
     @raising_device_errors
     def _unmap(self, array: Matrix) -> None:

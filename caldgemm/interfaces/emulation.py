@@ -1,0 +1,54 @@
+"""These protocols are what the engine knows of a kernel that emulates FP64 on integer units."""
+
+from typing import Any, Protocol
+
+from caldgemm.interfaces.kernel import Kernel, KernelFacts, Panel, Product, RawPanel, Side, Target
+
+
+class Certificate(Protocol):
+    """A certificate is the verdict on one step. It can be read once its event is complete."""
+
+    @property
+    def event(self) -> Any: ...
+
+    @property
+    def reason(self) -> str | None:
+        """This says why the step must run natively, or is None if it may be emulated."""
+
+
+class EmulatingKernel(Protocol):
+    """This kernel packs like any other, and certifies each step before it multiplies."""
+
+    @property
+    def facts(self) -> KernelFacts: ...
+
+    def allocate_panel(self, side: Side, extent: int, depth: int) -> Any: ...
+
+    def pack(self, queue: Any, side: Side, raw: RawPanel, panel: Panel, wait_for: Any) -> Any: ...
+
+    def certify(self, queue: Any, a: Panel, b: Panel, wait_for: Any) -> Certificate: ...
+
+    def multiply_certified(
+        self, queue: Any, product: Product, certificate: Any, scratch: Any, wait_for: Any
+    ) -> Any:
+        """Emulate the step, or run it natively if it was rejected. `scratch` is the queue's own."""
+
+
+class EmulationVariant(Protocol):
+    """A variant describes an emulating kernel before it is built, so that planning is free."""
+
+    @property
+    def panel_row_bytes(self) -> int: ...
+
+    @property
+    def scratch_element_bytes(self) -> int: ...
+
+    def nominal_flops(self, device: Any) -> float: ...
+
+    def facts_for(self, native: KernelFacts) -> KernelFacts: ...
+
+    def build(self, target: Target, native: Kernel) -> EmulatingKernel:
+        """Raise BuildError unless the kernel builds and passes its self-check."""
+
+
+AnyKernel = Kernel | EmulatingKernel

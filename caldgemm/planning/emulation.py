@@ -1,0 +1,37 @@
+"""This module chooses between a plan on the native kernels and one that emulates."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from caldgemm.errors import ConfigError
+from caldgemm.planning.facts import DeviceFacts, Shape
+from caldgemm.planning.plan import Plan
+
+# Emulation takes more memory, and some data is rejected, so it must save this share of the time.
+_LEAST_SAVING = 0.05
+
+
+def faster_plan(
+    shape: Shape, devices: Sequence[DeviceFacts], plan_on: Callable[[Sequence[DeviceFacts]], Plan]
+) -> Plan:
+    """Plan natively, and again with each device emulating where that multiplies faster."""
+    native = plan_on(devices)
+    emulating = [_faster_kernel(shape, device) for device in devices]
+    if any(device.emulation for device in emulating):
+        with suppress(ConfigError):  # its panels may not fit the budget or the user's tile
+            if (plan := plan_on(emulating)).seconds < (1 - _LEAST_SAVING) * native.seconds:
+                return plan
+    if native.devices and any(device.emulating for device in devices):
+        return replace(native, notes=("nothing is emulated, since that would not be faster here",))
+    return native
+
+
+def _faster_kernel(shape: Shape, device: DeviceFacts) -> DeviceFacts:
+    """Compare the two kernels on one whole step. A shallow product fails here, with no search."""
+    if device.emulating is None or device.emulating.emulation is None:
+        return device
+    rates = device.emulating.emulation.rates
+    seconds = 2 * shape.m * shape.n * (shape.k + rates.depth_overhead) / rates.kernel_flops
+    seconds += (shape.m + shape.n) * shape.k / rates.packed_elements
+    return device.emulating if seconds < shape.flops / device.rates.kernel_flops else device
