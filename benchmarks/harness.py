@@ -29,11 +29,17 @@ def multiply(engine: caldgemm.Engine, operands: Operands) -> Matrix:
 class Arena:
     """One block of random numbers from which every product's operands are cut."""
 
-    def __init__(self, workloads: Iterable[Workload], pinned: bool) -> None:
+    def __init__(
+        self,
+        workloads: Iterable[Workload],
+        pinned: bool,
+        fill: Callable[[Matrix, int], Matrix] = fill_random,
+    ) -> None:
         elements = max(w.m * w.k + w.k * w.n + w.m * w.n for w in workloads)
         shape = elements // _ARENA_ROW + 1, _ARENA_ROW
         block = caldgemm.empty(shape) if pinned else np.empty(shape)
-        self.memory = fill_random(block, seed=0).reshape(-1)
+        self._fill = fill
+        self.memory = fill(block, 0).reshape(-1)
         self._random_up_to = self.memory.size
 
     def operands(self, workload: Workload, fortran_c: bool = False) -> Operands:
@@ -41,7 +47,7 @@ class Arena:
         a_end, b_end, c_start = m * k, m * k + k * n, self.memory.size - m * n
         if self._random_up_to < b_end:  # earlier results lie there
             first = self._random_up_to // _ARENA_ROW
-            fill_random(self.memory.reshape(-1, _ARENA_ROW)[first : b_end // _ARENA_ROW + 1], first)
+            self._fill(self.memory.reshape(-1, _ARENA_ROW)[first : b_end // _ARENA_ROW + 1], first)
             self._random_up_to = b_end
         self._random_up_to = min(self._random_up_to, c_start)
         a = self.memory[:a_end].reshape((m, k), order="F" if workload.trans_a else "C")

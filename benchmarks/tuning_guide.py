@@ -18,7 +18,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from caldgemm.tuning.rig import Matrices, Rig
 from harness import run_script
 
 from caldgemm import Config

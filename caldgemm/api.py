@@ -13,6 +13,7 @@ from caldgemm.arrays import Matrix
 from caldgemm.backends.selection import chosen_devices
 from caldgemm.config import Config
 from caldgemm.engine import Engine
+from caldgemm.engine.engine import ImplicitEngine
 from caldgemm.engine.inventory import DeviceInfo, describe_devices
 from caldgemm.system.lifecycle import RUNTIME
 
@@ -23,7 +24,7 @@ def default_engine() -> Engine:
     global _engine
     if _engine is None:
         with RUNTIME.lock:
-            _engine = _engine or Engine()
+            _engine = _engine or ImplicitEngine()
     return _engine
 
 

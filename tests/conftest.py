@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, settings
 # Before any driver loads: PoCL then offers three devices, with few threads each.
 os.environ.setdefault("POCL_DEVICES", "pthread pthread pthread")
 os.environ.setdefault("POCL_MAX_PTHREAD_COUNT", "2")
-for variable in ("CALDGEMM_DEVICES", "CALDGEMM_DRIVERS"):
+for variable in ("CALDGEMM_DEVICES", "CALDGEMM_DRIVERS", "CALDGEMM_EMULATION"):
     os.environ.pop(variable, None)
 # Where `make test` puts the OpenCL headers, if the system has none.
 _include_path = [str(Path(sys.prefix, "include")), os.environ.get("CPATH")]

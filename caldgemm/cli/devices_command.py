@@ -5,12 +5,12 @@ import os
 from collections.abc import Iterator, Sequence
 
 from caldgemm.backends.selection import DEVICES_VARIABLE, GPU_MASKS, chosen_devices, filter_of
-from caldgemm.config import Config
+from caldgemm.config import EMULATION_VARIABLE, Config
 from caldgemm.engine.inventory import DeviceInfo, describe_devices
 from caldgemm.errors import CaldgemmError
 
 _VARIABLES = (
-    *(DEVICES_VARIABLE, "CALDGEMM_DRIVERS", "CALDGEMM_CACHE_DIR"),
+    *(DEVICES_VARIABLE, "CALDGEMM_DRIVERS", "CALDGEMM_CACHE_DIR", EMULATION_VARIABLE),
     *("OCL_ICD_VENDORS", "OCL_ICD_FILENAMES", "OPENCL_VENDOR_PATH", "POCL_DEVICES"),
     *GPU_MASKS,
 )

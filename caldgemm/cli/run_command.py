@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from caldgemm.config import Config
+from caldgemm.config import EMULATION_WORDS, Config, with_environment
 from caldgemm.dropin.launch import preloading_environment
 from caldgemm.errors import ConfigError
 
@@ -22,7 +22,9 @@ def main(arguments: Sequence[str]) -> int:
     if not command or not command[0]:
         parser.error("name a program to run, as in: caldgemm run -- python script.py")
     try:
-        config = Config(devices=options.devices, use_blas=False if options.no_blas else None)
+        use_blas, emulation = False if options.no_blas else None, EMULATION_WORDS[options.emulation]
+        config = Config(devices=options.devices, use_blas=use_blas, emulation=emulation)
+        config = with_environment(config)
     except ConfigError as error:
         parser.error(str(error))
     environment = preloading_environment(config, options.min_size, options.stats)
@@ -54,6 +56,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument(
         "--no-blas", action="store_true", help="run every tile of an offloaded call on OpenCL"
+    )
+    parser.add_argument(
+        "--emulation",
+        choices=EMULATION_WORDS,
+        default="auto",
+        metavar="auto|on|off",
+        help="certified INT8 emulation: where it is faster, wherever it is certified, or never",
     )
     parser.add_argument(
         "--stats", action="store_true", help="print what was offloaded on stderr, at exit"

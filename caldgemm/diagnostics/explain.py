@@ -49,6 +49,9 @@ def explain(plan: Plan, report: Report, config: Config) -> str:
         lines.append(f"Bound: CPU BLAS alone, which reached {report.gflops:,.1f} GFLOP/s")
         return "\n".join([*lines, f"Try: {_advice_without_devices(plan, config)}"])
 
+    if any(load.device.emulates for load in loads):
+        emulated = sum(worker.emulated_flops for worker in report.workers)
+        lines.append(f"Emulated: {emulated / report.flops:.0%} of the flops, on INT8")
     slowest = max(loads, key=lambda load: load.seconds)
     ceiling = sum(load.worker.flops / load.seconds for load in loads)
     ceiling += sum(worker.flops_per_second for worker in plan.workers if worker.device is None)
@@ -110,6 +113,12 @@ def _changes(
             report.setup_seconds,
             "preallocate (-Op) or call Engine.reserve: this call also had to make its buffers",
         )
+    if device.emulates:
+        native = sum(w.flops - w.emulated_flops for w in report.workers if w.kind != "blas")
+        advice = "scale or clean the data that the notes name, so that more of it is certified"
+        yield 2 * slack * native / report.flops, advice
+    elif config.emulation is False and load.bound == KERNEL:
+        yield 2 * _TUNING_GAIN * busy[KERNEL], "leave emulation (--emulation) unset"
     if not device.overlap:
         hidden = sum(busy.values()) - load.seconds
         yield hidden + slack, "let transfers overlap the kernels (overlap, -A)"

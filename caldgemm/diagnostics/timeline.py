@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from caldgemm.diagnostics.pictures import NOTE_COLOUR, new_figure, save_figure
 from caldgemm.errors import CaldgemmError
-from caldgemm.execution.watch import Span, Stage, Watch, busy_seconds
+from caldgemm.execution.watch import ARITHMETIC, Span, Stage, Watch, busy_seconds
 from caldgemm.planning.plan import Plan
 from caldgemm.planning.tiling import Tile
 from caldgemm.report import BLAS_NAME
@@ -25,6 +25,7 @@ _STAGE_COLOURS: dict[Stage, str] = {
     "upload": "#0072b2",
     "pack": "#8e6bbf",
     "multiply": "#009e73",
+    "emulate": "#cc79a7",
     "download": "#d55e00",
     "merge": "#e69f00",
     "blas": "#7f7f7f",
@@ -47,7 +48,7 @@ class Track:
 
     @property
     def counts_flops(self) -> bool:
-        return self.stage in ("multiply", "blas")
+        return self.stage in ARITHMETIC
 
 
 def tracks_of(watch: Watch) -> list[Track]:
@@ -123,7 +124,7 @@ def tile_owners(plan: Plan, spans: Sequence[Span]) -> dict[Tile, str]:
     planned = {tile for worker in plan.workers for batch in worker.batches for tile in batch}
     owners: dict[Tile, str] = {}
     for span in sorted(spans, key=lambda span: span.end):
-        if span.stage in ("multiply", "blas") and span.tile in planned:
+        if span.stage in ARITHMETIC and span.tile in planned:
             owners.pop(span.tile, None)
             owners[span.tile] = span.worker
     return owners

@@ -31,7 +31,7 @@ def preloading_environment(config: Config, min_size: int | None, stats: bool) ->
     preloads = environment.get("LD_PRELOAD", "").replace(":", " ").split()
     others = [path for path in preloads if not Path(path).name.startswith(SHIM.file_prefix)]
     settings = {
-        "config": {"devices": config.devices, "use_blas": config.use_blas},
+        "config": {name: getattr(config, name) for name in ("devices", "use_blas", "emulation")},
         "by_model": min_size is None,
         "package": caldgemm.__file__,
         "path": [str(Path(folder).absolute()) for folder in sys.path],

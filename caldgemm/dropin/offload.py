@@ -12,6 +12,7 @@ from caldgemm.arrays import DOUBLE_BYTES, Matrix, array_at
 from caldgemm.backends.selection import chosen_devices
 from caldgemm.config import Config
 from caldgemm.engine import Engine
+from caldgemm.engine.engine import ImplicitEngine
 from caldgemm.engine.node_share import launcher_rank, share_of_node
 from caldgemm.errors import CaldgemmWarning, DeviceError, PartialResultError
 from caldgemm.execution.watch import Watch, watching
@@ -39,7 +40,7 @@ class Offloader:
             config = share_of_node(config, *rank)
         if by_model and not chosen_devices(config):
             raise DeviceError("there is no GPU to offload to; see `caldgemm devices`")
-        self._engine = Engine(config)
+        self._engine = ImplicitEngine(config)
 
     def multiply(self, address: int) -> bool:
         """Return whether C holds the result. If not, or if this raises, BLAS can start afresh."""

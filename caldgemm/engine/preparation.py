@@ -70,16 +70,22 @@ class Preparation:
         return plan, ready
 
     @contextmanager
-    def catching_device_errors(self, state: DeviceState, wanted_bytes: int) -> Iterator[None]:
+    def catching_device_errors(
+        self, state: DeviceState, wanted_bytes: int, emulates: bool = False
+    ) -> Iterator[None]:
         try:
             yield
         except DeviceError as error:
-            self.take_failure(state, error, wanted_bytes)
+            self.take_failure(state, error, wanted_bytes, emulates)
 
-    def take_failure(self, state: DeviceState, error: DeviceError, wanted_bytes: int) -> None:
+    def take_failure(
+        self, state: DeviceState, error: DeviceError, wanted_bytes: int, emulates: bool = False
+    ) -> None:
         """Halve the device's budget after a shortage. Any other failure drops it from the call."""
         if isinstance(error, OutOfDeviceMemoryError) and (budget := state.shrink(wanted_bytes)):
-            self._log.add_warning(f"{state.name} ran out of memory, so it gets {budget} bytes")
+            # Emulation takes room if there is some, and a card that others share is no fault.
+            record = self._log.notes.append if emulates else self._log.add_warning
+            record(f"{state.name} ran out of memory, so it gets {budget} bytes")
         else:
             self._lose(state, error)
 
@@ -106,7 +112,7 @@ class Preparation:
             if (state := states.get(worker.name)) is None:
                 return None
             made, held_bytes = state.allocations, state.held_bytes
-            with self.catching_device_errors(state, device.peak_device_bytes):
+            with self.catching_device_errors(state, device.peak_device_bytes, device.emulates):
                 wanted = replace(device, slots=device.worst_case_slots) if worst_case else device
                 ready[state] = state.allocate(worker, wanted, timed)
             log.allocations += state.allocations - made

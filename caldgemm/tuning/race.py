@@ -89,4 +89,5 @@ def _with_sample(result: PointResult, sample: Sample, is_last: bool) -> PointRes
         bytes_from_device=call.bytes_from_device,
         peak_device_bytes=max(call.peak_device_bytes, result.peak_device_bytes or 0),
         peak_host_bytes=max(call.peak_host_bytes, result.peak_host_bytes or 0),
+        emulated_flops=sum(worker.emulated_flops for worker in call.workers),
     )

@@ -32,6 +32,7 @@ class PointResult:
     bytes_from_device: int | None = None
     peak_device_bytes: int | None = None
     peak_host_bytes: int | None = None
+    emulated_flops: int | None = None
 
     @property
     def seconds(self) -> float | None:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, cast, get_args
 
 import caldgemm
+from caldgemm.config import with_environment
 from caldgemm.errors import ConfigError
 from caldgemm.system import topology
 from caldgemm.system.cache import UnreadableRecordError, replacing
@@ -32,6 +33,7 @@ _MEASURED = {
     "bytes_from_device": int,
     "peak_device_bytes": int,
     "peak_host_bytes": int,
+    "emulated_flops": int,  # release 0.1 wrote no such column
 }
 _DERIVED = ("gflops", "seconds", "spread")
 _ENERGY = ("gflops_per_watt", "joules", "steady_joules")
@@ -47,7 +49,9 @@ def figures(point: PointResult, result: SweepResult) -> dict[str, Any]:
 
 def fingerprint(point: Point, *circumstances: object) -> str:
     """Return a key that changes whenever an earlier measurement of the point would be stale."""
-    settings = {name: format_value(name, v) for name, v in vars(point.config).items()}
+    settings = {
+        name: format_value(name, v) for name, v in vars(with_environment(point.config)).items()
+    }
     numbers = [float(value) for value in vars(point.workload).values()]
     machine = _processor(), len(topology.allowed_cores()), caldgemm.__version__
     described = label(point.values), numbers, settings, machine, circumstances
@@ -172,7 +176,7 @@ def _parse(row: Mapping[str, str], swept: Sequence[str]) -> PointResult:
         cause=row["cause"],
         steady_seconds=seconds,
         steady_joules=joules,
-        **{name: kind(row[name]) for name, kind in _MEASURED.items() if row[name]},
+        **{name: kind(row[name]) for name, kind in _MEASURED.items() if row.get(name)},
     )
 
 

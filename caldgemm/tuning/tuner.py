@@ -211,6 +211,8 @@ class _Tuner:
 
     def _choices(self, work: Workload) -> Iterator[tuple[str, Sequence[object]]]:
         threads = AdaptivePlanner(self._config).threads
+        if self._device.type != "cpu":
+            yield "emulation", (False,)
         yield "tile", [edge for edge in _EDGES if edge <= max(work.m, work.n)][-4:]
         yield "k_tile", [edge for edge in _EDGES if edge <= work.k][-4:]
         yield "gpu_c", (False, True)
@@ -279,8 +281,12 @@ class _Tuner:
         )
 
     def _forget_rates(self, *variants: Variant) -> None:
-        for variant in variants:
-            calibration.forget(calibration.device_record(self._device, variant.facts))
+        from caldgemm.families.ozaki import candidates
+
+        for native in (variant.facts for variant in variants):
+            emulating = (one.facts_for(native) for one in candidates(self._device.handle))
+            for facts in (native, *emulating):
+                calibration.forget(calibration.device_record(self._device, facts))
 
 
 def _name(profile: Profile) -> str:

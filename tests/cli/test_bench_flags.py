@@ -263,6 +263,7 @@ def test_the_manuals_examples_parse():
 
 
 EVERY_SETTING = Config(
+    emulation=False,
     devices="gpu:1,0", use_blas=True, gpu_ratio=0.25, dynamic=False, gpu_c=True, tile=96,
     k_tile=48, bbuffers=3, preallocate=0, simple_queuing=True, overlap=False, output="host",
     small_tiles=True, strips=True, balancing="area", plugin="my kernel.so", plugin_transpose=False,

@@ -21,6 +21,7 @@ from caldgemm.execution.watch import Recorder
 from caldgemm.families.defaults import Builtin
 
 COMMANDS = ("allocate", "commit", "upload", "pack", "multiply", "download", "mapped", "wait")
+COMMANDS += ("certify", "multiply_certified")
 MODES = [
     {"gpu_c": True},
     {"gpu_c": False},
@@ -28,6 +29,7 @@ MODES = [
     {"gpu_c": False, "overlap": False},
     {"gpu_c": True, "output": "host"},
     {"gpu_c": False, "output": "host", "simple_queuing": False, "bbuffers": 1},
+    {"gpu_c": True, "emulation": True},
 ]
 
 

@@ -53,6 +53,24 @@ def test_ctrl_c_stops_all_writing_and_the_engine_works_again(settings):
     """)
 
 
+def test_ctrl_c_stops_an_emulated_run(device):
+    run_python(f"""
+        import os, signal, numpy as np
+        from support import *
+        from caldgemm.execution.watch import Watch, watching
+
+        a, c = np.broadcast_to(1.0, (3000, 128)), np.zeros((3000, 3000))
+        first = iter([True])
+        interrupt = lambda flops: next(first, False) and os.kill(os.getpid(), signal.SIGINT)
+        with opencl_engine("{device}", emulation=True, tile=32) as engine:
+            with pytest.raises(KeyboardInterrupt), watching(Watch(progress=interrupt)):
+                engine.dgemm(1.0, a, a.T, 1.0, c, overwrite_c=True)
+            written = np.count_nonzero(c)
+            assert checked_run(engine, 50, 50, 50).workers[0].emulated_flops
+            assert 0 < np.count_nonzero(c) == written < c.size / 4
+    """)
+
+
 def test_ctrl_c_does_not_wait_for_a_running_kernel():
     require_device("cpu:0")
     run_python("""

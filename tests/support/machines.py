@@ -2,7 +2,16 @@
 
 from dataclasses import replace
 
-from caldgemm.planning.facts import DeviceFacts, DeviceRates, HostRates, Machine, Shape, Storage
+from caldgemm.planning.facts import (
+    DeviceFacts,
+    DeviceRates,
+    EmulationFacts,
+    EmulationRates,
+    HostRates,
+    Machine,
+    Shape,
+    Storage,
+)
 from caldgemm.plugins import KernelFacts
 
 KERNEL = KernelFacts(name="imagined", row_multiple=128, column_multiple=128, depth_multiple=16)
@@ -19,6 +28,19 @@ def gpu(teraflops=55.0, name="gpu", **changes):
         compute_units=132,
     )
     return replace(facts, **changes)
+
+
+def emulating(device, teraflops=104.0):
+    """The device, with an emulating kernel beside its native one."""
+    kernel = replace(KERNEL, name="int8", column_multiple=256, depth_multiple=128)
+    rates = EmulationRates(teraflops * 1e12, depth_overhead=650, packed_elements=45e9)
+    other = replace(
+        device,
+        kernel=replace(kernel, panel_element_bytes=25, max_depth=32768),
+        rates=replace(device.rates, kernel_flops=rates.kernel_flops),
+        emulation=EmulationFacts(rates, panel_row_bytes=64, scratch_element_bytes=16),
+    )
+    return replace(device, emulating=other)
 
 
 def gpus(teraflops):

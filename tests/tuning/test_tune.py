@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from caldgemm.tuning.rig import Rig, Visit
 from support import checked_run, opencl_engine, require_device
 
 from caldgemm import CaldgemmError, Config, cli

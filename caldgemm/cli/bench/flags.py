@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from caldgemm.cli.bench import values as v
-from caldgemm.config import BALANCINGS
+from caldgemm.config import BALANCINGS, EMULATION_WORDS
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ _BALANCING = v.choice(
     "0|1|2", {word: name for i, name in enumerate(BALANCINGS) for word in (str(i), name)}
 )
 _ROUNDING = v.choice("on|force|off", {name: name for name in ("on", "force", "off")})
+_EMULATION = v.choice("auto|on|off", EMULATION_WORDS)
 _RANKING = v.choice("speed|energy", {name: name for name in ("speed", "energy")})
 
 COMMON = [
@@ -113,6 +114,9 @@ TUNING = [
     Flag("-Ol --plugin", v.PLUGIN, "plugin", "kernel plugin, .so or .py"),
     Flag("-Ot --plugin-transpose", v.SWITCH, "plugin_transpose", "use its transposition kernel"),
     Flag("--work-group", v.WORK_GROUP, "work_group", "the kernel's local size"),
+    Flag(
+        "--emulation", _EMULATION, "emulation", "certified FP64 emulation on INT8 (auto: if faster)"
+    ),
     Flag("--range-rounding", _ROUNDING, "range_rounding", "round awkward launch ranges up"),
 ]
 SHARING = [

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from caldgemm.execution.watch import Span, busy_seconds
 
 _STAGES = {
-    "Kernel": ("multiply",),
+    "Kernel": ("multiply", "emulate"),
     "Divide": ("stage", "pack"),
     "Merge": ("merge",),
     "Copy To": ("upload",),
@@ -68,7 +68,7 @@ def _kernel_seconds_with_launches(spans: Iterable[Span]) -> float:
     kernels = []
     previous_end: dict[str, float] = {}
     for span in sorted(spans, key=lambda span: span.end):
-        if span.stage == "multiply":
+        if span.stage in _STAGES["Kernel"]:
             start = min(span.start, previous_end.get(span.worker, math.inf))
             kernels.append(span._replace(start=start))
         previous_end[span.worker] = span.end

@@ -1,0 +1,82 @@
+"""The default engine beside the same engine with emulation off, from host memory to host memory.
+
+Rates are in TFLOP/s: the median, and half the range of the runs. Every result is verified.
+"""
+
+import argparse
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from harness import Arena, Referee, against, multiply, print_header, print_row, run_script
+from host_to_host import cases, memory_of
+
+from caldgemm import Config, Engine
+from caldgemm.arrays import Matrix
+from caldgemm.cpu.elementwise import for_row_chunks
+from caldgemm.diagnostics.workload import Workload
+from caldgemm.execution.problem import Operands
+
+_TARGETS = {("32768", True): 1.45, ("32768", False): 1.45, ("16384", True): 1.2}
+_NO_LOSS, _REJECTED_TARGET = 0.98, 0.93
+_GRADING = 1e6  # from the first column of A to the last, and the other way down B
+_ROWS = ("8192", "16384", "32768", "update", "deep", "tall", "rejected")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=_ROWS, default=_ROWS, help="rows to run")
+    parser.add_argument(
+        "--scale", type=int, default=1, help="divide every size by this, to try the script"
+    )
+    options = parser.parse_args()
+    table = cases(options.scale)
+    table += [replace(case, name="rejected") for case in table if case.name == "16384"]
+    print_header(["Case", "Memory", "Default", "Emulated", "Native", "Ratio"])
+    for pinned in (True, False):
+        rows = [one for one in table if one.name in options.only and one.workload.pinned == pinned]
+        arena = Arena((case.workload for case in rows), pinned, fill=_fill_normal)
+        for case in rows:
+            operands = arena.operands(case.workload)
+            target = _TARGETS.get((case.name, pinned), _NO_LOSS)
+            if case.name == "rejected":  # the last row, so it may change the arena
+                operands, target = _graded(operands), _REJECTED_TARGET
+            _race(case.name, case.workload, operands, target)
+        del arena, operands
+
+
+def _race(name: str, workload: Workload, operands: Operands, target: float) -> None:
+    # One engine's buffers at a time would be the honest limit, but both are kept, so they share.
+    config = Config(use_blas=None)
+    with Engine(config) as default, Engine(replace(config, emulation=False)) as native:
+        contenders = {
+            "default": partial(multiply, default, operands),
+            "native": partial(multiply, native, operands),
+        }
+        ours, theirs = Referee(operands).race(contenders, seconds_each=2.5, rounds=25).values()
+        report = default.last_report
+    assert report is not None
+    share = sum(worker.emulated_flops for worker in report.workers) / report.flops
+    ratio = against(theirs.seconds / ours.seconds, target)
+    print_row([name, memory_of(workload), ours, f"{share:.0%}", theirs, ratio])
+
+
+def _fill_normal(matrix: Matrix, seed: int) -> Matrix:
+    def fill(rows: slice) -> None:
+        np.random.default_rng([seed, rows.start]).standard_normal(out=matrix[rows])
+
+    for_row_chunks(matrix, fill)
+    return matrix
+
+
+def _graded(operands: Operands) -> Operands:
+    """Scale along k, which leaves the product as it is but fails every certificate."""
+    a, b = operands.a, operands.b
+    scale = _GRADING ** np.random.default_rng(0).random(a.shape[1])
+    for_row_chunks(a, lambda rows: np.multiply(a[rows], scale, out=a[rows]))
+    for_row_chunks(b, lambda rows: np.divide(b[rows], scale[rows, None], out=b[rows]))
+    return operands
+
+
+if __name__ == "__main__":
+    run_script(main, without_gpu="--scale 64, which runs on BLAS")

@@ -1,0 +1,237 @@
+"""The engine emulates what is certified, and runs the rest natively in the same call."""
+
+import json
+import time
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support import ROOT, checked_run, opencl_engine, require_device
+from support.bench import on_pocl
+
+from caldgemm import Config, ConfigError, Engine
+from caldgemm.backends.opencl.link import OpenCLLink
+from caldgemm.engine import calibration
+from caldgemm.engine.device_set import Internals
+from caldgemm.engine.engine import ImplicitEngine, device_states_of
+from caldgemm.errors import BuildError, OutOfDeviceMemoryError
+from caldgemm.families import ozaki
+from caldgemm.families.cpu import Cpu
+from caldgemm.tuning import Workload, load_sweep, sweep
+
+
+def normal(m, n, k):
+    random = np.random.default_rng([m, n, k])
+    return [random.standard_normal(size) for size in ((m, k), (k, n), (m, n))]
+
+
+def as_integers(matrix):
+    """Exactly, in units of 2**-200."""
+    return np.vectorize(int, otypes=[object])(np.ldexp(matrix, 200))
+
+
+def assert_within_bound(found, alpha, a, b, beta, c):
+    exact = alpha * (as_integers(a) @ as_integers(b)) + beta * as_integers(c) * 2**200
+    error = np.ldexp(abs(as_integers(found) * 2**200 - exact).astype(float), -400)
+    scale = abs(alpha) * abs(a) @ abs(b) + abs(beta * c)
+    assert (error <= (a.shape[1] + 2) * 2.0**-52 * scale).all()
+
+
+def emulated_share(engine):
+    report = engine.last_report
+    return sum(worker.emulated_flops for worker in report.workers) / report.flops
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"tile": 32, "k_tile": 128, "gpu_c": True},
+        {"tile": 32, "k_tile": 128, "gpu_c": False, "bbuffers": 1},
+        {"tile": 32, "k_tile": 192, "simple_queuing": False, "output": "host"},
+        {"tile": 48, "k_tile": 128, "overlap": False},
+        {"tile": 32, "k_tile": 128, "preallocate": 2},
+    ],
+    ids=str,
+)
+def test_every_mode_emulates_within_the_bound(device, settings):
+    a, b, c = normal(70, 50, 384)
+    with opencl_engine(device, emulation=True, **settings) as engine:
+        assert_within_bound(engine.dgemm(-3.0, a, b, 2.0, c), -3, a, b, 2, c)
+        assert emulated_share(engine) == 1
+        assert engine.last_report.workers[0].kernel.startswith("int8")
+        fortran = [np.asfortranarray(matrix) for matrix in (a, b, c)]
+        assert_within_bound(engine.dgemm(1.0, *fortran[:2], 0.0, fortran[2]), 1, a, b, 0, c)
+
+
+def test_small_integers_and_the_identity_are_exact(device):
+    a = normal(40, 1, 300)[0]
+    with opencl_engine(device, emulation=True, tile=32, k_tile=128) as engine:
+        checked_run(engine, 70, 50, 300)
+        assert emulated_share(engine) == 1
+        np.testing.assert_array_equal(engine.matmul(a, np.eye(300)), a)
+
+
+@pytest.mark.parametrize(
+    ("value", "reason"), [(np.nan, "Inf or NaN"), (np.inf, "Inf or NaN"), (1e12, "too widely")]
+)
+def test_a_bad_row_spoils_only_its_own_steps(device, value, reason):
+    a, b, c = normal(96, 64, 512)
+    a[40, 300], b[300, 7] = value, 0.0
+    with opencl_engine(device, emulation=True, tile=32, k_tile=256, gpu_c=True) as engine:
+        found = engine.dgemm(2.0, a, b, -3.0, c)
+        assert 5 / 6 <= emulated_share(engine) <= 11 / 12
+        (note,) = engine.last_report.notes
+    assert reason in note
+    finite = np.isfinite(a).all(axis=1)
+    assert_within_bound(found[finite], 2, a[finite], b, -3, c[finite])
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(found[~finite], 2 * (a[~finite, 300, None] * b[300]))
+
+
+def test_repeatable_runs_repeat(device):
+    a, b, _ = normal(100, 90, 400)
+    a[3] *= np.exp(4 * b[:, 0])
+    results = []
+    for _ in range(2):
+        with opencl_engine(device, emulation=True, dynamic=False, tile=32) as engine:
+            results += [engine.matmul(a, b).tobytes() for _ in range(2)]
+    assert len(set(results)) == 1
+
+
+def test_a_small_budget_holds_the_scratch_and_the_larger_panels():
+    with opencl_engine(emulation=True, device_memory=700_000) as engine:
+        report = checked_run(engine, 130, 100, 300)
+        assert emulated_share(engine) == 1
+        assert report.peak_device_bytes <= device_states_of(engine)[0].held_bytes <= 700_000
+
+
+@pytest.fixture
+def seems_fast(monkeypatch):
+    """The model expects much of emulation on any device. Returns the variants that get built."""
+    built, build = [], ozaki.Ozaki.build
+    nominal = calibration.nominal_emulation_rates
+
+    def rates(device, variant):
+        return replace(nominal(device, variant), kernel_flops=1e15, packed_elements=1e13)
+
+    monkeypatch.setattr(calibration, "nominal_emulation_rates", rates)
+    monkeypatch.setattr(Cpu, "nominal_flops_per_unit", 1e9)
+    monkeypatch.setattr(
+        ozaki.Ozaki, "build", lambda *given: built.append(given[0]) or build(*given)
+    )
+    return built
+
+
+def test_the_kernel_is_built_only_when_a_plan_uses_it(seems_fast):
+    with opencl_engine() as engine:
+        assert "would not be faster" in checked_run(engine, 8, 8, 8).notes[0]
+        assert not seems_fast
+        for _ in range(2):  # each kernel has its own panels, whose elements differ in size
+            checked_run(engine, 128, 128, 256)
+            assert emulated_share(engine) == 1
+            checked_run(engine, 8, 8, 8)
+    assert len(seems_fast) == 1
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"emulation": False},
+        {"work_group": (2, 2)},
+        {"preallocate": 1, "tile": 128, "k_tile": 256},
+        {"plugin": ROOT / "thirdparty_plugins/python_example.py", "emulation": True},
+    ],
+    ids=["off", "work_group", "preallocate", "plugin"],
+)
+def test_these_settings_keep_the_native_kernel(seems_fast, settings):
+    with opencl_engine(**settings) as engine:
+        notes = checked_run(engine, 128, 128, 256).notes
+        assert emulated_share(engine) == 0 and not seems_fast
+    assert notes == ("emulation has no effect with a plugin",) * ("plugin" in settings)
+
+
+def test_measured_rates_overrule_the_guess(seems_fast, monkeypatch, tmp_path):
+    monkeypatch.setenv("CALDGEMM_CACHE_DIR", str(tmp_path))
+    for builds in (1, 1):  # the second engine finds the rates stored, and builds nothing
+        monkeypatch.setattr(calibration, "_known", {})
+        with opencl_engine() as engine:
+            assert not engine.plan(4096, 4096, 4096).devices[0].emulates
+        assert len(seems_fast) == builds
+
+
+@pytest.mark.parametrize("working", [0, 1])
+def test_a_variant_that_fails_gives_way_to_the_next(monkeypatch, working):
+    class Broken(ozaki.PortableInt8):
+        def build(self, target, native):
+            raise BuildError("injected")
+
+    candidates = ozaki.candidates
+    monkeypatch.setattr(ozaki, "candidates", lambda one: [Broken(), *candidates(one)[:working]])
+    with opencl_engine(emulation=True) as engine:
+        notes = checked_run(engine, 40, 40, 40).notes
+        assert emulated_share(engine) == working
+    assert notes == ("nothing is emulated, since injected",) * (1 - working)
+
+
+def test_a_card_that_others_fill_gives_a_smaller_plan_and_no_warning(monkeypatch):
+    commit = OpenCLLink.commit
+
+    def scarce(link, buffers):
+        if sum(buffer.size for buffer in buffers) > 600_000:
+            raise OutOfDeviceMemoryError("injected")
+        commit(link, buffers)
+
+    monkeypatch.setattr(OpenCLLink, "commit", scarce)
+    with opencl_engine(emulation=True) as engine:
+        assert "ran out of memory" in checked_run(engine, 130, 100, 300).notes[0]
+
+
+@pytest.mark.parametrize(
+    ("variable", "argument", "share"),
+    [("1", None, 1), (" On ", None, 1), ("1", False, 0), ("off", True, 1), ("auto", None, 0)],
+)
+def test_the_argument_beats_the_variable(monkeypatch, variable, argument, share):
+    monkeypatch.setenv("CALDGEMM_EMULATION", variable)
+    with opencl_engine(emulation=argument) as engine:
+        checked_run(engine, 9, 9, 9)
+        assert (emulated_share(engine), engine.config.emulation) == (share, argument)
+
+
+def test_a_bad_variable_is_named(monkeypatch):
+    monkeypatch.setenv("CALDGEMM_EMULATION", "fast")
+    with pytest.raises(ConfigError, match=r"CALDGEMM_EMULATION must be one of .*, not 'fast'"):
+        Engine()
+
+
+def test_blas_alone_says_that_it_cannot_emulate():
+    with Engine(Config(devices="none", emulation=True)) as engine:
+        assert checked_run(engine, 9, 9, 9).notes == ("emulation has no effect on BLAS alone",)
+
+
+def test_only_an_implicit_engine_frees_its_buffers_when_idle(device, monkeypatch):
+    monkeypatch.setattr(ImplicitEngine, "_internals", Internals(idle_seconds=0.05))
+    config = Config(devices=device, use_blas=False)
+    with Engine(config) as explicit, ImplicitEngine(config) as implicit:
+        checked_run(explicit, 64, 64, 64)
+        for _ in range(2):
+            assert checked_run(implicit, 64, 64, 64).allocations
+            while device_states_of(implicit)[0].held_bytes:
+                time.sleep(0.01)
+        assert not checked_run(explicit, 64, 64, 64).allocations
+
+
+def test_the_driver_explains_and_traces_emulation(tmp_path):
+    trace = tmp_path / "trace.json"
+    run = on_pocl(f"-m 64 -n 64 -w 256 -e --emulation on --explain --trace {trace}")
+    assert "Emulated: 100% of the flops" in run.out and "Passed!" in run.out
+    spans = [
+        one for one in json.loads(trace.read_text())["traceEvents"] if one["name"] == "emulate"
+    ]
+    assert sum(span["args"]["flops"] for span in spans) == 2 * 64 * 64 * 256
+
+
+def test_a_sweep_records_how_much_each_point_emulated(tmp_path):
+    config, csv = Config(devices=require_device("cpu:0"), use_blas=False), tmp_path / "sweep.csv"
+    sweep({"emulation": [False, True]}, Workload(m=32, n=32, k=256), config, repeats=1, csv=csv)
+    assert [point.emulated_flops for point in load_sweep(csv).points] == [0, 2 * 32 * 32 * 256]

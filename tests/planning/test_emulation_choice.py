@@ -1,0 +1,59 @@
+"""The model chooses between the native kernel and emulation, on imaginary machines."""
+
+import pytest
+from support.machines import emulating, gpu, machine, shape
+
+from caldgemm import Config
+from caldgemm.planning.emulation import faster_plan
+from caldgemm.planning.planner import make_plan
+
+H100 = emulating(gpu())
+GAMING_CARD = emulating(gpu(1.2, budget_bytes=20 << 30), teraflops=30.0)
+
+
+def planned(product, *devices, **settings):
+    config = Config(use_blas=False, **settings)
+    return faster_plan(product, devices, lambda some: make_plan(product, config, machine(*some)))
+
+
+@pytest.mark.parametrize(
+    ("device", "sizes", "emulates"),
+    [
+        (H100, (32768, 32768, 32768), True),
+        (H100, (16384, 16384, 16384), True),
+        (H100, (32768, 32768, 512), False),  # shallow
+        (H100, (32768, 32768, 1920), False),  # these three wait for the link
+        (H100, (2048, 2048, 500_000), False),
+        (H100, (500_000, 2048, 2048), False),
+        (GAMING_CARD, (32768, 32768, 512), True),
+        (GAMING_CARD, (2048, 2048, 2048), True),
+    ],
+)
+def test_a_product_is_emulated_only_where_that_is_faster(device, sizes, emulates):
+    plan = planned(shape(*sizes), device)
+    assert plan.devices[0].emulates is emulates
+    assert bool(plan.notes) is not emulates
+
+
+def test_each_device_takes_its_faster_kernel():
+    plan = planned(shape(32768, 32768, 32768), H100, gpu(name="native only"))
+    assert [device.kernel.name for device in plan.devices] == ["int8", "imagined"]
+
+
+def test_emulated_slices_are_deep():
+    assert planned(shape(32768, 32768, 32768), H100).tiling.k_tile >= 4096
+
+
+@pytest.mark.parametrize("gibibytes", [1, 4, 20, 68])
+def test_panels_and_scratch_stay_within_the_budget(gibibytes):
+    device = emulating(gpu(1.0, budget_bytes=gibibytes << 30))
+    (part,) = planned(shape(40000, 30000, 50000), device).devices
+    sizes, slots = part.sizes, part.slots
+    panels = (slots.a * sizes.rows + slots.b * sizes.columns) * (25 * sizes.depth + 64)
+    tiles = sizes.rows * sizes.columns * (8 * slots.c + 16 * part.lanes)
+    assert part.emulates
+    assert part.peak_device_bytes == panels + tiles + slots.raw * sizes.raw_bytes <= gibibytes << 30
+
+
+def test_a_depth_that_only_the_native_kernel_takes_stays_native():
+    assert not planned(shape(8192, 8192, 65536), GAMING_CARD, k_tile=65536).devices[0].emulates
