@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-from harness import Arena, Referee, against, multiply, print_header, print_row, run_script
+from harness import Arena, Referee, Timing, against, multiply, print_header, print_row, run_script
 from host_to_host import cases, memory_of
 
 from caldgemm import Config, Engine
@@ -19,7 +19,8 @@ from caldgemm.execution.problem import Operands
 
 _TARGETS = {("32768", True): 1.45, ("32768", False): 1.45, ("16384", True): 1.2}
 _NO_LOSS, _REJECTED_TARGET = 0.98, 0.93
-_GRADING = 1e6  # from the first column of A to the last, and the other way down B
+_MOST_ROUNDS, _RUNS_IN_A_TURN, _SECONDS_EACH = 6, 3, 2.0
+_GRADING = 1e6  # spans the scales of A's columns, whose inverses scale B's rows
 _ROWS = ("8192", "16384", "32768", "update", "deep", "tall", "rejected")
 
 
@@ -46,17 +47,20 @@ def main() -> None:
 
 
 def _race(name: str, workload: Workload, operands: Operands, target: float) -> None:
-    # One engine's buffers at a time would be the honest limit, but both are kept, so they share.
-    config = Config(use_blas=None)
-    with Engine(config) as default, Engine(replace(config, emulation=False)) as native:
-        contenders = {
-            "default": partial(multiply, default, operands),
-            "native": partial(multiply, native, operands),
-        }
-        ours, theirs = Referee(operands).race(contenders, seconds_each=2.5, rounds=25).values()
-        report = default.last_report
-    assert report is not None
-    share = sum(worker.emulated_flops for worker in report.workers) / report.flops
+    """Take turns with a new engine each, since the buffers of both may not fit the device."""
+    referee, share = Referee(operands), 0.0
+    ours, theirs = Timing(operands.flops), Timing(operands.flops)
+    turns = [(Config(), ours), (Config(emulation=False), theirs)]
+    for round_number in range(_MOST_ROUNDS):
+        for config, timing in turns[:: -1 if round_number % 2 else 1]:
+            with Engine(config) as engine:
+                run = partial(multiply, engine, operands)
+                run()  # makes the buffers, and heats the device
+                timing.samples += [referee.time(name, run) for _ in range(_RUNS_IN_A_TURN)]
+                if timing is ours and (report := engine.last_report):
+                    share = sum(worker.emulated_flops for worker in report.workers) / report.flops
+        if round_number % 2 and sum(theirs.samples) > _SECONDS_EACH:
+            break
     ratio = against(theirs.seconds / ours.seconds, target)
     print_row([name, memory_of(workload), ours, f"{share:.0%}", theirs, ratio])
 
