@@ -129,9 +129,10 @@ class OpenCLLink:
         wait_for: Events = (),
     ) -> cl.Event:
         queue, wait_for = self._lanes[lane % len(self._lanes)], _unfailed(wait_for)
-        begun = cl.enqueue_marker(queue, wait_for) if self._timed else None
+        # The step's event times only its last command, and NVIDIA does not time a marker.
+        begun = self._timed and cl.enqueue_fill_buffer(queue, scratch, np.zeros(1), 0, 8, wait_for)
         event = kernel.multiply_certified(queue, product, certificate, scratch, wait_for)
-        if begun is not None:  # the step is several commands, and the event times only the last
+        if begun:
             self._beginnings[event] = begun
         return _flushed(queue, event)
 
