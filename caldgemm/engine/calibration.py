@@ -36,6 +36,7 @@ _NOMINAL_DEPTH_OVERHEAD = 600.0
 # Under a smaller budget, the sizes that fit are too small to tell anything.
 LEAST_BUDGET_BYTES = 256 << 20
 _LONG_ENOUGH_SECONDS = 0.015
+_SUSTAINED_SECONDS = 0.25  # integer products reach the power cap, which a short burst escapes
 _COPY_ELEMENTS = 1 << 23
 _COPY_ROW = 4096
 _REPEATS = 3
@@ -150,21 +151,20 @@ def measure_emulation(
 ) -> EmulationRates:
     """Time a deep step and a shallow one, whose difference is the integer products alone."""
 
-    def time_step(size: int, depth: int) -> tuple[float, float]:
+    def time_step(size: int, depth: int, seconds: float) -> tuple[float, float]:
         a = _noise(size)[:, :depth]
         step = StandaloneEmulation(link, kernel, a, a[::-1].T)
-        samples = [
-            step.time_stages(variant.scratch_element_bytes, _REPEATS) for _ in range(_REPEATS)
-        ]
-        packing, multiplying = zip(*samples, strict=True)
-        return min(packing), min(multiplying)
+        time_stages = partial(step.time_stages, variant.scratch_element_bytes)
+        packing, once = min((time_stages(repeats=1) for _ in range(_REPEATS)), key=sum)
+        return packing, time_stages(repeats=math.ceil(seconds / once))[1] if seconds else once
 
     # Two raw panels, two packed ones, C and the scratch.
     element_bytes = 3 * 8 + 2 * kernel.facts.panel_element_bytes + variant.scratch_element_bytes
     size, largest = 256, min(4096, math.isqrt(budget_bytes // element_bytes))
-    while (times := time_step(size, size))[1] < _LONG_ENOUGH_SECONDS and 2 * size <= largest:
+    while time_step(size, size, 0.0)[1] < _LONG_ENOUGH_SECONDS and 2 * size <= largest:
         size *= 2
-    (packing, deep), (_, shallow) = times, time_step(size, size // 4)
+    packing, deep = time_step(size, size, _SUSTAINED_SECONDS)
+    _, shallow = time_step(size, size // 4, _SUSTAINED_SECONDS / 2)
     # On a busy machine, the differences could be anything.
     per_depth = min(max((deep - shallow) / (size - size // 4), deep / size / 2), deep / (size + 1))
     packing = max(packing, deep / size)

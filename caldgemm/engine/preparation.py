@@ -9,8 +9,10 @@ from caldgemm.cpu import copiers
 from caldgemm.engine.adaptive_planner import AdaptivePlanner
 from caldgemm.engine.call_log import CallLog
 from caldgemm.engine.device_set import DeviceSet
+from caldgemm.engine.sampling import defies_emulation
 from caldgemm.errors import ConfigError, DeviceError, OutOfDeviceMemoryError
 from caldgemm.execution.device_state import DeviceState, RunResources
+from caldgemm.execution.problem import Operands
 from caldgemm.execution.watch import current_watch
 from caldgemm.planning.facts import DeviceFacts, Shape
 from caldgemm.planning.plan import Plan
@@ -41,7 +43,8 @@ class Preparation:
                 return devices
             states = self._healthy()
 
-    def plan(self, shape: Shape, devices_only: bool = False) -> Plan:
+    def plan(self, shape: Shape, devices_only: bool = False, data: Operands | None = None) -> Plan:
+        """Plan with the devices that work. If emulation is optional, `data` is sampled first."""
         device_set, planner = self._device_set, self._planner
         if not shape.flops or (planner.is_small(shape.flops) and not devices_only):
             return planner.plan(shape, [], device_set.profile)
@@ -55,6 +58,12 @@ class Preparation:
                     raise
                 self._lose(short[0], DeviceError(f"it is out of memory: {error}"))
             else:
+                emulates = any(device.emulates for device in plan.devices)
+                if data is not None and emulates and any(one.emulating for one in devices):
+                    defies, data = defies_emulation(data.a, data.b), None
+                    if defies:
+                        shape = replace(shape, defies_emulation=True)
+                        continue
                 if self._emulators_were_ready(plan, len(devices)):
                     return plan
 

@@ -219,11 +219,11 @@ class DeviceWorker:
         return Operand(side, slot, panel, raw, upload)
 
     def _advance(self, may_wait: bool = True) -> bool:
-        """Take one step to its next stage, and say whether there was one to take."""
+        """Take one step to its next stage, and tell whether there was one to take."""
         certificate = self._unlaunched[0].certificate if self._unlaunched else None
         if certificate and self._link.is_complete(certificate.event):
             self._launch()
-        elif self._unpacked and self._unpacked[0].is_staged:
+        elif self._unpacked and self._can_pack(self._unpacked[0]):
             self._pack()
         elif may_wait and certificate:  # it comes sooner than a later upload
             self._launch()
@@ -233,12 +233,25 @@ class DeviceWorker:
             return False
         return True
 
+    def _can_pack(self, step: Step) -> bool:
+        is_staged = all(up.staging is None or up.staging.done for up in step.uploads)
+        return is_staged and all(map(self._link.is_complete, self._awaited_uploads(step)))
+
+    def _awaited_uploads(self, step: Step) -> Events:
+        """Return the direct uploads that must end before the step's packing is even enqueued.
+
+        NVIDIA's driver notices the ends of kernels in the order that they were enqueued. Packing
+        that waited for the link would hide the end of each earlier step that is launched after it.
+        """
+        return [event for up in step.uploads for event in up.events if self._plan.emulates]
+
     def _pack(self) -> None:
         step = self._unpacked[0]
         for upload in step.uploads:
             step.events += upload.events
             if upload.staging is not None:
                 upload.staging.wait()
+        self._link.wait(self._awaited_uploads(step))
         if self._stopped():
             raise InterruptedError
         for operand in step.operands:

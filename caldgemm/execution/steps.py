@@ -49,8 +49,3 @@ class Step:
     @property
     def uploads(self) -> list[Upload]:
         return [up for up in (self.c_upload, *(one.upload for one in self.operands)) if up]
-
-    @property
-    def is_staged(self) -> bool:
-        """This says whether the step can be packed without waiting for host threads."""
-        return all(up.staging is None or up.staging.done for up in self.uploads)

@@ -17,6 +17,8 @@ def faster_plan(
 ) -> Plan:
     """Plan natively, and again with each device emulating where that multiplies faster."""
     native = plan_on(devices)
+    if shape.defies_emulation:
+        return replace(native, notes=("nothing is emulated, since samples fail the error bound",))
     emulating = [_faster_kernel(shape, device) for device in devices]
     if any(device.emulation for device in emulating):
         with suppress(ConfigError):  # its panels may not fit the budget or the user's tile

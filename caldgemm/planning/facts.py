@@ -26,6 +26,7 @@ class Shape:
     b: Storage = Storage()
     c: Storage = Storage()
     swapped: bool = False  # the caller's op(B) is this product's A
+    defies_emulation: bool = False  # a sample of its data fails the certificate
 
     @property
     def flops(self) -> int:

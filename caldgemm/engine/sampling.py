@@ -1,0 +1,42 @@
+"""A few samples foretell whether emulation's certificate would reject a whole product.
+
+They only steer the plan, since rejected steps run faster in a native plan than in an emulated one.
+The certificate on the device alone decides what is emulated.
+"""
+
+import numpy as np
+
+from caldgemm.arrays import Matrix
+
+_SAMPLES, _DEPTH = 4, 4096
+# With the most moduli, a vector is rounded to integers whose 2-norm is at most this.
+_INTEGER_NORM = 2.0**62
+_EPSILON = 2.0**-52
+
+
+def defies_emulation(a: Matrix, b: Matrix) -> bool:
+    """Tell whether elements spread over C, each over its own part of k, all fail the test."""
+    (m, k), n = a.shape, b.shape[1]
+    depth = min(k, _DEPTH)
+    places = np.linspace(0, (m - 1, n - 1, k - depth), _SAMPLES, dtype=int)
+    return not any(_passes(a[i, p : p + depth], b[p : p + depth, j]) for i, j, p in places)
+
+
+def _passes(row: Matrix, column: Matrix) -> bool:
+    """Apply the product bound of docs/accuracy.md to one element. NaN and Inf fail it."""
+    with np.errstate(all="ignore"):
+        given = np.abs([row, column], dtype=np.float64)
+        terms = np.count_nonzero(given, axis=1, keepdims=True)
+        if not terms.all():
+            return True
+        given /= np.exp2(np.floor(np.log2(given.max(axis=1, keepdims=True))))
+        scaled = given * np.exp2(np.floor(np.log2(_INTEGER_NORM / _norms(given, 2))))
+        errors = 0.5 * (scaled != np.rint(scaled)).any(axis=1) * _norms(scaled, 1)[::-1, 0]
+        unit = np.exp2(np.floor(np.log2(_norms(scaled, 1) / terms)) - 4)  # the mean is 16 to 32
+        x, y = np.minimum(np.floor(scaled / unit), 255) * unit
+        return bool(errors.sum() <= np.sqrt(terms.min() - 1) * _EPSILON * (x * y).sum())
+
+
+def _norms(vectors: Matrix, order: int) -> Matrix:
+    norms: Matrix = np.linalg.norm(vectors, order, axis=1, keepdims=True)
+    return norms
