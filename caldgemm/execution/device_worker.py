@@ -240,8 +240,9 @@ class DeviceWorker:
     def _awaited_uploads(self, step: Step) -> Events:
         """Return the direct uploads that must end before the step's packing is even enqueued.
 
-        NVIDIA's driver notices the ends of kernels in the order that they were enqueued. Packing
-        that waited for the link would hide the end of each earlier step that is launched after it.
+        NVIDIA's driver notices the ends of kernels, and releases commands that wait for another
+        queue, in the order of enqueuing. An emulated step is launched out of that order. So the
+        host does the waiting, and enqueues only what can run at once.
         """
         return [event for up in step.uploads for event in up.events if self._plan.emulates]
 
@@ -268,19 +269,23 @@ class DeviceWorker:
             raise InterruptedError
         step = self._unlaunched[0]
         (a, b), (buffer, lane, _, merged_on_host, flops_by_reason) = step.operands, step.accumulator
-        needed = [*(step.c_upload.events if step.c_upload else ()), *a.slot.packed, *b.slot.packed]
-        if not self._plan.simple_queuing:
-            needed += self._last_kernel
+        needed = [] if self._plan.simple_queuing else [*self._last_kernel]
         first_beta = 0.0 if merged_on_host else self._problem.beta
         beta = 1.0 if step.slice_index else first_beta
         product = Product(a.panel, b.panel, buffer, self._problem.alpha, beta)
         flops = 2 * step.tile.area * self._tiling.depth_of(step.slice_index)
         if (certificate := step.certificate) is None:
+            needed += [
+                *(step.c_upload.events if step.c_upload else ()),
+                *a.slot.packed,
+                *b.slot.packed,
+            ]
             event = self._link.multiply(
                 cast(Kernel, self._kernel), lane, product, self._after(needed)
             )
         else:
-            self._link.wait([certificate.event])
+            self._link.wait([certificate.event])  # the uploads and the packing came before it
+            self._free_raw += [(one.raw.buffer, ()) for one in step.operands if one.raw]
             kernel, scratch = cast(EmulatingKernel, self._kernel), self._scratch[lane]
             event = self._link.multiply_certified(
                 kernel, lane, product, certificate, scratch, self._after(needed)
@@ -304,7 +309,8 @@ class DeviceWorker:
         size_bytes = raw.extent * raw.depth * DOUBLE_BYTES
         self._recorder.on_device("pack", step.tile, slot.packed[0], size_bytes)
         step.events += slot.packed
-        self._free_raw.append((raw.buffer, slot.packed))
+        if not self._plan.emulates:
+            self._free_raw.append((raw.buffer, slot.packed))
 
     def _after(self, events: Events) -> Events:
         """Return the events for a command to wait for. Without simple queuing, wait here."""
@@ -354,7 +360,7 @@ class DeviceWorker:
             if routes.output == "host":
                 transfers.map_and_merge(writeback)
             elif routes.direct_c and not merged_on_host:
-                transfers.download(writeback)
+                transfers.download(writeback, in_turn=self._plan.emulates)
             else:
                 transfers.download_and_merge(writeback)
         except BaseException as error:

@@ -14,7 +14,7 @@ from functools import partial
 from caldgemm.arrays import DOUBLE_BYTES, Matrix
 from caldgemm.execution.device_state import RunResources
 from caldgemm.execution.watch import Recorder, Stage
-from caldgemm.interfaces.device import Buffer, Events
+from caldgemm.interfaces.device import Buffer, Event, Events
 from caldgemm.planning.tiling import Tile
 from caldgemm.system.threads import Jobs
 
@@ -71,18 +71,21 @@ class Transfers:
         ]
         return Upload(staging=self._up.movers.start(jobs))
 
-    def download(self, writeback: Writeback) -> None:
-        """Download a tile straight into C, by the device's copy engine."""
-        window = writeback.window
-        event = self._link.download(window, writeback.buffer, 0, writeback.pitch)
-        writeback.touched = True
-        self.bytes_down += window.nbytes
-        self._recorder.on_device("download", writeback.tile, event, window.nbytes)
-        wait = partial(self._link.wait, [event])
-        self._finisher.start([wait], then=partial(writeback.then, writeback))
+    def download(self, writeback: Writeback, in_turn: bool) -> None:
+        """Download a tile straight into C, by the device's copy engine.
+
+        That engine also carries certificates, in order. So a run that has them enqueues each
+        download only `in_turn`, when the last has ended.
+        """
+        started = None if in_turn else self._start_download(writeback)
+        self._finisher.start(
+            [lambda: self._link.wait([started or self._start_download(writeback)])],
+            then=partial(writeback.then, writeback),
+        )
 
     def download_and_merge(self, writeback: Writeback) -> None:
-        self.bytes_down += writeback.window.nbytes
+        with self._counting:
+            self.bytes_down += writeback.window.nbytes
         self.bytes_staged_down += writeback.window.nbytes
         jobs = [
             partial(self._stage_down, writeback, part, offset)
@@ -95,6 +98,16 @@ class Transfers:
         self.bytes_mapped += writeback.window.nbytes
         work = partial(self._merge_mapped, writeback)
         self._finisher.start([work], then=partial(writeback.then, writeback))
+
+    def _start_download(self, writeback: Writeback) -> Event:
+        self._check_running()
+        window = writeback.window
+        event = self._link.download(window, writeback.buffer, 0, writeback.pitch)
+        writeback.touched = True
+        with self._counting:
+            self.bytes_down += window.nbytes
+        self._recorder.on_device("download", writeback.tile, event, window.nbytes)
+        return event
 
     def _stage_up(
         self, tile: Tile, part: Matrix, buffer: Buffer, offset: int, pitch: int, after: Events

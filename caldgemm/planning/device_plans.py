@@ -79,7 +79,9 @@ def _look_ahead(model: DeviceModel, simple_queuing: bool, step_seconds: float) -
         return 2  # one step uploads while the other multiplies
     seconds = _CPU_LOOK_AHEAD_SECONDS if model.device.is_cpu else _LOOK_AHEAD_SECONDS
     wanted = int(seconds / step_seconds)
-    return min(max(wanted, _LOOK_AHEAD_STEPS[0]), _LOOK_AHEAD_STEPS[-1])
+    # Emulated steps also wait in line for their uploads and their certificates.
+    most = _LOOK_AHEAD_STEPS[-1] * (4 if model.device.emulation else 1)
+    return min(max(wanted, _LOOK_AHEAD_STEPS[0]), most)
 
 
 def _panel_uploads(batches: Sequence[Batch], tiling: Tiling, slots: Slots) -> int:

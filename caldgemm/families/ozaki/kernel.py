@@ -80,14 +80,17 @@ class OzakiKernel:
     def pack(
         self, queue: cl.CommandQueue, side: Side, raw: RawPanel, panel: Panel, wait_for: Events
     ) -> cl.Event:
-        """Make the copy, the statistics and the levels. The first step to need a form makes it."""
+        """Make the copy, the statistics, the levels, and the residues that most data needs."""
         memory = _memory(panel)
         memory.reset(side, raw.depth)
         self._copy(queue, raw, replace(panel, memory=memory.copy), wait_for)
         buffers = memory.copy, memory.form, memory.levels, memory.rows
         self._statistics(queue, (panel.extent * ITEMS,), (ITEMS,), *buffers, panel.depth, raw.depth)
         size = round_up(panel.extent, ITEMS)
-        return self._summarise(queue, (size,), (ITEMS,), memory.rows, panel.extent)
+        self._summarise(queue, (size,), (ITEMS,), memory.rows, panel.extent)
+        converted = self._conversion(queue, panel, COUNTS[0], ())
+        memory.moduli = COUNTS[0]  # every certificate comes after this, so no step waits for it
+        return converted
 
     def certify(self, queue: cl.CommandQueue, a: Panel, b: Panel, wait_for: Events) -> Certificate:
         """Start the verdict on the product of two panels, whose packing is in `wait_for`."""
@@ -134,13 +137,7 @@ class OzakiKernel:
         if memory.moduli != moduli:
             users = unfinished(*memory.conversion, *memory.readers.values())
             memory.moduli = None  # until the conversion is enqueued, which may fail
-            if moduli:
-                size = panel.extent * panel.depth // 16
-                arguments = memory.copy, memory.rows, memory.form, panel.depth, COUNTS.index(moduli)
-                event = self._residues(queue, (size,), (ITEMS,), *arguments, wait_for=users)
-            else:
-                copy = RawPanel(memory.copy, panel.extent, panel.depth, depth_contiguous=True)
-                event = self._native.pack(queue, memory.side, copy, _form(panel), users)
+            event = self._conversion(queue, panel, moduli, users)
             memory.moduli, memory.conversion, memory.readers = moduli, [event], {}
         memory.conversion = unfinished(*memory.conversion)
         return memory.conversion
@@ -167,6 +164,17 @@ class OzakiKernel:
         return self._products(
             queue, *self.block.launch_range(groups), *arguments, wait_for=wait_for
         )
+
+    def _conversion(
+        self, queue: cl.CommandQueue, panel: Panel, moduli: int, wait_for: Events
+    ) -> cl.Event:
+        memory = _memory(panel)
+        if not moduli:
+            copy = RawPanel(memory.copy, panel.extent, panel.depth, depth_contiguous=True)
+            return self._native.pack(queue, memory.side, copy, _form(panel), wait_for)
+        size = panel.extent * panel.depth // 16
+        arguments = memory.copy, memory.rows, memory.form, panel.depth, COUNTS.index(moduli)
+        return self._residues(queue, (size,), (ITEMS,), *arguments, wait_for=wait_for)
 
 
 def _memory(panel: Panel) -> PanelMemory:
