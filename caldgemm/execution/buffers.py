@@ -104,5 +104,5 @@ def _needs(link: Link, kernel: AnyKernel, plan: DevicePlan) -> dict[_Pool, _Need
         ("b", kernel): _Need(slots.b, b, sizes.b_bytes, lambda: panel(kernel, "b", *b)),
         ("c", output): _Need(slots.c, (c_bytes,), c_bytes, lambda: buffer(c_bytes, visible)),
         ("raw", None): _Need(slots.raw, (raw_bytes,), raw_bytes, lambda: buffer(raw_bytes)),
-        ("scratch", None): _Need(sizes.scratch_slots, (scratch,), scratch, lambda: buffer(scratch)),
+        ("scratch", None): _Need(plan.emulates, (scratch,), scratch, lambda: buffer(scratch)),
     }

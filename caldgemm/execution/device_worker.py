@@ -286,9 +286,9 @@ class DeviceWorker:
         else:
             self._link.wait([certificate.event])  # the uploads and the packing came before it
             self._free_raw += [(one.raw.buffer, ()) for one in step.operands if one.raw]
-            kernel, scratch = cast(EmulatingKernel, self._kernel), self._scratch[lane]
+            kernel, scratch = cast(EmulatingKernel, self._kernel), self._scratch[0]
             event = self._link.multiply_certified(
-                kernel, lane, product, certificate, scratch, self._after(needed)
+                kernel, product, certificate, scratch, self._after(needed)
             )
             flops_by_reason[certificate.reason] += flops
         is_emulated = certificate is not None and certificate.reason is None

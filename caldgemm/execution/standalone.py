@@ -76,7 +76,7 @@ class StandaloneEmulation(StandaloneProduct):
             packs = [link.pack(kernel, side, *panels) for side, panels in self._operands.items()]
             certificate = link.certify(kernel, self._a, self._b)
             link.wait([*packs, certificate.event])
-            multiply = partial(link.multiply_certified, kernel, 0, product, certificate, scratch)
+            multiply = partial(link.multiply_certified, kernel, product, certificate, scratch)
             link.wait([multiply()])  # the first step also makes the residues
             middle = time.perf_counter()
             link.wait([multiply() for _ in range(repeats)])

@@ -74,7 +74,7 @@ class Transfers:
     def download(self, writeback: Writeback, in_turn: bool) -> None:
         """Download a tile straight into C, by the device's copy engine.
 
-        That engine also carries certificates, in order. So a run that has them enqueues each
+        Certificates cross that engine too, in order. So a run that has them enqueues each
         download only `in_turn`, when the last has ended.
         """
         started = None if in_turn else self._start_download(writeback)

@@ -56,13 +56,12 @@ class Link(Protocol):
     def multiply_certified(
         self,
         kernel: EmulatingKernel,
-        lane: int,
         product: Product,
         certificate: Certificate,
         scratch: Buffer,
         wait_for: Events = (),
     ) -> Event:
-        """Enqueue a product whose certificate is complete."""
+        """Enqueue a product whose certificate is complete, in the first lane."""
 
     def is_complete(self, event: Event) -> bool:
         """Say whether the command has ended, and raise if it ended in error."""

@@ -31,7 +31,7 @@ class EmulatingKernel(Protocol):
     def multiply_certified(
         self, queue: Any, product: Product, certificate: Any, scratch: Any, wait_for: Any
     ) -> Any:
-        """Emulate the step, or run it natively if it was rejected. `scratch` is the queue's own."""
+        """Emulate the step, or run it natively if it was rejected. All steps use one queue."""
 
 
 class EmulationVariant(Protocol):

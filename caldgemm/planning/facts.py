@@ -67,7 +67,7 @@ class EmulationFacts:
 
     rates: EmulationRates
     panel_row_bytes: int
-    scratch_element_bytes: int  # for each element of a tile, in each lane
+    scratch_element_bytes: int  # for each element of a tile
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,7 +20,7 @@ _LEADS = (1, 2, 3, 4, 6, 8)
 
 def total_bytes(slots: Slots, sizes: SlotSizes) -> int:
     panels = slots.a * sizes.a_bytes + slots.b * sizes.b_bytes
-    return panels + slots.c * sizes.c_bytes + slots.raw * sizes.raw_bytes + sizes.all_scratch_bytes
+    return panels + slots.c * sizes.c_bytes + slots.raw * sizes.raw_bytes + sizes.scratch_bytes
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ class MemoryBudget:
 
     def _streaming_walks(self, region: Region) -> Iterator[Walk]:
         sizes = self.sizes
-        budget = self.device.budget_bytes - sizes.all_scratch_bytes
+        budget = self.device.budget_bytes - sizes.scratch_bytes
         yield Blocks(1, 1)
         for kept, passing in _KEPT_AND_PASSING:
             count = region.columns if kept == "b" else region.rows

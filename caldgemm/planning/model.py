@@ -23,6 +23,7 @@ DEPTH_OVERHEAD = 64  # a launch's reading and writing of C, in steps of k
 STAGING_CHUNK_BYTES = 32 << 20
 _LEAST_COMMANDS = 6  # one tile takes two uploads, two packs, a kernel and a download
 _EMULATED_LAUNCHES = 4  # take the place of one native launch, to pack or to multiply
+_USUAL_MODULI = 14  # an emulated step multiplies each block once for each
 _LEAST_HANDOVERS = 3  # staging hands A, B and C to the copy threads
 _EXPOSED_PYTHON_SHARE = 0.05  # of Python's work is not hidden behind the device's
 _BLAS_PACKING_COST = 32  # BLAS packs an element in the time of this many multiply-adds
@@ -75,8 +76,9 @@ def chunks_each_way(copy_threads: int) -> int:
 
 def lanes_for(device: DeviceFacts, sizes: SlotSizes) -> int:
     """Count concurrent kernels: two hide each other's last wave, and more fill the device."""
-    filling = 1 + ceil_div(device.compute_units, _work_groups(device, sizes))
-    return sizes.scratch_slots or min(MAX_LANES, filling)
+    if device.emulation:
+        return 1  # its steps share one scratch, and at the power cap a second lane only loses
+    return min(MAX_LANES, 1 + ceil_div(device.compute_units, _work_groups(device, sizes)))
 
 
 def _matrix_bytes(shape: Shape) -> int:
@@ -85,7 +87,8 @@ def _matrix_bytes(shape: Shape) -> int:
 
 def _work_groups(device: DeviceFacts, sizes: SlotSizes) -> int:
     kernel = device.kernel
-    return sizes.rows // kernel.row_multiple * (sizes.columns // kernel.column_multiple)
+    blocks = sizes.rows // kernel.row_multiple * (sizes.columns // kernel.column_multiple)
+    return blocks * _USUAL_MODULI if device.emulation else blocks
 
 
 class Pipeline:

@@ -8,9 +8,6 @@ from caldgemm.interfaces.kernel import Side
 from caldgemm.planning.facts import DeviceFacts
 from caldgemm.report import WorkerKind
 
-# One emulated step fills the device, and a second lane hides its last wave.
-_EMULATING_LANES = 2
-
 
 class Tile(NamedTuple):
     row: int  # in the grid
@@ -85,7 +82,6 @@ class SlotSizes:
     c_bytes: int
     raw_bytes: int  # a panel as it is uploaded
     scratch_bytes: int  # an emulated step's residues of C
-    scratch_slots: int  # one for each lane that emulates
 
     @classmethod
     def of(cls, tiling: Tiling, device: DeviceFacts) -> "SlotSizes":
@@ -104,7 +100,6 @@ class SlotSizes:
             c_bytes=rows * columns * DOUBLE_BYTES,
             raw_bytes=max(tiling.tile_rows, tiling.tile_columns) * tiling.k_tile * DOUBLE_BYTES,
             scratch_bytes=rows * columns * emulation.scratch_element_bytes if emulation else 0,
-            scratch_slots=min(_EMULATING_LANES, tiling.tile_count) if emulation else 0,
         )
 
     def panel_bytes(self, side: Side) -> int:
@@ -113,7 +108,3 @@ class SlotSizes:
     @property
     def largest_bytes(self) -> int:
         return max(self.a_bytes, self.b_bytes, self.c_bytes, self.raw_bytes, self.scratch_bytes)
-
-    @property
-    def all_scratch_bytes(self) -> int:
-        return self.scratch_slots * self.scratch_bytes

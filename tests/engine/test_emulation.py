@@ -134,6 +134,17 @@ def test_the_kernel_is_built_only_when_a_plan_uses_it(seems_fast):
     assert len(seems_fast) == 1
 
 
+def test_data_that_samples_reject_is_planned_natively(seems_fast):
+    a, b, c = normal(128, 128, 256)
+    scale = 1e6 ** np.random.default_rng(0).random(256)
+    with opencl_engine() as engine:
+        graded = a * scale, b / scale[:, None]
+        assert_within_bound(engine.matmul(*graded)[:8], 1, graded[0][:8], graded[1], 0, c[:8])
+        assert "samples fail" in engine.last_report.notes[0] and not seems_fast
+        engine.matmul(a, b)
+        assert emulated_share(engine) == 1
+
+
 @pytest.mark.parametrize(
     "settings",
     [

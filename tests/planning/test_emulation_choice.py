@@ -50,7 +50,7 @@ def test_panels_and_scratch_stay_within_the_budget(gibibytes):
     (part,) = planned(shape(40000, 30000, 50000), device).devices
     sizes, slots = part.sizes, part.slots
     panels = (slots.a * sizes.rows + slots.b * sizes.columns) * (25 * sizes.depth + 64)
-    tiles = sizes.rows * sizes.columns * (8 * slots.c + 16 * part.lanes)
+    tiles = sizes.rows * sizes.columns * (8 * slots.c + 16)
     assert part.emulates
     assert part.peak_device_bytes == panels + tiles + slots.raw * sizes.raw_bytes <= gibibytes << 30
 

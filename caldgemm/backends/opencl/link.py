@@ -122,13 +122,12 @@ class OpenCLLink:
     def multiply_certified(
         self,
         kernel: EmulatingKernel,
-        lane: int,
         product: Product,
         certificate: Certificate,
         scratch: cl.Buffer,
         wait_for: Events = (),
     ) -> cl.Event:
-        queue, wait_for = self._lanes[lane % len(self._lanes)], _unfailed(wait_for)
+        queue, wait_for = self._lanes[0], _unfailed(wait_for)
         # The step's event times only its last command, and NVIDIA does not time a marker.
         begun = self._timed and cl.enqueue_fill_buffer(queue, scratch, np.zeros(1), 0, 8, wait_for)
         event = kernel.multiply_certified(queue, product, certificate, scratch, wait_for)

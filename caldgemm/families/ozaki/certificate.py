@@ -1,12 +1,11 @@
-"""A certificate is the device's verdict on one step, which reaches the host without blocking."""
+"""A certificate is the device's verdict on one step."""
 
-from collections import deque
 from functools import cached_property
-from typing import Any
+from itertools import cycle
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 import pyopencl as cl
-from numpy.typing import NDArray
 
 from caldgemm.families.ozaki.moduli import COUNTS
 from caldgemm.interfaces.kernel import Target
@@ -18,16 +17,16 @@ _REASONS = {
 }
 # An outcome in ozaki_certify.cl is an index of COUNTS, or one of these.
 REJECTIONS = {name: outcome for outcome, name in enumerate(_REASONS, len(COUNTS))}
-_VERDICT_BYTES = 8
-_SLOTS = 4096
+_VERDICT_WORDS = 2
+_SLOTS = 1024  # more than the steps that are ever in flight
 
 
 class Certificate:
-    """This is the verdict on one step. Reading it before `event` is complete waits for that."""
+    """This is the verdict on one step. Reading it waits for `event`, and then for a copy."""
 
-    def __init__(self, event: cl.Event, word: NDArray[np.int32]) -> None:
-        self.event = event
-        self._word = word
+    def __init__(self, event: cl.Event, slot: int, verdicts: "Verdicts") -> None:
+        self.event, self.slot = event, slot
+        self._verdicts = verdicts
 
     @property
     def moduli(self) -> int:
@@ -41,44 +40,44 @@ class Certificate:
 
     @cached_property
     def _outcome(self) -> int:
-        if self.event.command_execution_status != cl.command_execution_status.COMPLETE:
-            self.event.wait()
-        return int(self._word[0])
+        return self._verdicts.take(self)
 
 
 class Verdicts:
-    """This ring of verdicts lies on the device, and has a word of pinned host memory for each.
+    """This ring of verdicts lies on the device. One copy fetches all that are finished.
 
-    NVIDIA's driver would block on a read into pageable memory. The ring also keeps each read's
-    event until it is complete, since pyopencl waits for a dropped one while holding the GIL.
+    A copy that was enqueued ahead would hold up the downloads, which share its copy engine.
     """
 
     def __init__(self, target: Target) -> None:
-        context, flags = target.context, cl.mem_flags
-        self.buffer = cl.Buffer(context, flags.READ_WRITE, _SLOTS * _VERDICT_BYTES)
-        pinned = cl.Buffer(context, flags.READ_WRITE | flags.ALLOC_HOST_PTR, _SLOTS * 4)
-        queue = cl.CommandQueue(context, target.device)
-        enqueue_map: Any = cl.enqueue_map_buffer  # its stub forgets that it also returns an event
-        access = cl.map_flags.READ | cl.map_flags.WRITE
-        self._words = enqueue_map(queue, pinned, access, 0, (_SLOTS,), np.int32)[0]
-        self._outstanding: deque[Certificate] = deque()
-        self._slot = 0
+        self._words = np.empty((_SLOTS, _VERDICT_WORDS), np.int32)
+        self.buffer = cl.Buffer(target.context, cl.mem_flags.READ_WRITE, self._words.nbytes)
+        self._queue = cl.CommandQueue(target.context, target.device)
+        self._unfetched: WeakValueDictionary[int, Certificate] = WeakValueDictionary()  # by slot
+        self._fetched: WeakKeyDictionary[Certificate, int] = WeakKeyDictionary()
+        self._slots = cycle(range(_SLOTS))
 
     def next_slot(self) -> int:
-        """Return the slot that the next `read` fetches. It blocks only if all are in use."""
-        while self._outstanding:
-            status = self._outstanding[0].event.command_execution_status
-            if status > cl.command_execution_status.COMPLETE and len(self._outstanding) < _SLOTS:
-                break
-            oldest = self._outstanding.popleft()
-            if status >= 0:
-                _ = oldest.moduli  # it keeps its verdict from now on, and needs its slot no more
-        return self._slot
+        slot = next(self._slots)
+        if (previous := self._unfetched.get(slot)) is not None:
+            self._fetch(previous)
+        return slot
 
-    def read(self, queue: cl.CommandQueue) -> Certificate:
-        slot, self._slot = self._slot, (self._slot + 1) % _SLOTS
-        word, offset = self._words[slot : slot + 1], slot * _VERDICT_BYTES
-        event = cl.enqueue_copy(queue, word, self.buffer, src_offset=offset, is_blocking=False)
-        self._outstanding.append(Certificate(event, word))
-        queue.flush()  # so that asking for the event's status is enough
-        return self._outstanding[-1]
+    def issue(self, slot: int, event: cl.Event) -> Certificate:
+        """Return the certificate that the command behind `event` writes to this slot."""
+        certificate = self._unfetched[slot] = Certificate(event, slot, self)
+        return certificate
+
+    def take(self, certificate: Certificate) -> int:
+        if certificate not in self._fetched:
+            self._fetch(certificate)
+        return self._fetched.pop(certificate)
+
+    def _fetch(self, wanted: Certificate) -> None:
+        wanted.event.wait()
+        complete, unfetched = cl.command_execution_status.COMPLETE, self._unfetched.values()
+        finished = [one for one in unfetched if one.event.command_execution_status == complete]
+        cl.enqueue_copy(self._queue, self._words, self.buffer)
+        for one in {wanted, *finished}:
+            self._fetched[one] = int(self._words[one.slot, 0])
+            del self._unfetched[one.slot]

@@ -11,7 +11,7 @@ from caldgemm.arrays import round_up
 from caldgemm.backends.opencl.programs import typed_kernel
 from caldgemm.families.ozaki.certificate import Certificate, Verdicts
 from caldgemm.families.ozaki.moduli import COUNTS, MODULI
-from caldgemm.families.ozaki.panel import PanelMemory, unfinished
+from caldgemm.families.ozaki.panel import PanelMemory
 from caldgemm.families.packing import DEPTH_CONTIGUOUS, Packer
 from caldgemm.interfaces.kernel import Kernel, KernelFacts, Panel, Product, RawPanel, Side, Target
 
@@ -43,7 +43,8 @@ class OzakiKernel:
     """This kernel emulates the steps that it can certify, and gives the others to `native`.
 
     It packs like any other kernel. A step then takes two calls: `certify`, and once the
-    certificate's event is complete, `multiply_certified`. Neither blocks.
+    certificate's event is complete, `multiply_certified`. Steps may change the form of their
+    panels, so all of them run on one queue.
     """
 
     def __init__(
@@ -72,30 +73,30 @@ class OzakiKernel:
         )
         self._copy = Packer(target, DEPTH_CONTIGUOUS)
         self._verdicts = Verdicts(target)
-        self._job_counters: dict[int, cl.Buffer] = {}  # for each queue
+        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
+        self._job_counter = cl.Buffer(target.context, flags, hostbuf=np.zeros(1, np.uint32))
 
     def allocate_panel(self, side: Side, extent: int, depth: int) -> cl.Buffer:
-        return PanelMemory(self._context, side, extent, depth)
+        return PanelMemory(self._context, extent, depth)
 
     def pack(
         self, queue: cl.CommandQueue, side: Side, raw: RawPanel, panel: Panel, wait_for: Events
     ) -> cl.Event:
         """Make the copy, the statistics, the levels, and the residues that most data needs."""
         memory = _memory(panel)
-        memory.reset(side, raw.depth)
+        memory.side, memory.raw_depth = side, raw.depth
         self._copy(queue, raw, replace(panel, memory=memory.copy), wait_for)
         buffers = memory.copy, memory.form, memory.levels, memory.rows
         self._statistics(queue, (panel.extent * ITEMS,), (ITEMS,), *buffers, panel.depth, raw.depth)
         size = round_up(panel.extent, ITEMS)
         self._summarise(queue, (size,), (ITEMS,), memory.rows, panel.extent)
-        converted = self._conversion(queue, panel, COUNTS[0], ())
-        memory.moduli = COUNTS[0]  # every certificate comes after this, so no step waits for it
-        return converted
+        return self._convert(queue, panel, COUNTS[0], ())
 
     def certify(self, queue: cl.CommandQueue, a: Panel, b: Panel, wait_for: Events) -> Certificate:
         """Start the verdict on the product of two panels, whose packing is in `wait_for`."""
         x, y = _memory(a), _memory(b)
-        common = self._verdicts.buffer, self._verdicts.next_slot(), x.rows, y.rows
+        slot = self._verdicts.next_slot()
+        common = self._verdicts.buffer, slot, x.rows, y.rows
         extents, two_over_depth = (a.extent, b.extent), 2 / x.raw_depth
         self._screen(
             queue, (ITEMS,), (ITEMS,), *common, *extents, two_over_depth, wait_for=wait_for
@@ -103,8 +104,8 @@ class OzakiKernel:
         # No more groups than can run at once, since most often they find nothing to do.
         groups = min(self.block.count(a, b), self._groups_at_once)
         arguments = *common, x.levels, y.levels, *extents, a.depth, two_over_depth
-        self._certify(queue, *self.block.launch_range(groups), *arguments)
-        return self._verdicts.read(queue)
+        event = self._certify(queue, *self.block.launch_range(groups), *arguments)
+        return self._verdicts.issue(slot, event)
 
     def multiply_certified(
         self,
@@ -114,33 +115,17 @@ class OzakiKernel:
         scratch: cl.Buffer,
         wait_for: Events,
     ) -> cl.Event:
-        """Run the step as its certificate says. No other queue may be using `scratch`."""
+        """Run the step as its certificate says."""
         a, b, moduli = product.a, product.b, certificate.moduli
-        wait_for = [*wait_for, *self.convert(queue, a, moduli), *self.convert(queue, b, moduli)]
-        if moduli:
-            read = self.integer_products(queue, a, b, moduli, scratch, wait_for)
-            buffers = product.c, scratch, _memory(a).rows, _memory(b).rows
-            scalars = b.extent, COUNTS.index(moduli), product.alpha, product.beta
-            size = a.extent * b.extent // 4
-            done = self._reconstruct(queue, (size,), (ITEMS,), *buffers, *scalars)
-        else:
-            native = replace(product, a=_form(a), b=_form(b))
-            read = done = self._native.multiply(queue, native, wait_for)
         for panel in (a, b):
-            _memory(panel).readers[queue.int_ptr] = read
-        queue.flush()  # another lane may wait for these commands
-        return done
-
-    def convert(self, queue: cl.CommandQueue, panel: Panel, moduli: int) -> Events:
-        """Give a packed panel the form for `moduli`, and return what its readers wait for."""
-        memory = _memory(panel)
-        if memory.moduli != moduli:
-            users = unfinished(*memory.conversion, *memory.readers.values())
-            memory.moduli = None  # until the conversion is enqueued, which may fail
-            event = self._conversion(queue, panel, moduli, users)
-            memory.moduli, memory.conversion, memory.readers = moduli, [event], {}
-        memory.conversion = unfinished(*memory.conversion)
-        return memory.conversion
+            if _memory(panel).moduli != moduli:
+                self._convert(queue, panel, moduli, wait_for)
+        if not moduli:
+            return self._native.multiply(queue, replace(product, a=_form(a), b=_form(b)), wait_for)
+        self.integer_products(queue, a, b, moduli, scratch, wait_for)
+        buffers = product.c, scratch, _memory(a).rows, _memory(b).rows
+        scalars = b.extent, COUNTS.index(moduli), product.alpha, product.beta
+        return self._reconstruct(queue, (a.extent * b.extent // 4,), (ITEMS,), *buffers, *scalars)
 
     def integer_products(
         self,
@@ -155,20 +140,18 @@ class OzakiKernel:
         groups = moduli * self.block.count(a, b)
         if self.block.persistent:
             groups = min(groups, self._groups_at_once)
-        if queue.int_ptr not in self._job_counters:
-            counter = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, 4)
-            cl.enqueue_fill_buffer(queue, counter, np.zeros(1, np.uint32), 0, 4)
-            self._job_counters[queue.int_ptr] = counter
         buffers, sizes = (scratch, _memory(a).form, _memory(b).form), (a.extent, b.extent, a.depth)
-        arguments = *buffers, *sizes, moduli, self._job_counters[queue.int_ptr]
+        arguments = *buffers, *sizes, moduli, self._job_counter
         return self._products(
             queue, *self.block.launch_range(groups), *arguments, wait_for=wait_for
         )
 
-    def _conversion(
+    def _convert(
         self, queue: cl.CommandQueue, panel: Panel, moduli: int, wait_for: Events
     ) -> cl.Event:
+        """Give a packed panel the form for `moduli`."""
         memory = _memory(panel)
+        memory.moduli = moduli
         if not moduli:
             copy = RawPanel(memory.copy, panel.extent, panel.depth, depth_contiguous=True)
             return self._native.pack(queue, memory.side, copy, _form(panel), wait_for)
