@@ -15,11 +15,12 @@ _EPSILON = 2.0**-52
 
 
 def defies_emulation(a: Matrix, b: Matrix) -> bool:
-    """Tell whether elements spread over C, each over its own part of k, all fail the test."""
+    """Tell whether half of a few elements of C fail, each over its own part of k."""
     (m, k), n = a.shape, b.shape[1]
     depth = min(k, _DEPTH)
     places = np.linspace(0, (m - 1, n - 1, k - depth), _SAMPLES, dtype=int)
-    return not any(_passes(a[i, p : p + depth], b[p : p + depth, j]) for i, j, p in places)
+    passed = sum(_passes(a[i, p : p + depth], b[p : p + depth, j]) for i, j, p in places)
+    return 2 * passed <= _SAMPLES
 
 
 def _passes(row: Matrix, column: Matrix) -> bool:

@@ -33,6 +33,9 @@ from caldgemm.planning.tiling import Batch, Tile, Tiling
 from caldgemm.planning.walks import Slots
 from caldgemm.report import WorkerReport
 
+# An emulated step's certificate is noticed only after the uploads that were enqueued before it.
+_STEPS_UPLOADING = 2
+
 
 class DeviceWorker:
     """A device worker claims tiles from the queue and keeps one device busy, for one run."""
@@ -152,6 +155,8 @@ class DeviceWorker:
 
     def _can_begin_step(self) -> bool:
         if self._writing and not self._plan.overlap:
+            return False
+        if sum(bool(self._awaited_uploads(step)) for step in self._unpacked) >= _STEPS_UPLOADING:
             return False
         return self._in_flight < self._plan.look_ahead and len(self._free_raw) >= 2
 

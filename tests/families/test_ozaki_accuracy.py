@@ -11,6 +11,7 @@ from support import integers
 from support.ozaki import load, normal
 
 from benchmarks.accuracy_cases import Reference, cases, exact_product
+from caldgemm.engine.sampling import defies_emulation
 from caldgemm.families.ozaki.moduli import COUNTS, MAX_DEPTH, MODULI
 
 # The moduli that each kind of data takes; 0 is the native kernel.
@@ -60,6 +61,12 @@ def test_data_takes_the_fewest_moduli_and_meets_the_bound(emulator, name):
     assert step.certificate.moduli == EXPECTED[name]
     assert (step.certificate.reason is None) == bool(EXPECTED[name])
     load(step, a, b, stride=6)
+
+
+def test_samples_foretell_only_rejections():
+    foretold = {name for name, operands in all_cases().items() if defies_emulation(*operands)}
+    assert {"φ = 4", "graded along k by 1e6", "Demmel's test, exponents ±32"} <= foretold
+    assert not any(EXPECTED[name] for name in foretold)
 
 
 @pytest.mark.parametrize("moduli", COUNTS)
