@@ -135,7 +135,7 @@ class Scheduler:
         log.workers += reports
         log.notes += plan.notes
         log.notes += [n for one, _ in workers if isinstance(one, DeviceWorker) for n in one.notes()]
-        if not queue.failures and not queue.cancelled:
+        if not queue.failures and not queue.cancelled and not (watch and watch.is_warm_up):
             self.planner.learn(plan, reports)
         fatal = self._take_failures(plan, ready, queue, log)
         if len(queue.unfinished) == plan.tiles:

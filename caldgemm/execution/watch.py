@@ -41,6 +41,7 @@ def busy_seconds(spans: Iterable[Span]) -> float:
 @dataclass
 class Watch:
     timed: bool = False  # whether to record spans
+    is_warm_up: bool = False  # if so, the planner learns nothing from the calls
     progress: Callable[[int], None] | None = None  # given each finished tile's flops, on any thread
     spans: list[Span] = field(default_factory=list)
     plans: list[Plan] = field(default_factory=list)
