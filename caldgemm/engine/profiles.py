@@ -98,7 +98,9 @@ def parse_profile(stored: dict[str, Any]) -> Profile:
         kernel = family(**parameters)
         for name, default in asdict(family()).items():
             value = getattr(kernel, name)
-            if type(value) is not type(default) or (isinstance(value, int) and value < 1):
+            # The value goes into the compiler's options, where other text could add code.
+            is_plain = str(value).isalnum() and value != 0
+            if type(value) is not type(default) or not is_plain:
                 raise ValueError(f"the kernel's {name} cannot be {value!r}")
     settings = dict(stored["settings"])
     if unknown := settings.keys() - set(TUNABLE_SETTINGS):
