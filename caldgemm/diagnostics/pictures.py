@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from caldgemm.errors import CaldgemmError, ConfigError
+from caldgemm.system.files import naming
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -48,4 +49,5 @@ def new_figure(width: float, height: float) -> Figure:
 def save_figure(figure: Figure, path: Path) -> None:
     picture = io.BytesIO()
     figure.savefig(picture, format=picture_format(path))
-    path.write_bytes(picture.getvalue())
+    with naming(path):
+        path.write_bytes(picture.getvalue())

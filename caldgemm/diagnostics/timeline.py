@@ -15,6 +15,7 @@ from caldgemm.execution.watch import ARITHMETIC, Span, Stage, Watch, busy_second
 from caldgemm.planning.plan import Plan
 from caldgemm.planning.tiling import Tile
 from caldgemm.report import BLAS_NAME
+from caldgemm.system.files import naming
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -93,7 +94,8 @@ def write_trace(watch: Watch, path: Path) -> None:
             events.append({"name": span.stage, "cat": span.stage, "args": details} | timing | where)
     about = {"format": "caldgemm trace", "version": TRACE_VERSION}
     trace = {"traceEvents": events, "displayTimeUnit": "ms", "otherData": about}
-    path.write_text(json.dumps(trace) + "\n", encoding="utf-8")
+    with naming(path):
+        path.write_text(json.dumps(trace) + "\n", encoding="utf-8")
 
 
 def draw_timeline(watch: Watch, path: Path) -> None:

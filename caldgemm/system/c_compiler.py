@@ -7,13 +7,15 @@ import platform
 import re
 import shlex
 import shutil
+import stat
 import subprocess
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from caldgemm.errors import CaldgemmError
-from caldgemm.system.cache import cache_folder, replacing
+from caldgemm.system.cache import cache_folder, make_folder
+from caldgemm.system.files import naming, replacing
 
 _OPTIONS = (
     *("-std=gnu11", "-O2", "-shared", "-fPIC", "-fvisibility=hidden"),
@@ -22,6 +24,8 @@ _OPTIONS = (
 )
 _TIME_LIMIT_SECONDS = 120
 _DIGEST_BYTES = 32
+_OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
+_UNMAPPED_ROOT = 65534  # the owner of the host's folders, as a rootless container sees it
 # The dynamic linker would split LD_PRELOAD at these characters, or expand them.
 _UNPRELOADABLE = re.compile(r"[\s:$]")
 # ctypes and threadpoolctl raise on bytes that are not text in a loaded library's path.
@@ -42,7 +46,7 @@ class CLibrary:
     def built(self) -> Path:
         """Return the path of a library that loads, in the cache folder if it can be kept there."""
         try:
-            return self._built_in(cache_folder().absolute() / "compiled")
+            return self._built_in(cache_folder() / "compiled")
         except OSError as cache_error:
             try:
                 return self._built_in(_private_temporary_folder())
@@ -53,18 +57,21 @@ class CLibrary:
                 ) from error
 
     def _built_in(self, folder: Path) -> Path:
+        folder = Path(os.path.realpath(folder))  # a link could be changed after the checks
         if self.preloaded and _UNPRELOADABLE.search(str(folder)):
             raise OSError(f"LD_PRELOAD cannot name a file in {folder}")
         if _UNDECODABLE.search(str(folder)):
             raise OSError(f"the name of {str(folder)!a} is not valid text")
+        make_folder(folder)
+        _require_own_folder(folder)
         library = folder / f"{self.file_prefix}{self._fingerprint()}.so"
-        if not _has_valid_digest(library):
-            compiler = self._compiler()
-            folder.mkdir(parents=True, exist_ok=True)
-            with replacing(library) as draft:
-                draft.touch()  # a read-only folder is no fault of the compiler's
-                self._compile(compiler, draft)
-                _append_digest(draft)
+        if not _is_own_and_whole(library):
+            with naming(library), replacing(library) as draft:
+                os.fchmod(draft.fileno(), 0o755)
+                with tempfile.TemporaryDirectory(prefix="caldgemm-") as scratch:
+                    code = self._compile(self._compiler(), Path(scratch, library.name))
+                # The loader ignores the digest, which detects a cut file that would crash it.
+                draft.write(code + hashlib.sha256(code).digest())
         ctypes.CDLL(str(library))  # fails where the file system forbids running code
         return library
 
@@ -76,7 +83,7 @@ class CLibrary:
             digest.update(source.read_bytes())
         return digest.hexdigest()[:12]
 
-    def _compile(self, compiler: list[str], output: Path) -> None:
+    def _compile(self, compiler: list[str], output: Path) -> bytes:
         sources = sorted(str(source) for source in self.sources if source.suffix == ".c")
         command = [*compiler, *_OPTIONS, "-o", str(output), *sources, *self.options]
         failure = f"{compiler[0]} cannot compile the {self.name} library"
@@ -95,6 +102,7 @@ class CLibrary:
         # A host that ignores SIGCHLD sees every status as 0.
         if result.returncode or not (output.exists() and output.stat().st_size):
             raise CaldgemmError(f"{failure}:\n{result.stderr.rstrip()}")
+        return output.read_bytes()
 
     def _compiler(self) -> list[str]:
         try:
@@ -110,15 +118,26 @@ class CLibrary:
         )
 
 
-def _append_digest(library: Path) -> None:
-    """Append a digest, which the loader ignores, to detect a cut file, which would crash it."""
-    content = library.read_bytes()
-    library.write_bytes(content + hashlib.sha256(content).digest())
+def _is_own(path: Path) -> bool:
+    """Tell whether only this user, and root, can change the file or folder."""
+    status = path.lstat()
+    return status.st_uid in (os.getuid(), 0) and not status.st_mode & _OTHERS_WRITE
 
 
-def _has_valid_digest(library: Path) -> bool:
+def _require_own_folder(folder: Path) -> None:
+    """Raise if another user could put code in the folder, or put another folder in its place."""
+    if not _is_own(folder):
+        raise PermissionError(f"other users can write {folder}")
+    for parent in folder.parents:
+        status = parent.lstat()
+        is_open = status.st_mode & _OTHERS_WRITE and not status.st_mode & stat.S_ISVTX
+        if is_open or status.st_uid not in (os.getuid(), 0, _UNMAPPED_ROOT):
+            raise PermissionError(f"other users can write {parent}")
+
+
+def _is_own_and_whole(library: Path) -> bool:
     try:
-        content = library.read_bytes()
+        content = library.read_bytes() if _is_own(library) else b""
     except OSError:
         return False
     return hashlib.sha256(content[:-_DIGEST_BYTES]).digest() == content[-_DIGEST_BYTES:]

@@ -1,20 +1,19 @@
-"""This module keeps the package's files: versioned JSON, drafts and temporary folders."""
+"""This module keeps the package's files: versioned JSON and temporary folders."""
 
 import hashlib
 import json
 import logging
 import os
 import re
-import secrets
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from caldgemm.errors import CaldgemmError
+from caldgemm.system.files import replace_file
 
 _log = logging.getLogger(__name__)
 
@@ -44,15 +43,11 @@ def temporary_folder() -> tuple[Path, Callable[[], None]]:
     return folder, remove
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a path to write, which replaces `path` in one step if the block succeeds."""
-    draft = path.with_name(f".{path.stem}.{secrets.token_hex(4)}{path.suffix}")
-    try:
-        yield draft
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+def make_folder(folder: Path) -> None:
+    """Make a folder and its parents. Whatever the umask, no one else can write the new ones."""
+    for each in (*reversed(folder.parents), folder):
+        if not each.is_dir():
+            each.mkdir(0o755, exist_ok=True)
 
 
 @dataclass(frozen=True)
@@ -86,9 +81,12 @@ class Record:
 
     def write(self, content: Mapping[str, Any]) -> None:
         header = {"format": f"caldgemm {self.kind}", "version": self.version, "key": self.key}
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(self.path) as draft:
-            draft.write_text(json.dumps(header | dict(content), indent=2) + "\n", encoding="utf-8")
+        self.make_folder()
+        replace_file(self.path, f"{json.dumps(header | dict(content), indent=2)}\n".encode())
+
+    def make_folder(self) -> None:
+        make_folder(cache_folder())
+        self.path.parent.mkdir(exist_ok=True)
 
     def write_if_possible(self, content: Mapping[str, Any]) -> None:
         """Write what can be measured again, so that a read-only cache only costs time."""

@@ -1,11 +1,13 @@
 """Compiling the package's C libraries into the cache folder."""
 
+import hashlib
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from support import require, run_python
@@ -15,6 +17,7 @@ from caldgemm import CaldgemmError
 from caldgemm.cpu import copiers
 from caldgemm.dropin.launch import SHIM
 from caldgemm.system.c_compiler import CLibrary
+from caldgemm.system.cache import Record
 
 
 @pytest.fixture
@@ -113,3 +116,40 @@ def test_our_sources_compile_without_warnings(compiler, ours):
     result = subprocess.run([compiler, *flags, *sources], capture_output=True)
     assert sources
     assert (result.returncode, result.stderr) == (0, b"")
+
+
+@pytest.mark.parametrize("mode", [0o775, 0o777])
+@pytest.mark.parametrize("shared", ["cache", "cache/compiled"])
+def test_no_code_comes_from_a_folder_that_others_can_write(library, tmp_path, shared, mode):
+    assert library.built().is_relative_to(tmp_path / "cache")
+    (tmp_path / shared).chmod(mode)
+    assert library.built().parent == tmp_path / f"caldgemm-{os.getuid()}"
+
+
+def test_no_code_comes_from_another_users_folder(library, tmp_path, monkeypatch):
+    lstat, cache = Path.lstat, tmp_path / "cache"
+
+    def lstat_with_another_owner(path):
+        mode, inode, device, links, owner, *rest = lstat(path)
+        owner = os.getuid() + 1 if path == cache else owner
+        return os.stat_result((mode, inode, device, links, owner, *rest))
+
+    monkeypatch.setattr(Path, "lstat", lstat_with_another_owner)
+    assert not library.built().is_relative_to(cache)
+
+
+def test_a_library_that_others_can_write_is_built_again(library):
+    path = library.built()
+    path.write_bytes(b"other code" + hashlib.sha256(b"other code").digest())
+    path.chmod(0o666)
+    assert library.built() == path
+    assert (path.read_bytes()[:4], path.stat().st_mode & 0o777) == (b"\x7fELF", 0o755)
+
+
+def test_a_generous_umask_leaves_a_new_cache_usable(library, tmp_path):
+    umask = os.umask(0o002)
+    try:
+        Record("probes", 1, ("first",)).write({})
+        assert library.built().is_relative_to(tmp_path / "cache")
+    finally:
+        os.umask(umask)

@@ -13,6 +13,7 @@ from typing import TextIO
 
 from caldgemm.cli.bench.options import Options
 from caldgemm.errors import CaldgemmWarning
+from caldgemm.system.files import naming
 
 PROGRESS_DELAY_SECONDS = 1.0
 _REDRAW_SECONDS = 0.25
@@ -116,7 +117,8 @@ class Console:
                 print(_ERASE_LINE, end="", file=sys.stderr, flush=True)
                 self._drawn = False
             if text:
-                print(text, file=stream, flush=True)
+                with naming("<stderr>" if stream is sys.stderr else "<stdout>"):
+                    print(text, file=stream, flush=True)
 
 
 class _Relay(logging.Handler):

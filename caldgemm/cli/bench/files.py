@@ -3,7 +3,6 @@
 import itertools
 import math
 import os
-import shutil
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,11 +12,11 @@ from tokenize import TokenError
 from typing import BinaryIO
 
 import numpy as np
-from numpy.lib.format import MAGIC_PREFIX, open_memmap
+from numpy.lib.format import MAGIC_PREFIX, open_memmap, write_array_header_1_0
 
 from caldgemm.arrays import DOUBLE_BYTES, INT32_MAX, Matrix, cuts
 from caldgemm.errors import CaldgemmError
-from caldgemm.system.cache import replacing
+from caldgemm.system.files import naming, replacing
 
 # Three meaningless pointers; alpha, beta; m, k, n; the pitches of A, B and C.
 _DUMP_HEADER = struct.Struct("=24x2d6i")
@@ -64,7 +63,7 @@ def write_dump(dump: Dump) -> Path:
         raise FileError(f"a dump's sizes have 32 bits, which is too few for {max(sizes)}")
     path, file = _first_free_dump()
     try:
-        with file:
+        with naming(path), file:
             file.write(_DUMP_HEADER.pack(dump.alpha, dump.beta, *sizes))
             for matrix in (dump.a, dump.b):
                 for rows in cuts(len(matrix), _WRITE_ELEMENTS // max(1, matrix.shape[1]) or 1):
@@ -104,24 +103,18 @@ def check_destination(path: Path) -> None:
 @contextmanager
 def writing_npy(path: Path, shape: tuple[int, int]) -> Iterator[Matrix]:
     """Yields a mapped matrix, which replaces `path` in one step if the block succeeds."""
-    path = path.resolve()  # through a link, not over it
-    with replacing(path) as draft:
-        matrix = open_memmap(draft, "w+", np.float64, shape)
-        _claim_space(draft, path)
+    header = {"descr": np.dtype(np.float64).str, "fortran_order": False, "shape": shape}
+    with replacing(path.resolve()) as draft:  # through a link, not over it
+        with naming(path):
+            write_array_header_1_0(draft, header)
+            draft.flush()
+            offset = draft.tell()
+            # A full disk under a sparse, mapped file would end the process with SIGBUS.
+            os.posix_fallocate(draft.fileno(), 0, offset + DOUBLE_BYTES * math.prod(shape))
+            matrix = np.memmap(draft, np.float64, "r+", offset, shape)
         yield matrix
-        matrix.flush()
-        with suppress(FileNotFoundError):
-            shutil.copymode(path, draft)
-
-
-def _claim_space(draft: Path, path: Path) -> None:
-    """A full disk under a sparse, mapped file would end the process with SIGBUS."""
-    size = draft.stat().st_size
-    with draft.open("r+b") as file:
-        try:
-            os.posix_fallocate(file.fileno(), 0, size)
-        except OSError as error:
-            raise FileError(f"cannot write {size} bytes to {path}: {error.strerror}") from error
+        with naming(path):
+            matrix.flush()
 
 
 def _beginning(path: Path, length: int) -> bytes:

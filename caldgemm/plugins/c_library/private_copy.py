@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from caldgemm.errors import PluginError
 from caldgemm.system.cache import temporary_folder
+from caldgemm.system.files import naming
 
 _ELF_MAGIC = b"\x7fELF"
 _ELF_HEADER_BYTES = 64
@@ -32,7 +33,8 @@ class PrivateCopy:
         folder, remove = temporary_folder()
         self._remove = weakref.finalize(self, remove)
         copy = folder / path.name
-        copy.write_bytes(content)
+        with naming(copy):
+            copy.write_bytes(content)
         # The library may look for its sources, or for other libraries, beside itself.
         with suppress(OSError):
             for sibling in path.parent.iterdir():
