@@ -18,6 +18,7 @@ from caldgemm.interfaces.kernel import Kernel, KernelFacts, Panel, Product, RawP
 _LINPACK_DEPTH = 1024
 _SCALARS = tuple(itertools.product((1.0, -1.0, 0.5), (0.0, 1.0, -2.0)))
 _BEYOND_FLOAT32 = 1 + 2.0**-40
+_GRADING_BITS = (70, 450)  # between the largest element and the smallest
 _LEAST_GUARD_ELEMENTS = 1 << 16
 _USER_EVENT_SECONDS = 0.1
 
@@ -53,6 +54,7 @@ class Conformance:
             "edge shapes": partial(self._check_all, self._edge_shapes),
             "alpha and beta": partial(self._check_all, self._scalars),
             "FP64 precision": partial(self._check_all, self._precision),
+            "graded data": partial(self._check_all, self._graded),
             "NaN and Inf": self._check_propagation,
             "event order": self._check_waiting,
         }
@@ -85,6 +87,18 @@ class Conformance:
             a, b, c = (self._random.uniform(-1, 1, x.shape) for x in (case.a, case.b, case.c))
             yield _Case(a, b, c, alpha, beta)
         yield _Case(a * 1e200, b * 1e-200, c)  # outside float32's range
+
+    def _graded(self) -> Iterator[_Case]:
+        """Yield data of many magnitudes, which fixed point or a short exponent cannot hold."""
+        for depth, bits in itertools.product((2, *self._depths()), _GRADING_BITS):
+            case = self._whole_numbers(19, 23, depth)
+            a, b = (self._random.uniform(0.5, 1, x.shape) for x in (case.a, case.b))
+            rows, depths, columns = (
+                2.0 ** -np.linspace(0, bits, size).round() for size in (len(a), *b.shape)
+            )
+            # Every term counts alike, however small its factor from A or from B.
+            yield _Case(a * depths, b / depths[:, None], case.c, 1.0, 0.0)
+            yield _Case(a * rows[:, None], b * columns, case.c, 1.0, 0.0)
 
     def _check_all(self, cases: Callable[[], Iterator[_Case]]) -> None:
         for case in cases():

@@ -13,7 +13,11 @@ from caldgemm.cpu.blas import BLAS_THREADS
 from caldgemm.cpu.elementwise import for_row_chunks
 from caldgemm.system.lifecycle import RUNTIME
 
+UNVERIFIED_PLUGIN = "the plugin computed no tile, so it is unverified"
 EPSILON = float(np.finfo(np.float64).eps)
+_SMALLEST, _LARGEST = float(np.finfo(np.float64).smallest_normal), float(np.finfo(np.float64).max)
+# With weights and a norm in this range, no square that matters has overflowed or underflowed.
+_SAFE_RANGE = 1e-50, 1e50
 _BLOCK_EDGE = 2048
 # Rounding errors add like a random walk. This many standard deviations never come by chance.
 _DEVIATIONS = 8.0
@@ -53,6 +57,7 @@ def check_elements(
                 if beta != 0 and c_before is not None:
                     expected += beta * c_before[rows, columns]
                     scale += np.abs(beta * c_before[rows, columns])
+            scale = np.minimum(scale + max(1, abs(alpha)) * _SMALLEST, _LARGEST)  # for underflow
             excess = _excess(found, expected, (a.shape[1] + 2) * EPSILON * scale)
             wrong += int(np.count_nonzero(excess > 1))
             i, j = map(int, np.unravel_index(np.argmax(excess), excess.shape))
@@ -84,27 +89,33 @@ class ProjectionCheck(Generic[M]):
         """Compute the expected sums. `project` is `project_rows` for the operands' type."""
         m, n, k = sizes
         random = np.random.default_rng(seed)
-        self._x = x = random.uniform(0.5, 1.0, n) * random.choice((-1.0, 1.0), n)
+        x = random.uniform(0.5, 1.0, n) * random.choice((-1.0, 1.0), n)
+        self._x = x = x / 2 ** int(n).bit_length()  # so that no sum overflows
         self._project, self._beta, self._roundings = project, beta, k + n + 2
-        self._product = np.zeros((2, m))  # alpha A B x, and the variance of its terms
+        # Underflow has an absolute error, as if each norm were at least this.
+        self._least_norm = self._roundings * _SMALLEST
+        self._product = np.zeros((2, m))  # alpha A B x, and the norm of its terms
         if alpha != 0:
-            b_x, b_squares = project(b, x, x**2)
-            self._product = project(a, b_x, b_squares + b_x**2) * _powers(alpha)
+            b_x, b_norms = project(b, x, np.abs(x))
+            sums, norms = project(a, b_x, np.hypot(b_norms, b_x) + self._least_norm)
+            with np.errstate(all="ignore"):
+                self._product = alpha * np.array([sums, norms + self._least_norm])
         self.rebase(c_before)
 
     def rebase(self, c_before: M | None) -> None:
         """Expect the same product again, added to this C."""
-        self._expected = self._product
+        self._expected, self._norms = self._product
         if self._beta != 0 and c_before is not None:
-            old = self._project(c_before, self._x, self._x**2)
-            self._expected = self._product + old * _powers(self._beta)
+            sums, norms = self._project(c_before, self._x, np.abs(self._x))
+            with np.errstate(all="ignore"):
+                self._expected = self._expected + self._beta * sums
+                self._norms = np.hypot(self._norms, self._beta * (norms + self._least_norm))
 
     def check(self, c: M) -> Verdict:
-        expected, variance = self._expected
-        found, squares = self._project(c, self._x, self._x**2)
+        expected, (found, norms) = self._expected, self._project(c, self._x, np.abs(self._x))
         # Sums of one sign grow beyond their terms' spread, which the result's own size shows.
-        spread = np.sqrt(self._roundings * (variance + squares))
-        excess = _excess(found, expected, _DEVIATIONS * EPSILON * spread)
+        spread = np.hypot(self._norms, norms) + self._least_norm
+        excess = _excess(found, expected, _DEVIATIONS * EPSILON * self._roundings**0.5 * spread)
         worst = float(excess.max(initial=0.0))
         if worst <= 1:
             return Verdict(0, len(excess), worst)
@@ -140,6 +151,36 @@ def fill_random(matrix: Matrix, seed: int | tuple[int, ...]) -> Matrix:
 
 
 def project_rows(matrix: Matrix, vector: Matrix, weights: Matrix) -> Matrix:
+    """Return matrix @ vector, and the 2-norm of each row of matrix * weights, in one array.
+
+    It takes one pass, and a second over the rows whose squares leave the range of a float64.
+    """
+    with np.errstate(all="ignore"):
+        totals = _sums_and_squares(matrix, vector, weights**2)
+    norms = np.sqrt(totals[1], out=totals[1])
+    is_unsafe = ~(_is_safe(norms) & _is_safe(weights).all())
+
+    def rescale(chunk: slice) -> None:
+        if not is_unsafe[chunk].any():
+            return
+        norms[chunk] = 0.0
+        if matrix[chunk].any():  # a C of zeros is common
+            with np.errstate(all="ignore"):
+                terms = np.abs(matrix[chunk] * weights)
+                largest = terms.max(axis=1, initial=_SMALLEST)
+                terms /= largest[:, None]
+                norms[chunk] = largest * np.sqrt(np.einsum("ij,ij->i", terms, terms))
+
+    if is_unsafe.any():
+        for_row_chunks(matrix, rescale)
+    return totals
+
+
+def _is_safe(values: Matrix) -> Matrix:
+    return (_SAFE_RANGE[0] < values) & (values < _SAFE_RANGE[1])
+
+
+def _sums_and_squares(matrix: Matrix, vector: Matrix, weights: Matrix) -> Matrix:
     """Return matrix @ vector and matrix² @ weights as the rows of one array, in one pass."""
     by_rows = runs_along_rows(matrix)
     stored = matrix if by_rows else matrix.T
@@ -172,10 +213,6 @@ class _Scratch(threading.local):
         if self.memory.size < block.size:
             self.memory = np.empty(block.size)
         return self.memory[: block.size].reshape(block.shape)
-
-
-def _powers(factor: float) -> Matrix:
-    return np.array([[factor], [factor * factor]])
 
 
 def _excess(found: Matrix, expected: Matrix, bound: Matrix) -> Matrix:

@@ -2,13 +2,15 @@
 
 import os
 import pickle
+import signal
 import struct
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import operands
+from support import operands, run_python
 from support.bench import bench, on_pocl, refusal
+from support.disks import room_for
 
 from caldgemm import Engine
 
@@ -188,3 +190,40 @@ def test_a_bad_npy_file_is_refused(spoil, cause):
 )
 def test_what_cannot_work_is_refused_before_the_run(flags, cause):
     assert cause in refusal(f"{FILES} {flags}")
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP", "SIGKILL"])
+def test_a_killed_run_leaves_no_draft(name):
+    before = files()
+    code = f"""
+        import os, signal
+        from caldgemm import Engine, cli
+        os.chdir({str(Path.cwd())!r})
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+        Engine.dgemm = lambda *arguments, **options: signal.raise_signal(signal.{name})
+        cli.bench_main("-c {FILES} --out c.npy".split())
+    """
+    assert run_python(code, check=False).returncode == -signal.Signals[name]
+    assert files() == before
+
+
+@pytest.mark.parametrize(
+    ("flags", "name"),
+    [
+        ("--out out.npy", "out.npy"),
+        ("-u", "dump0.out"),
+        ("--trace trace.json", "trace.json"),
+        ("--sweep tile=8 --csv sweep.csv", "sweep.csv"),
+    ],
+)
+def test_a_file_that_does_not_fit_is_named(flags, name):
+    with room_for(100):
+        run = bench(f"-c -m 8 -n 8 -w 8 {flags}", status=1)
+    assert name in run.err.splitlines()[-1]
+
+
+@pytest.mark.parametrize("scale", [1e160, 1e-170])
+def test_a_right_result_is_written_at_any_scale(scale):
+    np.save("a.npy", A * scale)
+    bench(f"-c {FILES} -3 -7 -e --out out.npy")
+    np.testing.assert_allclose(np.load("out.npy") / scale, A @ B, atol=1e-9)

@@ -137,3 +137,27 @@ def test_events_that_are_ignored(operation):
         return lambda *arguments: enqueue(*arguments[:-1], ())
 
     assert f"{operation} ended before" in failure(example, "event order", **{operation: impatient})
+
+
+@pytest.mark.parametrize(
+    ("largest", "term"),
+    [
+        ("fmax(top, fabs(X))", "ldexp(rint(ldexp(X, 62 - ilogb(top))), ilogb(top) - 62) * Y"),
+        ("fmax(top, fabs(Y))", "ldexp(rint(ldexp(Y, 62 - ilogb(top))), ilogb(top) - 62) * X"),
+        ("fmax(top, fabs(X))", "(fabs(X) < 0x1p-149 * top ? 0 : X) * Y"),
+    ],
+    ids=["rows in fixed point", "columns in fixed point", "float32's exponents"],
+)
+def test_a_kernel_that_drops_small_elements(largest, term):
+    statements = f"""
+        #define X a[row * depth + p]
+        #define Y b[p * columns + column]
+        double top = 1e-280;
+        sum = 0;
+        for (int p = 0; p < depth; p++) top = {largest};
+        for (int p = 0; p < depth; p++) sum += {term};
+    """
+    store = "  c[row * columns + column] ="
+    plugin = replace(example, source=SOURCE.replace(store, statements + store))
+    assert failure(plugin, "FP64 precision") is None
+    assert "elements are wrong" in failure(plugin, "graded data")

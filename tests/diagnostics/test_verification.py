@@ -44,3 +44,39 @@ def test_filling_depends_on_the_seed_alone():
     assert np.array_equal(first, again)
     assert not (first == other).any()
     assert len(np.unique(first)) == first.size
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize(
+    ("of_a", "of_b", "alpha"),
+    [
+        (1e160, 1, 1),
+        (1e-170, 1, 1),
+        (1, 1e306, 1),
+        (1e-290, 1, -1),
+        (1e-300, 1e307, 1),
+        (1e100, 1e100, 1e-200),
+        (1, 1, 1e200),
+        (np.logspace(-250, 250, 30)[:, None], 1, 1),
+        (np.logspace(-250, 250, 20), np.logspace(250, -250, 20)[:, None], 1),
+    ],
+)
+def test_both_tell_right_from_wrong_at_any_scale(order, of_a, of_b, alpha):
+    a = fill_random(np.empty((30, 20), order=order), 1) * of_a
+    b = fill_random(np.empty((20, 400), order=order), 2) * of_b
+    product = alpha * (a @ b)
+    c = np.array(product[:, ::-1], order=order)
+    result, quick = product + 0.5 * c, QuickCheck(alpha, a, b, 0.5, c)
+    assert quick.check(result).passed
+    assert check_elements(alpha, a, b, 0.5, c, result).passed
+    result[7, 5] += 1e-9 * np.abs(result[7]).max()
+    assert quick.check(result).where == (7, -1)
+    assert check_elements(alpha, a, b, 0.5, c, result).where == (7, 5)
+
+
+@pytest.mark.parametrize("scale", [1e-160, 1e-162, 1e-170])
+def test_products_that_underflow_pass(scale):
+    a, b = (fill_random(np.empty((50, 50)), seed) * scale for seed in (1, 2))
+    result = (3 * a) @ b
+    assert QuickCheck(3.0, a, b).check(result).passed
+    assert check_elements(3.0, a, b, 0.0, None, result).passed
