@@ -48,5 +48,11 @@ class DistributedCheck:
         with self._network.agreement.together():
             sums = np.zeros((2, matrix.shape[transposed]))
             sums[:, rows] = project_rows(local, vector[columns], weights[columns])
-        self._network.comm.Allreduce(MPI.IN_PLACE, sums)
+        # The ranks' norms add as squares, which stay in range once divided by the largest.
+        largest = np.maximum(sums[1], np.finfo(np.float64).smallest_normal)
+        self._network.comm.Allreduce(MPI.IN_PLACE, largest, MPI.MAX)
+        with np.errstate(all="ignore"):
+            sums[1] = (sums[1] / largest) ** 2
+            self._network.comm.Allreduce(MPI.IN_PLACE, sums)
+            sums[1] = largest * np.sqrt(sums[1])
         return sums
