@@ -6,6 +6,7 @@ import math
 import os
 import pickle
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
@@ -71,6 +72,14 @@ def parse_value(name: str, text: str) -> Any:
         with suppress(ValueError, OverflowError):
             return kind(text)
     return _WORDS.get(text.lower(), text)
+
+
+def checked_value(name: str, text: str) -> Any:
+    """Parse a value from a sweep's file, and raise if its field would refuse it."""
+    value = parse_value(name, text)
+    if not name.startswith("placement"):  # whose objects do not come back from their text
+        _checked_axis(name, [value])
+    return value
 
 
 def parse_bytes(text: str) -> int:
@@ -143,8 +152,8 @@ def _checked_axis(name: str, given: Iterable[Any]) -> list[Any]:
         raise ConfigError(f"cannot sweep {name!r}; {hint}")
     if isinstance(given, str) or not isinstance(given, Iterable) or not (values := list(given)):
         raise ConfigError(f"{name} needs a list of values to sweep, not {given!r}")
-    texts = [format_value(name, value) for value in values]
-    if repeated := next((text for text in texts if texts.count(text) > 1), None):
+    texts = Counter(format_value(name, value) for value in values)
+    if repeated := next((text for text, count in texts.items() if count > 1), None):
         raise ConfigError(f"{name} lists {repeated} twice")
     for value in values:
         _with_workload_values(Workload(), {name: value})

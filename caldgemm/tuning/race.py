@@ -34,11 +34,12 @@ def race(
     with_energy: bool = False,
     point_seconds: float | None = None,
     deadline: float = math.inf,
-) -> Iterator[PointResult]:
-    """Bring `results` up to `repeats` steady calls each, and yield every one that changes.
+) -> Iterator[int]:
+    """Bring `results` up to `repeats` steady calls each, and yield the index of each change.
 
     It stops at `deadline`, by `time.monotonic`, and leaves the rest unfinished.
     """
+    slowest_gflops = min((one.gflops for one in results if one.gflops), default=math.inf)
     for turn in range(repeats):
         # The order alternates, so steady drift cancels and the last engines are still open.
         for index in range(len(points))[:: -1 if turn % 2 else 1]:
@@ -51,9 +52,11 @@ def race(
                     raise TrialError("failed", point.conflict)
                 limit = min(_PREPARE_SECONDS, deadline - time.monotonic())
                 child.call(TrialRunner.prepare, point.workload, point.config, seconds=limit)
-                limit = min(point_seconds or _timeout(before, results), deadline - time.monotonic())
+                limit = point_seconds or _timeout(before.flops, slowest_gflops)
+                limit = min(limit, deadline - time.monotonic())
                 sample = child.call(TrialRunner.measure, point, with_energy, is_last, seconds=limit)
                 results[index] = _with_sample(before, sample, is_last)
+                slowest_gflops = min(slowest_gflops, results[index].gflops or math.inf)
                 for note in sample.steady_call.notes if sample.startup else ():
                     _log.warning("%s", note)
             except TrialError as error:
@@ -62,12 +65,12 @@ def race(
                 results[index] = replace(
                     unmeasured(point), status=error.status, cause=error.summary
                 )
-            yield results[index]
+            yield index
 
 
-def _timeout(point: PointResult, results: Sequence[PointResult]) -> float:
-    rates = [1e9 * result.gflops / _SLOWDOWN for result in results if result.gflops]
-    return _BASE_TIMEOUT_SECONDS + point.flops / min(rates, default=_SLOWEST_FLOPS)
+def _timeout(flops: int, slowest_gflops: float) -> float:
+    rate = _SLOWEST_FLOPS if slowest_gflops == math.inf else 1e9 * slowest_gflops / _SLOWDOWN
+    return _BASE_TIMEOUT_SECONDS + flops / rate
 
 
 def _with_sample(result: PointResult, sample: Sample, is_last: bool) -> PointResult:

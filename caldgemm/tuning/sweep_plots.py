@@ -69,7 +69,8 @@ def draw_sweep(result: RankedPoints, path: Path) -> None:
 
 
 def _tick(point: PointResult, names: Sequence[str]) -> str:
-    return ", ".join(format_value(name, point.values[name]) for name in names)
+    text = ", ".join(format_value(name, point.values[name]) for name in names)
+    return text.replace("$", r"\$")  # matplotlib reads a formula between two
 
 
 def _ticks(result: RankedPoints, names: Sequence[str]) -> list[str]:

@@ -59,20 +59,21 @@ def sweep(
         ]
         file = SweepFile(Path(csv), points, keys, rank_by)
         results = file.resume()
+        file.save(results)
 
-    def record(latest: PointResult | None) -> None:
-        if file is not None:
-            file.save(results)
-        if progress is not None:
-            progress(SweepResult(tuple(results), rank_by), latest)
-
-    record(None)
+    if progress is not None:
+        progress(SweepResult(tuple(results), rank_by), None)
     with closing(Child(TrialRunner)) as child:
         with_energy = rank_by == "energy"
-        for latest in race(
+        for index in race(
             child, points, results, repeats, with_energy=with_energy, point_seconds=point_seconds
         ):
-            record(latest)
+            if file is not None:
+                file.save_turn(results, index)
+            if progress is not None:
+                progress(SweepResult(tuple(results), rank_by), results[index])
+    if file is not None:
+        file.save(results)
     return SweepResult(tuple(results), rank_by)
 
 

@@ -195,7 +195,7 @@ def test_a_killed_sweep_resumes(tmp_path):
     child = (tmp_path / "stalling.log").read_text().split()[-1]
     wait_for(lambda: not is_running(child))
     failed, finished = load_sweep(path).points
-    begun = load_sweep(tmp_path / "out.csv.unfinished").points
+    *begun, _ = load_sweep(tmp_path / "out.csv.unfinished").points
     logs = {name: (tmp_path / f"{name}.log").read_text() for name in ("unbuildable", "last")}
 
     result = sweep({"plugin": plugins}, SMALL, on_opencl(), repeats=2, csv=path)

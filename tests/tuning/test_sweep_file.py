@@ -1,12 +1,15 @@
 """A sweep's CSV file: its format, and when it may be resumed or replaced."""
 
+import csv
 import shutil
 from dataclasses import replace
 
 import pytest
 
 from caldgemm import CaldgemmError, Config
-from caldgemm.tuning import Workload, load_sweep, sweep, sweeps
+from caldgemm.report import Report
+from caldgemm.tuning import Workload, load_sweep, sweep, sweep_file, sweeps
+from caldgemm.tuning.trials import Sample
 
 # As release 0.1 wrote it. Later releases must go on reading this text: do not edit it.
 VERSION_1 = """\
@@ -98,7 +101,9 @@ def test_another_sweep_neither_resumes_nor_replaces_it(finished, path, change):
         (lambda text: text[:-60], "damaged"),
         (lambda text: text.replace(b",ok,", b",fine,"), "damaged"),
         (lambda text: text + text.splitlines(True)[-1], "two rows"),
-        (lambda text: text.replace(b"\n", b",my note\n"), "another sweep"),
+        (lambda text: text.replace(b"flops,steady", b"steady"), "no column flops"),
+        (lambda text: text.replace(b"verdict", b"status"), "two columns named status"),
+        (lambda text: text.replace(b",ok,", b',"ok,', 1), "quote out of place"),
     ],
 )
 def test_a_foreign_newer_or_edited_file_is_left_alone(path, edit, complaint):
@@ -114,3 +119,91 @@ def test_a_foreign_newer_or_edited_file_is_left_alone(path, edit, complaint):
 def test_a_path_that_cannot_hold_the_file_is_refused(tmp_path, name, complaint):
     with pytest.raises(CaldgemmError, match=complaint):
         sweep(**SWEEP, csv=tmp_path / name)
+
+
+def rows_of(path):
+    with path.open(newline="", encoding="latin-1") as file:
+        return list(csv.reader(file))
+
+
+def save(path, rows, encoding="latin-1", **dialect):
+    with path.open("w", newline="", encoding=encoding) as file:
+        csv.writer(file, **dialect).writerows(rows)
+
+
+@pytest.fixture
+def imagined(monkeypatch):
+    """Every call takes a second, and no process starts."""
+    sample = Sample(Report(seconds=1.0, workers=()), None, None)
+    monkeypatch.setattr(sweeps.Child, "call", lambda *arguments, seconds: sample)
+
+
+@pytest.mark.parametrize(
+    ("edit", "options"),
+    [
+        (lambda rows: [row[1:] + row[:1] for row in rows], {}),
+        (lambda rows: [row[::-1] for row in rows], {"encoding": "utf-8-sig"}),
+        (lambda rows: [["note", *row] for row in rows], {"delimiter": "\t"}),
+        (lambda rows: [[cell.replace(".", ",") for cell in r] for r in rows], {"delimiter": ";"}),
+        (lambda rows: [["Tiles"], [], *rows, [""] * 30, ["mean", "", "=C4"]], {}),
+        (lambda rows: [[f" {name.title()}" for name in rows[0]], *rows[1:]], {}),
+    ],
+    ids=["moved", "reversed", "notes and tabs", "semicolons", "titles and totals", "capitals"],
+)
+def test_a_file_from_a_spreadsheet_loads_and_resumes(finished, path, monkeypatch, edit, options):
+    save(path, edit(rows_of(path)), **options)
+    monkeypatch.setattr(sweeps.Child, "call", None)
+    assert load_sweep(path) == sweep(**SWEEP, csv=path) == load_sweep(path) == finished[1]
+
+
+def test_the_users_cells_outlast_an_extension(path, imagined):
+    header, small, large = rows_of(path)
+    mine = [["My tiles"], ["notes", *header], ["café", *small], ["=B3*2", *large], ["the end"]]
+    save(path, mine)
+
+    def annotate(so_far, latest):
+        if latest and latest.status == "unfinished":
+            save(path, [*rows_of(path), ["meanwhile"]])
+
+    sweep(**SWEEP | {"axes": {"tile": [4, 8, 16]}}, csv=path, progress=annotate)
+    title, *rows = rows_of(path)
+    assert title == ["My tiles"]
+    assert [row[:2] for row in rows] == [
+        *(["notes", "tile"], ["", "4"], ["café", "8"], ["=B3*2", "16"]),
+        *(["the end", ""], ["meanwhile", ""]),
+    ]
+
+
+def test_a_rounded_count_is_named_and_flops_come_back_on_resuming(finished, path):
+    header, *rows = rows_of(path)
+    rows[1][header.index("flops")] = "9.2E+03"
+    save(path, [header, *rows])
+    with pytest.raises(CaldgemmError, match=r"row 3, the column flops has '9.2E\+03'.*digits"):
+        load_sweep(path)
+    assert sweep(**SWEEP, csv=path) == load_sweep(path) == finished[1]
+
+
+def test_a_file_without_the_newest_column_resumes(path, imagined):
+    rows = rows_of(path)
+    at = rows[0].index("emulated_flops")
+    save(path, [row[:at] + row[at + 1 :] for row in rows])
+    before = load_sweep(path).points
+    assert sweep(**SWEEP | {"axes": {"tile": [8, 16, 4]}}, csv=path).points[:2] == before
+    assert [point.emulated_flops for point in load_sweep(path).points] == [None, None, 0]
+
+
+def test_text_is_no_formula_in_a_cell_or_a_plot(tmp_path, imagined):
+    axes = {"plugin": ["=1+1.py", "'@a.py", "-$a^$.py"], "alpha": [-1.5]}
+    result = sweep(**SWEEP | {"axes": axes}, csv=tmp_path / "out.csv")
+    _, *rows = rows_of(tmp_path / "out.csv")
+    assert [row[:2] for row in rows] == [[f"'{name}", "-1.5"] for name in axes["plugin"]]
+    assert load_sweep(tmp_path / "out.csv") == result
+    result.plot(tmp_path / "out.svg")
+    assert "a^" in (tmp_path / "out.svg").read_text()
+
+
+def test_each_turn_writes_one_row(tmp_path, imagined, monkeypatch):
+    as_csv, written = sweep_file.as_csv, []
+    monkeypatch.setattr(sweep_file, "as_csv", lambda rows: written.extend(rows) or as_csv(rows))
+    sweep(**SWEEP | {"axes": {"m": range(1, 101)}}, csv=tmp_path / "out.csv")
+    assert len(written) == 3 + 200 + 100  # the headers, the turns and the final file

@@ -62,7 +62,7 @@ def run_sweep(
         csv=csv,
         rank_by=cast(Ranking, rank_by),
         point_seconds=point_seconds,
-        progress=lambda so_far, latest: _say(_progress(so_far, latest, turns, csv)),
+        progress=_Progress(turns, csv).show,
     )
     commands = {
         label(point.values): command_line(point.workload, point.config)
@@ -120,20 +120,33 @@ def _as_json(point: PointResult, result: SweepResult, commands: dict[str, str]) 
     return values | figures(point, result) | ending
 
 
-def _progress(so_far: SweepResult, latest: PointResult | None, turns: int, csv: Path | None) -> str:
-    points = so_far.points
-    done = sum(len(p.steady_seconds) if p.status == "unfinished" else turns for p in points)
-    total = turns * len(points)
-    if latest is None:
-        opening = f"Sweeping {len(points)} points with -R {turns}"
-        if done:
+class _Progress:
+    """This prints a line for each turn, with a count of the turns that are done."""
+
+    def __init__(self, turns: int, csv: Path | None) -> None:
+        self._turns, self._csv = turns, csv
+        self._turns_of: dict[str, int] = {}  # by the point's label
+        self._done = 0
+
+    def show(self, so_far: SweepResult, latest: PointResult | None) -> None:
+        for point in so_far.points if latest is None else [latest]:
+            turns = len(point.steady_seconds) if point.status == "unfinished" else self._turns
+            self._done += turns - self._turns_of.get(label(point.values), 0)
+            self._turns_of[label(point.values)] = turns
+        if latest is None:
+            _say(self._opening(so_far.points))
+            return
+        outcome, total = f"{latest.status}: {latest.cause}", self._turns * len(so_far.points)
+        if latest.steady_seconds:
+            outcome = f"{latest.flops / latest.steady_seconds[-1] / 1e9:.1f} GFLOP/s"
+        _say(f"[{self._done:{len(str(total))}}/{total}] {label(latest.values)}: {outcome}")
+
+    def _opening(self, points: Sequence[PointResult]) -> str:
+        opening = f"Sweeping {len(points)} points with -R {self._turns}"
+        if self._done:
             finished = sum(point.status != "unfinished" for point in points)
-            return f"{opening}; resuming {csv}, where {finished} are finished"
-        return opening if csv else f"{opening}; with --csv it could resume if stopped"
-    outcome = f"{latest.status}: {latest.cause}"
-    if latest.steady_seconds:
-        outcome = f"{latest.flops / latest.steady_seconds[-1] / 1e9:.1f} GFLOP/s"
-    return f"[{done:{len(str(total))}}/{total}] {label(latest.values)}: {outcome}"
+            return f"{opening}; resuming {self._csv}, where {finished} are finished"
+        return opening if self._csv else f"{opening}; with --csv it could resume if stopped"
 
 
 def _say(line: str) -> None:
