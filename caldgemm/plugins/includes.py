@@ -36,7 +36,8 @@ def self_contained(text: str, folder: Path, options: Sequence[str]) -> str:
             headers[header] = header.read_bytes()
             for nested in _INCLUDE.finditer(headers[header].decode(errors="replace")):
                 resolve(nested, header.parent)
-        return f'#include "{header}"'
+        # A header's name has no escapes, so a quote in the path needs the other delimiters.
+        return f"#include <{header}>" if '"' in str(header) else f'#include "{header}"'
 
     text = _INCLUDE.sub(lambda include: resolve(include, folder), text)
     digest = hashlib.sha256(b"\0".join(headers.values())).hexdigest()

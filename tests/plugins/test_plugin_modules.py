@@ -244,3 +244,19 @@ def test_the_contract_can_be_imported_without_opencl():
         assert SourcePlugin and PlainPanels and build_program
         """
     )
+
+
+def test_a_build_error_opens_with_the_compilers_message():
+    plugin = replace(example, source="__kernel void multiply() { int x }")
+    with pytest.raises(PluginError) as caught, opencl_engine(plugin=plugin) as engine:
+        engine.matmul(*ONES)
+    assert "expected ';'" in str(caught.value).splitlines()[0]
+    assert "BUILD_PROGRAM_FAILURE" not in str(caught.value)
+
+
+def test_a_header_is_found_in_a_folder_with_a_quote_in_its_name(tmp_path):
+    (folder := tmp_path / 'my "kernels"').mkdir()
+    (folder / "body.h").write_text(SOURCE)
+    (folder / "kernel.cl").write_text('#include "body.h"')
+    with opencl_engine(plugin=replace(example, source=folder / "kernel.cl")) as engine:
+        assert (engine.matmul(*ONES) == 3).all()

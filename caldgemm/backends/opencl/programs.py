@@ -2,6 +2,7 @@
 
 import functools
 import linecache
+import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,6 +18,8 @@ from caldgemm.system.lifecycle import RUNTIME
 _PACKAGE = Path(__file__).parents[2]
 # An installed package holds the kernels; in a checkout they lie beside it.
 KERNEL_FOLDER = next(f for f in (_PACKAGE / "kernels", _PACKAGE.parent / "kernels") if f.is_dir())
+# pyopencl opens the compiler's log with the status, several times over, and the device.
+_BEFORE_LOG = re.compile(r"\A.*?\nBuild on [^\n]*", re.DOTALL)
 
 
 def build_program(target: Target, source: str, options: Sequence[str] = ()) -> cl.Program:
@@ -66,5 +69,6 @@ def _build(
             program = cl.Program(context, source)
             program.build(list(options), devices=[device])
         except cl.Error as error:
-            raise BuildError(f"a kernel does not build for {device.name}: {error}") from error
+            log = _BEFORE_LOG.sub("", str(error)).strip()
+            raise BuildError(f"a kernel does not build for {device.name}: {log}") from error
     return program
