@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from caldgemm.arrays import Matrix, row_pitch, runs_along_rows
 from caldgemm.system.lifecycle import RUNTIME
+from caldgemm.system.locks import SignalSafeLock
 
 
 def gemm(alpha: float, a: Matrix, b: Matrix, beta: float, c: Matrix) -> None:
@@ -68,7 +68,7 @@ class _ThreadLimit:
     """This is BLAS's process-wide limit. The first overlapping call sets it, the last restores."""
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = SignalSafeLock()
         self._users: set[object] = set()
         self._originals: list[int] | None = None  # while a limit of ours is in force
         self._known_libraries: list[Any] | None = None
@@ -126,7 +126,7 @@ class _ThreadLimit:
             self._originals = None
 
     def after_fork(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = SignalSafeLock()
         self._users.clear()
         self._restore()
 
