@@ -97,6 +97,7 @@ class Plan:
     workers: tuple[WorkerPlan, ...]
     dynamic: bool = False
     notes: tuple[str, ...] = ()
+    speed_factors: tuple[tuple[str, float], ...] = ()  # learnt ones that it assumes, by worker
 
     @property
     def devices(self) -> list[DevicePlan]:
