@@ -22,6 +22,7 @@ from caldgemm.planning.planner import make_plan
 from caldgemm.planning.search import preallocated_tiling
 from caldgemm.report import WorkerReport
 from caldgemm.system import topology
+from caldgemm.system.lifecycle import RUNTIME
 
 # Below this, about 800 cubed, no device has won by enough to be worth starting OpenCL for.
 FLOP_FLOOR = 10**9
@@ -100,12 +101,12 @@ class AdaptivePlanner:
     def _choose(
         self, shape: Shape, profile: Profile, devices_only: bool, devices: Sequence[DeviceFacts]
     ) -> Plan:
-        blas_threads = min(self.threads, BLAS_THREADS.current())
+        blas_threads = min(self.threads, RUNTIME.without_fork(BLAS_THREADS.current))
         rates = calibration.NOMINAL_HOST_RATES
         if devices and self.wants_measured_rates(shape, len(devices)):
             measure = functools.partial(calibration.measure_host, self.threads, blas_threads)
             record = calibration.host_record(self.threads, blas_threads)
-            rates = calibration.remembered(record, HostRates, measure)
+            rates = RUNTIME.without_fork(calibration.remembered, record, HostRates, measure)
             short_call = rates.blas_flops_per_thread * blas_threads * _SHORT_CALL_SECONDS
             self.flop_floor = max(FLOP_FLOOR, short_call)
             devices = [] if self.is_small(shape.flops) and not devices_only else devices
@@ -143,13 +144,15 @@ class AdaptivePlanner:
     def _learn_speeds(self, plan: Plan, reports: Sequence[WorkerReport]) -> None:
         """Move each worker's expected speed halfway to what it showed."""
         speed_class = _speed_class(plan.shape, any(device.emulates for device in plan.devices))
-        factors = self._speed_factors.setdefault(speed_class, {})
+        assumed = dict(plan.speed_factors)  # other threads' calls may have moved them since
+        factors = dict(self._speed_factors.get(speed_class, {}))
         for expected, seen in zip(plan.workers, reports, strict=True):
             if seen.tiles and seen.seconds > 0:
-                ratio = seen.flops / seen.seconds / expected.flops_per_second
-                weight = 0.5 if seen.name in factors else 1.0
-                moved = factors.get(seen.name, 1.0) * ratio**weight
-                factors[seen.name] = _in_steps(moved, _SPEED_STEP)
+                modelled = expected.flops_per_second / assumed.get(seen.name, 1.0)
+                shown = seen.flops / seen.seconds / modelled
+                halfway = math.sqrt(shown * factors.get(seen.name, shown))
+                factors[seen.name] = _in_steps(halfway, _SPEED_STEP)
+        self._speed_factors[speed_class] = factors
 
 
 def _in_steps(value: float, step: float) -> float:
@@ -165,4 +168,5 @@ def _speed_class(shape: Shape, emulates: bool) -> tuple[int, bool]:
 def _cached_plan(
     shape: Shape, config: Config, machine: Machine, factors: _Factors, force_devices: bool
 ) -> Plan:
-    return make_plan(shape, config, machine, dict(factors), force_devices)
+    plan = make_plan(shape, config, machine, dict(factors), force_devices)
+    return replace(plan, speed_factors=factors)

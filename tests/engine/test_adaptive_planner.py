@@ -29,6 +29,22 @@ def test_the_merging_rate_that_a_call_shows_steers_the_next():
     assert planner._add_rate == pytest.approx(1e8, rel=0.15)
 
 
+def test_calls_that_were_planned_together_teach_a_speed_only_once():
+    planner, size = AdaptivePlanner(Config(gpu_ratio=0.5, tile=64)), shape(512, 512, 512)
+    first = planner.plan(size, [gpu()], Profile())
+    reports = [
+        WorkerReport(name=w.name, kind=w.kind, tiles=1, flops=w.flops_per_second, seconds=10.0)
+        for w in first.workers
+    ]
+    for _ in range(8):
+        planner.learn(first, reports)
+    later = planner.plan(size, [gpu()], Profile())
+    planner.learn(later, reports)
+    for plan in (later, planner.plan(size, [gpu()], Profile())):
+        speeds = [worker.flops_per_second for worker in plan.workers]
+        assert speeds == pytest.approx([report.flops / 10 for report in reports], rel=0.04)
+
+
 @pytest.mark.parametrize(
     ("settings", "device_count", "is_measured"),
     [
