@@ -114,11 +114,9 @@ class _ThreadLimit:
 
     def _set(self, counts: list[int]) -> None:
         for library, count in zip(self._libraries(), counts, strict=True):
-            library.set_num_threads(count)
-            # Since threadpoolctl 3.8, a thread that sets OpenBLAS's limit owns it until it lets
-            # go, and any other thread's setting is ignored: the program's, and our own restoring.
-            if hasattr(library, "clear_controlling_thread"):
-                library.clear_controlling_thread()
+            # Since threadpoolctl 3.8, OpenBLAS's public setter ignores all threads but the first to
+            # call it, and takes a lock that Ctrl-C can leave held on Python 3.14.
+            getattr(library, "_real_set_num_threads", library.set_num_threads)(count)
 
     def _restore(self) -> None:
         if not self._users and self._originals is not None:
