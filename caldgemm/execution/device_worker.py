@@ -341,7 +341,7 @@ class DeviceWorker:
             is_last = step.slice_index == self._tiling.slices - 1
             try:
                 self._link.wait(step.events)
-                if is_last and self._failure is None and self._queue.begin_write():
+                if is_last and self._failure is None and self._queue.begin_write(step.tile):
                     self._write(step.tile, step.accumulator)
                     is_last = False
             except BaseException as error:
