@@ -28,9 +28,11 @@ def default_engine() -> Engine:
     return _engine
 
 
-def matmul(a: ArrayLike, b: ArrayLike, out: Matrix | None = None) -> Any:
+def matmul(a: ArrayLike, b: ArrayLike, out: Matrix | None = None, **keywords: Any) -> Any:
     """Compute numpy.matmul, with large float64 products on the GPUs."""
-    return default_engine().matmul(a, b, out)
+    engine = _engine or default_engine()
+    # Passing on even no keywords would slow a small product.
+    return engine.matmul(a, b, out, **keywords) if keywords else engine.matmul(a, b, out)
 
 
 def dgemm(
@@ -59,7 +61,7 @@ def empty_for(config: Config, shape: int | Sequence[int], order: Literal["C", "F
         raise ValueError(f"order must be 'C' or 'F', not {order!r}")
     if any(size < 0 for size in sizes):
         raise ValueError(f"sizes cannot be negative: {sizes}")
-    if not (devices := chosen_devices(config)):
+    if not (devices := RUNTIME.without_fork(chosen_devices, config)):
         return np.empty(sizes, order=order)
     interleave = config.placement is not None and config.placement.interleave
     memory = devices[0].pinned_doubles(math.prod(sizes), interleave=interleave)
@@ -72,7 +74,7 @@ def pinned(*arrays: Matrix) -> Iterator[None]:
     for array in arrays:
         if not isinstance(array, np.ndarray):
             raise TypeError(f"only NumPy arrays can be pinned, not {type(array).__name__}")
-    devices = chosen_devices(Config())
+    devices = RUNTIME.without_fork(chosen_devices, Config())
     pins = list(next(filter(None, (device.pin(arrays, devices) for device in devices)), ()))
     try:
         yield
@@ -82,4 +84,4 @@ def pinned(*arrays: Matrix) -> Iterator[None]:
 
 def devices() -> list[DeviceInfo]:
     """List every OpenCL device, with the reason for any that is skipped."""
-    return describe_devices()
+    return RUNTIME.without_fork(describe_devices)

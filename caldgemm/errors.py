@@ -36,9 +36,9 @@ class PluginError(CaldgemmError):
 class PartialResultError(DeviceError):
     """A failure left C incomplete.
 
-    `damaged` and `untouched` are (rows, columns) slices of C. Damaged blocks hold neither their
-    old values nor the result. Untouched ones still need computing, and hold their old values unless
-    beta is 0. The rest is finished.
+    `damaged` and `untouched` are (rows, columns) slices of C. Damaged blocks may hold neither
+    their old values nor the result. Untouched ones still need computing, and hold their old values
+    unless beta is 0. The rest is finished.
     """
 
     def __init__(

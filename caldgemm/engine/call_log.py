@@ -44,6 +44,12 @@ class CallLog:
             notes=tuple(dict.fromkeys([*self.warnings, *self.notes])),
         )
 
+    def finish(self) -> Report:
+        """Issue the warnings, and return the report."""
+        report = self.report()
+        self.warn()
+        return report
+
     def warn(self) -> None:
         """Issue the warnings, but only once C is whole, since a warning may be set to raise."""
         if self.warnings:

@@ -1,11 +1,10 @@
 """This module holds an engine's devices."""
 
-import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from caldgemm.arrays import Matrix
 from caldgemm.backends.selection import chosen_devices
@@ -14,9 +13,12 @@ from caldgemm.engine import calibration
 from caldgemm.engine.emulator import Emulator
 from caldgemm.engine.profiles import Profile, load_profile
 from caldgemm.execution.device_state import DeviceState
-from caldgemm.interfaces.device import Device
 from caldgemm.interfaces.kernel import Plugin
 from caldgemm.planning.facts import DeviceFacts, DeviceRates
+from caldgemm.system.lifecycle import RUNTIME
+from caldgemm.system.locks import SignalSafeLock
+
+T = TypeVar("T")
 
 # A device that fails this many calls in a row is not asked again.
 _FAILURES_TO_RETIRE = 3
@@ -35,7 +37,7 @@ class DeviceSet:
     def __init__(self, config: Config, internals: Internals) -> None:
         self._config, self._internals = config, internals
         self.emulators: dict[DeviceState, Emulator] = {}
-        self._opening = threading.Lock()
+        self._opening = SignalSafeLock()
         self._states: list[DeviceState] | None = None
         self.profile = Profile()  # the first device's
 
@@ -43,8 +45,7 @@ class DeviceSet:
         """Return the devices that are still in use. The first call opens them."""
         with self._opening:
             if self._states is None:
-                devices = chosen_devices(self._config)
-                self._states = self._open(devices) if devices else []
+                self._states = RUNTIME.without_fork(self._open)
         if needs_device(self._config):
             return self._states
         return [one for one in self._states if one.failures < _FAILURES_TO_RETIRE]
@@ -52,9 +53,9 @@ class DeviceSet:
     def facts(self, state: DeviceState, measured: bool) -> DeviceFacts:
         """Describe a device. Build its kernel and calibrate, the first time either is needed."""
         device, budget = state.device, state.budget_bytes
-        kernel = state.built_kernel or state.feeder.call(state.kernel)
+        kernel = state.built_kernel or _load_on_feeder(state, state.kernel)
         if measured and not state.measured_rates and budget >= calibration.LEAST_BUDGET_BYTES:
-            state.measured_rates = state.feeder.call(partial(self._calibrate, state, budget))
+            state.measured_rates = _load_on_feeder(state, partial(self._calibrate, state, budget))
         rates = state.measured_rates if measured else None
         native = DeviceFacts(
             name=state.name,
@@ -80,13 +81,14 @@ class DeviceSet:
         pins = [device.pin_covering(array) for device in gpus]
         return pins[0] if pins and all(pins) else None
 
-    def close(self, timeout: float | None = None) -> None:
-        with self._opening:
-            states, self._states = self._states or [], []
-        for state in states:
-            state.close(timeout)
+    def close(self) -> None:
+        for state in self._states or []:
+            state.close()
+        self._states = []
 
-    def _open(self, devices: Sequence[Device]) -> list[DeviceState]:
+    def _open(self) -> list[DeviceState]:
+        if not (devices := chosen_devices(self._config)):
+            return []
         from caldgemm.families import ozaki
         from caldgemm.families.defaults import Builtin
         from caldgemm.plugins.loading import load_plugin
@@ -125,3 +127,8 @@ class DeviceSet:
             return measure()  # its author may change it between any two runs
         record = calibration.device_record(state.device, state.kernel().facts)
         return calibration.remembered(record, DeviceRates, measure)
+
+
+def _load_on_feeder(state: DeviceState, function: Callable[[], T]) -> T:
+    """Run a step of a device's first use, in which NumPy and pyopencl import more modules."""
+    return state.feeder.call(partial(RUNTIME.without_fork, function))

@@ -15,13 +15,13 @@ from numpy.typing import ArrayLike
 
 from caldgemm.arrays import Matrix
 from caldgemm.config import Config, forces_planning, with_environment
-from caldgemm.engine import stacks
+from caldgemm.engine import errstate, stacks
 from caldgemm.engine.adaptive_planner import FLOP_FLOOR, shape_of
 from caldgemm.engine.call_log import CallLog
 from caldgemm.engine.device_set import Internals
 from caldgemm.engine.profiles import Profile
-from caldgemm.engine.scheduler import Scheduler
-from caldgemm.errors import CaldgemmError, DeviceError, PartialResultError
+from caldgemm.engine.resources import EngineResources
+from caldgemm.errors import DeviceError, PartialResultError
 from caldgemm.execution.device_state import DeviceState
 from caldgemm.execution.problem import DgemmCall, Problem, check_dgemm, imagined_problem
 from caldgemm.planning import unused_settings
@@ -29,10 +29,7 @@ from caldgemm.planning.blas_pieces import PIECE_FLOPS_PER_THREAD
 from caldgemm.planning.facts import Shape
 from caldgemm.planning.plan import Plan
 from caldgemm.report import BLAS_NAME, Report, WorkerReport
-from caldgemm.system.lifecycle import RUNTIME, leak
-from caldgemm.system.threads import ThreadPool
-
-_EXIT_WAIT_SECONDS = 10.0
+from caldgemm.system.lifecycle import RUNTIME
 
 
 class DgemmFuture(Future[Matrix]):
@@ -52,9 +49,9 @@ class Engine:
         self._given_config = config or Config()
         self._config = config = with_environment(self._given_config)
         self._always_plans = forces_planning(config) or config.blas_threads is not None
-        self._closed = False
         self._last = threading.local()
-        self._resources = resources = _EngineResources(config, self._internals)
+        self._resources = resources = EngineResources(config, self._internals)
+        # The collector may run on one of our own threads, which cannot wait for itself.
         self._release = weakref.finalize(self, resources.close_in_background)
         self._release.atexit = False
         try:
@@ -78,20 +75,24 @@ class Engine:
         notes = unused_settings.notes_on_blas(self._config)
         return Report(seconds=seconds, workers=(blas,), notes=notes)
 
-    def matmul(self, a: ArrayLike, b: ArrayLike, out: Matrix | None = None) -> Any:
+    def matmul(self, a: ArrayLike, b: ArrayLike, out: Matrix | None = None, **keywords: Any) -> Any:
         """Multiply as numpy.matmul does, with large float64 products on the engine."""
         self._begin_call()
         left: Any = a
         right: Any = b
         flops = stacks.matrix_flops(left, right)
-        if flops is None:
-            return np.matmul(a, b) if out is None else np.matmul(a, b, out=out)
+        if flops is None or keywords:
+            return (
+                np.matmul(a, b, **keywords) if out is None else np.matmul(a, b, out=out, **keywords)
+            )
         start = perf_counter()
-        if not self._suits_numpy(flops, left, right):
+        if not self._suits_numpy(flops, left, right) and not errstate.may_signal(left, right):
             result = stacks.result_for(left, right, out)
             if result is not None:
                 problems = stacks.products(left, right, result, is_new=out is None)
-                self._last.call = self._compute(problems, CallLog(start), result.ndim > 2)
+                log = CallLog(start)
+                self._resources.admit(self._compute, problems, log, result.ndim > 2)
+                self._last.call = log.finish()
                 return result
         product = _with_numpy(left, right, out, flops)
         # A Report takes longer to make than a small product, so it is made on demand.
@@ -114,7 +115,8 @@ class Engine:
         log = CallLog()
         call = check_dgemm(alpha, a, b, beta, c, trans_a, trans_b, overwrite_c)
         problem, result = call.start(self._resources.scheduler.planner.cores)
-        self._last.call = self._compute([problem], log)
+        self._resources.admit(self._resources.scheduler.compute, problem, log)
+        self._last.call = log.finish()
         return result
 
     def submit(
@@ -129,12 +131,10 @@ class Engine:
         overwrite_c: int = False,
     ) -> DgemmFuture:
         """Run dgemm in the background, after those submitted before. Bad arguments raise here."""
-        self._check_open()
         call = check_dgemm(alpha, a, b, beta, c, trans_a, trans_b, overwrite_c)
         future = DgemmFuture()
-        self._resources.pending.add(future)
         run = partial(contextvars.copy_context().run, self._fulfil, future, call)
-        self._resources.submitter.start([run])
+        self._resources.admit(self._resources.submit, future, run)
         return future
 
     def plan(
@@ -149,10 +149,9 @@ class Engine:
         order: Literal["C", "F"] = "C",
     ) -> Plan:
         """Return what dgemm would do with whole arrays of these sizes, all stored in this order."""
-        self._check_open()
         log = CallLog()
         shape = _shape(m, n, k, beta, trans_a, trans_b, pinned, order)
-        plan = self._resources.scheduler.preparation(log).plan(shape)
+        plan = self._resources.admit(self._resources.scheduler.preparation(log).plan, shape)
         log.warn()
         return plan
 
@@ -168,31 +167,23 @@ class Engine:
         order: Literal["C", "F"] = "C",
     ) -> None:
         """Make that product's kernels and buffers now, so that its first call is as fast as any."""
-        self._check_open()
         log = CallLog()
         shape = _shape(m, n, k, beta, trans_a, trans_b, pinned, order)
-        self._resources.scheduler.reserve(shape, log)
+        self._resources.admit(self._resources.scheduler.reserve, shape, log)
         log.warn()
 
     def close(self) -> None:
-        """Finish what was submitted, then free the threads and the devices' memory."""
-        self._closed = True
-        if self._resources.submitter.is_current:
-            self._release()  # a future's callback cannot wait for the futures behind it
-        else:
-            self._resources.close()
-            self._release.detach()
+        """Finish what is running or submitted, then free the threads and the devices' memory."""
+        self._resources.close()
+        self._release.detach()
 
     def __enter__(self) -> "Engine":
-        self._check_open()
+        self._resources.check_open()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, KeyboardInterrupt):
-            # Stop now; the devices drain and are freed in the background.
-            self._closed = True
             self._resources.abort()
-            self._release()
         else:
             self.close()
 
@@ -213,15 +204,11 @@ class Engine:
         # Before version 2.3, NumPy multiplies oddly strided matrices without BLAS.
         return flops < FLOP_FLOOR or (a.flags.forc and b.flags.forc)
 
-    def _check_open(self) -> None:
-        if self._closed:
-            raise CaldgemmError("this engine is closed")
-
     def _begin_call(self) -> None:
-        self._check_open()
+        self._resources.check_open()
         self._last.call = None
 
-    def _compute(self, problems: Iterable[Problem], log: CallLog, is_stack: bool = False) -> Report:
+    def _compute(self, problems: Iterable[Problem], log: CallLog, is_stack: bool) -> None:
         for index, problem in enumerate(problems):
             try:
                 self._resources.scheduler.compute(problem, log)
@@ -229,9 +216,6 @@ class Engine:
                 if not is_stack:
                     raise
                 raise _in_stack(error, index, problem) from error
-        report = log.report()
-        log.warn()
-        return report
 
     def _fulfil(self, future: DgemmFuture, call: DgemmCall) -> None:
         if not future.set_running_or_notify_cancel():
@@ -239,7 +223,8 @@ class Engine:
         try:
             log = CallLog()
             problem, result = call.start(self._resources.scheduler.planner.cores)
-            future.report = self._compute([problem], log)
+            self._resources.scheduler.compute(problem, log)
+            future.report = log.finish()
         except BaseException as error:
             future.set_exception(error)
         else:
@@ -258,51 +243,6 @@ class ImplicitEngine(Engine):
     """The program cannot close this engine, so it gives the devices' memory back when idle."""
 
     _internals = Internals(idle_seconds=5.0)
-
-
-class _EngineResources:
-    """These are an engine's threads and devices, held apart so that they end when it is dropped."""
-
-    def __init__(self, config: Config, internals: Internals) -> None:
-        self._config, self._internals = config, internals
-        self._start()
-        RUNTIME.register(self)
-
-    def abort(self) -> None:
-        for future in list(self.pending):
-            future.cancel()
-        self.scheduler.abort()
-
-    def close(self, timeout: float | None = None) -> None:
-        try:
-            self.submitter.close(timeout)
-        except KeyboardInterrupt:
-            self.abort()
-            raise
-        self.scheduler.close(timeout)
-
-    def close_in_background(self) -> None:
-        # The collector may run on one of our own threads, which cannot wait for itself.
-        if not RUNTIME.exiting:
-            threading.Thread(target=self.close, name="caldgemm-close", daemon=True).start()
-
-    def after_fork(self) -> None:
-        leak((self.scheduler, self.submitter))
-        inherited = list(self.pending)
-        self._start()
-        for future in inherited:
-            if not future.done():
-                future.set_exception(CaldgemmError("this product belongs to the parent process"))
-
-    def before_exit(self) -> None:
-        self.abort()
-        self.close(_EXIT_WAIT_SECONDS)
-        self._start()  # for exit handlers that run after ours, on BLAS
-
-    def _start(self) -> None:
-        self.scheduler = Scheduler(self._config, self._internals)
-        self.submitter = ThreadPool("caldgemm-submit", cores=self.scheduler.planner.cores)
-        self.pending: weakref.WeakSet[DgemmFuture] = weakref.WeakSet()
 
 
 def _in_stack(error: DeviceError, index: int, problem: Problem) -> PartialResultError:

@@ -1,6 +1,5 @@
 """This module takes one product from its plan to its result."""
 
-import threading
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
@@ -12,7 +11,13 @@ from caldgemm.engine.adaptive_planner import AdaptivePlanner, shape_of
 from caldgemm.engine.call_log import CallLog
 from caldgemm.engine.device_set import DeviceSet, Internals
 from caldgemm.engine.preparation import Preparation, ReadyDevices
-from caldgemm.errors import CaldgemmError, DeviceError, PartialResultError, PluginError
+from caldgemm.errors import (
+    CaldgemmError,
+    DeviceError,
+    PartialResultError,
+    PluginError,
+    ThreadStartError,
+)
 from caldgemm.execution.blas_worker import BlasWorker
 from caldgemm.execution.device_worker import DeviceWorker
 from caldgemm.execution.problem import Problem
@@ -21,13 +26,15 @@ from caldgemm.execution.watch import current_watch
 from caldgemm.planning.facts import Shape
 from caldgemm.planning.plan import Plan
 from caldgemm.system.lifecycle import RUNTIME
+from caldgemm.system.locks import SignalSafeLock
 from caldgemm.system.threads import ThreadPool
 
 
-class _Outcome(NamedTuple):
-    unfinished: list[Problem]
-    damaged: list[Problem]
-    fatal: BaseException | None = None  # a failure that no other worker can make good
+class _Run(NamedTuple):
+    """A run is one attempt at a part of the product. Its queue knows what became of each tile."""
+
+    problem: Problem
+    queue: TileQueue
 
 
 class Scheduler:
@@ -38,7 +45,7 @@ class Scheduler:
         self.planner = planner = AdaptivePlanner(config)
         self.device_set = DeviceSet(config, internals)
         self._blas_thread = ThreadPool("caldgemm-blas", cores=planner.cores)
-        self._devices_free = threading.RLock()  # one run at a time has the devices' buffers
+        self._devices_free = SignalSafeLock()  # one run at a time has the devices' buffers
         self._running: set[TileQueue] = set()
         self._aborted = False
 
@@ -59,42 +66,53 @@ class Scheduler:
             self.reserve(self.planner.preallocated_shape(devices), log, devices_only=True)
 
     def compute(self, problem: Problem, log: CallLog) -> None:
+        """Compute the product. An error, even a signal handler's, tells what has become of C."""
         if problem.alpha == 0 or not problem.flops:
-            scale(problem.c, problem.beta, self.planner.cores)
+            self._scale(problem)
             return
-        parts = [problem]
-        damaged: list[Problem] = []
-        while parts:
-            try:
-                outcome = self._attempt(parts[-1], log)
-            except (DeviceError, PluginError) as error:
-                outcome = _Outcome([parts[-1]], [], error)
-            parts[-1:] = outcome.unfinished
-            damaged += outcome.damaged
-            if (fatal := outcome.fatal) is not None:
-                if not damaged and len(parts) == 1 and parts[0] is problem:
-                    raise fatal  # nothing is finished, so there is nothing more to tell
-                raise _incomplete(fatal, damaged, parts) from fatal
-        if damaged:
-            raise _incomplete(DeviceError("; ".join(log.warnings)), damaged, [])
+        runs: list[_Run] = []
+        parts, is_damaged = [problem], False
+        try:
+            while parts:
+                if not self._attempt(parts.pop(), log, runs):
+                    unfinished, damaged = _left_by(runs[-1])
+                    parts += unfinished
+                    is_damaged |= bool(damaged)
+            if is_damaged:
+                raise DeviceError("; ".join(log.warnings))
+        except Exception as error:
+            parts, damaged = _left_after(problem, runs)
+            is_untouched = not damaged and len(parts) == 1 and parts[0] is problem
+            # The caller never sees a new result, and may be waiting for its own kind of error.
+            if is_untouched or (problem.c_is_new and not isinstance(error, CaldgemmError)):
+                raise
+            raise _incomplete(error, damaged, parts) from error
 
     def abort(self) -> None:
-        """Stop every run, now and from now on."""
+        """Have every run stop, now and from now on."""
         self._aborted = True
         for queue in list(self._running):
             queue.cancel()
 
-    def close(self, timeout: float | None = None) -> None:
-        had_lock = self._devices_free.acquire(timeout=-1 if timeout is None else timeout)
-        try:
-            self._aborted = True
-            self.device_set.close(timeout)
-            self._blas_thread.close(timeout)
-        finally:
-            if had_lock:
-                self._devices_free.release()
+    def await_writes(self) -> None:
+        """After `abort`, wait until nothing writes to a caller's memory."""
+        for queue in list(self._running):
+            queue.stop()
 
-    def _attempt(self, problem: Problem, log: CallLog) -> _Outcome:
+    def close(self) -> None:
+        self.device_set.close()
+        self._blas_thread.close()
+
+    def _scale(self, problem: Problem) -> None:
+        try:
+            scale(problem.c, problem.beta, self.planner.cores)
+        except Exception as error:
+            if problem.beta in (0, 1):
+                raise
+            raise _incomplete(error, [problem], []) from error
+
+    def _attempt(self, problem: Problem, log: CallLog, runs: list[_Run]) -> bool:
+        """Add one run to `runs`, and say whether every worker got through it."""
         preparation = self.preparation(log)
         with log.setting_up():
             # Holding the pins keeps another thread from unpinning in the middle of a copy.
@@ -104,24 +122,29 @@ class Scheduler:
                 shape_of(problem, [pin is not None for pin in pins]), data=problem
             )
         if not plan.devices:
-            return self._run(problem, plan, {}, log)
+            return self._run(problem, plan, {}, log, runs)
         with self._devices_free:
             with log.setting_up():
                 plan, ready = preparation.allocate(plan)
-            return self._run(problem, plan, ready, log)
+            return self._run(problem, plan, ready, log, runs)
 
-    def _run(self, problem: Problem, plan: Plan, ready: ReadyDevices, log: CallLog) -> _Outcome:
+    def _run(
+        self, problem: Problem, plan: Plan, ready: ReadyDevices, log: CallLog, runs: list[_Run]
+    ) -> bool:
         watch = current_watch()
         queue = TileQueue(plan, watch.progress if watch else None)
+        runs.append(_Run(problem, queue))
         if watch is not None:
             watch.plans.append(plan)
-        workers: list[tuple[Worker, ThreadPool]] = []
+        workers: list[tuple[Worker, ThreadPool | None]] = []
         for state, device, load in zip(ready, plan.devices, queue.loads, strict=False):
             worker = DeviceWorker(problem, plan.tiling, device, ready[state], queue, load, watch)
             workers.append((worker, state.feeder))
-        work = partial(self._work, queue, workers)
+        work = partial(run_workers, queue, workers)
         if (load := queue.loads[-1]).plan.kind == "blas":
-            workers.append((BlasWorker(problem, plan.shape, queue, load, watch), self._blas_thread))
+            # BLAS alone needs no thread: Ctrl-C arrives between its pieces.
+            pool = self._started_blas_thread() if ready else None
+            workers.append((BlasWorker(problem, plan.shape, queue, load, watch), pool))
             work = partial(BLAS_THREADS.call_with, load.plan.threads, work)
         try:
             self._running.add(queue)
@@ -135,24 +158,22 @@ class Scheduler:
         log.workers += reports
         log.notes += plan.notes
         log.notes += [n for one, _ in workers if isinstance(one, DeviceWorker) for n in one.notes()]
-        if not queue.failures and not queue.cancelled and not (watch and watch.is_warm_up):
+        self._take_failures(plan, ready, queue, log)
+        if not queue.failures and not (watch and watch.is_warm_up):
             self.planner.learn(plan, reports)
-        fatal = self._take_failures(plan, ready, queue, log)
-        if len(queue.unfinished) == plan.tiles:
-            return _Outcome([problem], [], fatal)
-        unfinished = [problem.part(*tile.block) for tile in queue.unfinished]
-        return _Outcome(unfinished, [problem.part(*tile.block) for tile in queue.damaged], fatal)
+        return not queue.failures
 
-    def _work(self, queue: TileQueue, workers: Sequence[tuple[Worker, ThreadPool]]) -> None:
-        if workers[0][1] is self._blas_thread:
-            workers[0][0].run()  # BLAS alone needs no thread: Ctrl-C arrives between its pieces
-        else:
-            run_workers(queue, workers)
+    def _started_blas_thread(self) -> ThreadPool | None:
+        try:
+            self._blas_thread.start_threads()
+        except ThreadStartError:
+            return None
+        return self._blas_thread
 
     def _take_failures(
         self, plan: Plan, ready: ReadyDevices, queue: TileQueue, log: CallLog
-    ) -> BaseException | None:
-        """Record each device's failure, and return any failure of another kind."""
+    ) -> None:
+        """Record each device's failure, and raise any that no other worker can make good."""
         failures = {load.plan.name: failure for load, failure in queue.failures}
         for state, device in zip(ready, plan.devices, strict=True):
             if (failure := failures.get(state.name)) is None:
@@ -160,10 +181,29 @@ class Scheduler:
             elif isinstance(failure, DeviceError):
                 self.preparation(log).take_failure(state, failure, device.peak_device_bytes)
                 del failures[state.name]
-        if queue.cancelled and not failures:
+        if failures:
+            raise next(iter(failures.values()))
+        if queue.cancelled:
             # SystemExit ends a daemon thread quietly.
             raise SystemExit if RUNTIME.exiting else CaldgemmError("the engine was closed mid-call")
-        return next(iter(failures.values()), None)
+
+
+def _left_by(run: _Run) -> tuple[list[Problem], list[Problem]]:
+    """Return the parts that a run left to compute, and those that it damaged."""
+    unfinished, damaged = (
+        [run.problem.part(*tile.block) for tile in tiles] for tiles in run.queue.incomplete()
+    )
+    is_whole = sum(part.c.size for part in unfinished) == run.problem.c.size
+    return [run.problem] if is_whole else unfinished, damaged
+
+
+def _left_after(problem: Problem, runs: Sequence[_Run]) -> tuple[list[Problem], list[Problem]]:
+    """Do as `_left_by` does for a whole call, in which each run took the last part left."""
+    parts, damaged = [problem], []
+    for run in runs:
+        parts[-1:], lost = _left_by(run)
+        damaged += lost
+    return parts, damaged
 
 
 def _incomplete(
@@ -177,7 +217,9 @@ def _incomplete(
     states = [f"{named(damaged)} cannot be recovered"] if damaged else []
     states += [f"{named(untouched)} not computed"] if untouched else []
     reason = cause if isinstance(cause, CaldgemmError) else repr(cause)
-    message = f"{reason}; {'; '.join(states)}; the rest of C is finished"
+    message = "; ".join(
+        [str(reason), *states, f"{'the rest' if states else 'all'} of C is finished"]
+    )
     if isinstance(cause, PluginError):
         return PluginError(message)
     blocks = ([part.callers_block for part in parts] for parts in (damaged, untouched))

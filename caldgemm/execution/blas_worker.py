@@ -7,6 +7,7 @@ import numpy as np
 
 from caldgemm.arrays import Matrix, cuts, merge
 from caldgemm.cpu.blas import gemm
+from caldgemm.errors import CaldgemmError
 from caldgemm.execution.problem import Problem
 from caldgemm.execution.tile_queue import TileQueue
 from caldgemm.execution.watch import Span, Watch
@@ -32,6 +33,7 @@ class BlasWorker:
         self._problem, self._shape, self._watch = problem, shape, watch
         self._queue, self._load = queue, load
         self._piece = piece_for(shape, load.plan.threads)
+        self._touched = False  # whether the current tile of C may have changed
 
     def run(self) -> None:
         failure = None
@@ -58,40 +60,44 @@ class BlasWorker:
         )
 
     def _compute(self, tile: Tile) -> None:
-        if not self._queue.begin_write():
+        if not self._queue.begin_write(tile):
             return
-        start, pieces_done, done = time.perf_counter(), 0, False
+        start, self._touched, done = time.perf_counter(), False, False
         part = self._problem.part(*tile.block)
         try:
             rows = cuts(tile.rows, self._piece.rows)
             columns = cuts(tile.columns, self._piece.columns)
-            for block in product(rows, columns):
-                self._multiply(part.part(*block))
-                if self._queue.cancelled:
-                    return
-                pieces_done += 1
-            done = True
+            done = all(self._multiply(part.part(*block)) for block in product(rows, columns))
         finally:
-            damaged = not done and pieces_done > 0 and part.beta != 0
+            damaged = not done and self._touched and part.beta != 0
             self._queue.end_write(self._load, tile, done, damaged)
-        if self._watch is not None and self._watch.timed:
+        if done and self._watch is not None and self._watch.timed:
             end = time.perf_counter()
             self._watch.spans.append(Span(BLAS_NAME, "blas", start, end, tile, part.flops))
 
-    def _multiply(self, piece: Problem) -> None:
+    def _multiply(self, piece: Problem) -> bool:
+        """Compute a piece, unless the run is cancelled first, and say which."""
         shape = self._shape
         in_scratch = needs_scratch(shape, self._piece)
         sums = np.empty(piece.c.shape) if in_scratch else piece.c
         beta = 0.0 if in_scratch else piece.beta
         for depths in cuts(shape.k, self._piece.depth):
             if self._queue.cancelled:
-                return
+                return False
             a, b = piece.a[:, depths], piece.b[depths]
             a, b = a if shape.a.window else _dense(a), b if shape.b.window else _dense(b)
-            RUNTIME.without_fork(gemm, piece.alpha, a, b, beta, sums)
+            # A signal handler can raise as BLAS returns, so the write is noted first.
+            was_touched, self._touched = self._touched, self._touched or not in_scratch
+            try:
+                RUNTIME.without_fork(gemm, piece.alpha, a, b, beta, sums)
+            except (MemoryError, ImportError, CaldgemmError):
+                self._touched = was_touched  # BLAS could not start
+                raise
             beta = 1.0
         if in_scratch:
+            self._touched = True
             merge(piece.c, sums, piece.beta)
+        return True
 
 
 def _dense(matrix: Matrix) -> Matrix:

@@ -157,12 +157,14 @@ class DeviceState:
         self._shortage = 0, 0.0
         self._reset()
 
-    def close(self, timeout: float | None = None) -> None:
+    def close(self) -> None:
         self._ready = None
         self.feeder.afterwards(self._release)
-        self.feeder.close(timeout)
+        self.feeder.close()
 
     def _allocate(self, worker: WorkerPlan, plan: DevicePlan, timed: bool) -> RunResources:
+        for pool in (self._retirer, self._finisher):
+            pool.start_threads()  # later, a download could have begun with no thread to await it
         link = self.link(serial=not plan.overlap, timed=timed)
         kernel = (plan.emulates and self.emulating_kernel) or self.kernel()
         buffers = self._pools.provide(link, kernel, plan, self.full_budget_bytes)

@@ -146,7 +146,8 @@ def imagined_problem(
 
 
 def real_scalar(name: str, value: Any) -> float:
-    if type(value) is not float and (np.ndim(value) or np.asarray(value).dtype.kind not in "biuf"):
+    is_plain = isinstance(value, (float, int))  # NumPy has no type for an int past 64 bits
+    if not is_plain and (np.ndim(value) or np.asarray(value).dtype.kind not in "biuf"):
         raise TypeError(f"{name} must be a real number, not {value!r}")
     return float(value)
 

@@ -2,12 +2,16 @@
 
 A tile is waiting, running, writing or done. Only a tile that is writing may touch C, so a failed
 worker's running tiles can be done again by others, and a cancelled run can be made to stop.
+
+A signal handler can raise between any two lines on the calling thread. So a tile is recorded before
+its write and again after it, and what C holds is told from those two records alone.
 """
 
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from itertools import chain
 from typing import Protocol
 
 from caldgemm.errors import DeviceError
@@ -15,32 +19,45 @@ from caldgemm.planning.dispatch import Dispatcher, WorkerLoad
 from caldgemm.planning.plan import Plan
 from caldgemm.planning.tiling import Batch, Tile
 from caldgemm.report import WorkerReport
+from caldgemm.system.lifecycle import RUNTIME
+from caldgemm.system.locks import SignalSafeLock
 from caldgemm.system.threads import ThreadPool
 
 # A worker that was refused a tile asks again this often, in case the others have fallen behind.
 _RECONSIDER_SECONDS = 0.02
+# After a second Ctrl-C, writes to C that have begun get this long to end.
+_LAST_WAIT_SECONDS = 1.0
+_Origin = tuple[int, int]  # of a tile, whose other fields change when it changes hands
 
 
 class TileQueue:
-    """A tile queue puts the dispatcher behind a lock, and counts the workers that write to C."""
+    """A tile queue puts the dispatcher behind a lock, and records the writes to C."""
 
     def __init__(self, plan: Plan, progress: Callable[[int], None] | None = None) -> None:
         self._dispatcher = Dispatcher(plan)
-        self._flops_per_element = 2 * plan.tiling.k
+        self._plan = plan
         self._progress = progress
         # Blocks enter the bare lock, since Ctrl-C while entering a Condition leaves it held.
-        self._lock = threading.RLock()
+        self._lock = SignalSafeLock()
         self._changed = threading.Condition(self._lock)
-        self._writers = 0
+        self._writing: dict[_Origin, int] = {}  # the thread that began each write
+        self._written: dict[_Origin, bool] = {}  # whether the tile is right
         self.loads = self._dispatcher.loads
         self.cancelled = False
-        self.damaged: list[Tile] = []
         self.failures: list[tuple[WorkerLoad, BaseException]] = []
 
-    @property
-    def unfinished(self) -> list[Tile]:
-        """These are the tiles that remain undone once every worker has left."""
-        return list(self._dispatcher.orphans)
+    def incomplete(self) -> tuple[list[Tile], list[Tile]]:
+        """Return the tiles that can still be computed, and those that are damaged."""
+        with self._lock:
+            cut_short = dict.fromkeys(self._writing if self._plan.shape.reads_c else (), False)
+            is_right = cut_short | self._written
+        unfinished: list[Tile] = []
+        damaged: list[Tile] = []
+        for worker in self._plan.workers:
+            for tile in chain.from_iterable(worker.batches):
+                if not is_right.get(origin := (tile.top, tile.left)):
+                    (damaged if origin in is_right else unfinished).append(tile)
+        return unfinished, damaged
 
     def claim(self, load: WorkerLoad) -> Batch | None:
         """Return the worker's next tiles, if there are any for it right now."""
@@ -56,22 +73,22 @@ class TileQueue:
                 self._changed.wait(_RECONSIDER_SECONDS)
             return None
 
-    def begin_write(self) -> bool:
+    def begin_write(self, tile: Tile) -> bool:
         """Say whether a finished tile may be written. If so, `end_write` must follow."""
         with self._lock:
-            self._writers += not self.cancelled
+            if not self.cancelled:
+                self._writing[tile.top, tile.left] = threading.get_ident()
             return not self.cancelled
 
     def end_write(self, load: WorkerLoad, tile: Tile, done: bool, damaged: bool = False) -> None:
         with self._lock:
-            self._writers -= 1
             if done or damaged:
+                self._written[tile.top, tile.left] = done
                 self._dispatcher.complete(load, tile, time.perf_counter())
-            if damaged:
-                self.damaged.append(tile)
+            del self._writing[tile.top, tile.left]
             self._changed.notify_all()
         if done and self._progress is not None:
-            self._progress(tile.area * self._flops_per_element)
+            self._progress(2 * tile.area * self._plan.tiling.k)
 
     def leave(self, load: WorkerLoad, failure: BaseException | None) -> None:
         """Take the worker out of the run. What it has not finished goes to the others."""
@@ -84,11 +101,30 @@ class TileQueue:
             self._changed.notify_all()
 
     def cancel(self) -> None:
-        """Cancel the run, and wait until no worker writes to C."""
+        """Refuse all further writes."""
         with self._lock:
             self.cancelled = True
             self._changed.notify_all()
-            self._changed.wait_for(lambda: not self._writers)
+
+    def stop(self) -> None:
+        """Cancel, and wait until no other thread writes to C, or briefly if interrupted."""
+        this_thread, deadline = {threading.get_ident()}, math.inf
+        interruption: BaseException | None = None
+
+        def is_over() -> bool:
+            with self._lock:
+                return set(self._writing.values()) <= this_thread or time.monotonic() > deadline
+
+        while True:
+            try:
+                self.cancel()
+                RUNTIME.wait_until(is_over)
+                break
+            except BaseException as error:
+                interruption = error
+                deadline = min(deadline, time.monotonic() + _LAST_WAIT_SECONDS)
+        if interruption is not None:
+            raise interruption
 
     def _claim(self, load: WorkerLoad) -> Batch | None:
         batch = None if self.cancelled else self._dispatcher.claim(load, time.perf_counter())
@@ -104,16 +140,15 @@ class Worker(Protocol):
     def report(self) -> WorkerReport: ...
 
 
-def run_workers(queue: TileQueue, workers: Sequence[tuple[Worker, ThreadPool]]) -> None:
-    """Run the workers. However this ends, C is written no more, though devices may still drain."""
-    for _, pool in workers:
-        pool.start_threads()  # if that fails, it must be before any worker writes
+def run_workers(queue: TileQueue, workers: Sequence[tuple[Worker, ThreadPool | None]]) -> None:
+    """Run the workers, on this thread if one has no pool. Devices may still drain afterwards."""
     try:
-        for jobs in [pool.start([worker.run]) for worker, pool in workers]:
+        started = [pool.start([worker.run]) for worker, pool in workers if pool]
+        for worker, pool in workers:
+            if pool is None:
+                worker.run()
+        for jobs in started:
             jobs.wait()
     except BaseException:
-        while True:
-            with suppress(KeyboardInterrupt):  # a second Ctrl-C must not cut this short
-                queue.cancel()
-                break
+        queue.stop()
         raise

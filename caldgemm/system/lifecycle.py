@@ -2,6 +2,8 @@
 
 import atexit
 import ctypes
+import logging
+import math
 import os
 import signal
 import threading
@@ -13,10 +15,14 @@ from contextlib import contextmanager
 from typing import Protocol, TypeVar
 
 from caldgemm.errors import CaldgemmWarning
+from caldgemm.system.locks import SignalSafeLock
+
+_log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.001
+_EXIT_SECONDS = 10.0
 
 
 class ForkAware(Protocol):
@@ -25,23 +31,30 @@ class ForkAware(Protocol):
     def after_fork(self) -> None:
         """Reset in the child, where the parent's threads are gone and its drivers would hang."""
 
-    def before_exit(self) -> None:
-        """Stop, so that no thread is inside a driver when the interpreter goes."""
+    def before_exit(self) -> Callable[[], None] | None:
+        """Stop, and return any function that waits until no thread is inside a driver."""
 
 
 class Runtime:
     def __init__(self) -> None:
-        self.lock = threading.RLock()  # guards what is made once for the whole process
+        self.lock = SignalSafeLock()  # guards what is made once for the whole process
         self.opencl_started = False
         self.opencl_lost = False  # this process was forked from one that had started OpenCL
         self.exiting = False
+        self._exit_deadline = math.inf
         self._warned = False
-        self._multiplying: set[int] = set()  # this set and the next hold thread ids
+        self._blocking_fork: set[int] = set()  # this set and the next hold thread ids
         self._forking: set[int] = set()
-        self._registered: weakref.WeakSet[ForkAware] = weakref.WeakSet()
+        self._registered = weakref.WeakValueDictionary[int, ForkAware]()
 
     def register(self, owner: ForkAware) -> None:
-        self._registered.add(owner)
+        self._registered[id(owner)] = owner
+
+    def wait_until(self, is_over: Callable[[], bool]) -> None:
+        """Poll, so that Ctrl-C leaves nothing held. At exit, all waits share one deadline."""
+        pause = _POLL_SECONDS / 32
+        while not is_over() and time.monotonic() < self._exit_deadline:
+            time.sleep(pause := min(2 * pause, _POLL_SECONDS))
 
     def warn_if_lost(self) -> None:
         if self.opencl_lost and not self._warned:
@@ -54,43 +67,54 @@ class Runtime:
             )
 
     def without_fork(self, function: Callable[..., T], *arguments: object) -> T:
-        """Call BLAS. OpenBLAS stops its threads before a fork, and hangs if they are multiplying.
+        """Call BLAS, or code that loads modules, and make other threads' forks wait for it.
 
+        OpenBLAS stops its threads before a fork, and hangs if they are multiplying. A child hangs
+        on a module that was half imported. The function must not wait for another thread's call.
         There is no lock, counter or context manager here, since Ctrl-C could leave one held.
         """
         thread = threading.get_ident()
+        if thread in self._blocking_fork:
+            return function(*arguments)
         try:
-            self._multiplying.add(thread)
+            self._blocking_fork.add(thread)
             while self._forking and self._forking != {thread}:
-                self._multiplying.discard(thread)
+                self._blocking_fork.discard(thread)
                 time.sleep(_POLL_SECONDS)
-                self._multiplying.add(thread)
+                self._blocking_fork.add(thread)
             return function(*arguments)
         finally:
-            self._multiplying.discard(thread)
+            self._blocking_fork.discard(thread)
 
     def _before_fork(self) -> None:
         self._forking.add(thread := threading.get_ident())
-        while self._multiplying - {thread}:
-            time.sleep(_POLL_SECONDS)
+        self.wait_until(lambda: self._blocking_fork <= {thread})
 
     def _after_fork_in_parent(self) -> None:
         self._forking.discard(threading.get_ident())
 
     def _after_fork(self) -> None:
-        self.lock = threading.RLock()
-        self._multiplying.clear()
+        self.lock = SignalSafeLock()
+        self._blocking_fork.clear()
         self._forking.clear()
         self.opencl_lost, self._warned = self.opencl_started, False
-        for owner in list(self._registered):
+        for owner in self._owners():
             owner.after_fork()
 
     def _before_exit(self) -> None:
-        self.exiting = True
+        self._exit_deadline, self.exiting = time.monotonic() + _EXIT_SECONDS, True
         # The waits are bounded, and cutting one short can abort the process.
         with on_ctrl_c(lambda: None):
-            for owner in list(self._registered):
-                owner.before_exit()
+            # All stop first, so that the others drain while a hung device uses up the time.
+            for wait in filter(None, [owner.before_exit() for owner in self._owners()]):
+                wait()
+        if time.monotonic() >= self._exit_deadline:
+            _log.warning("exiting although a device or a call is still busy")
+        self._exit_deadline = math.inf  # for exit handlers that run after ours
+
+    def _owners(self) -> list[ForkAware]:
+        # Unlike iterating, this is safe while other threads register.
+        return [owner for ref in self._registered.valuerefs() if (owner := ref()) is not None]
 
 
 @contextmanager

@@ -10,8 +10,10 @@ from collections.abc import Callable, Collection, Sequence
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
-from caldgemm.errors import ThreadStartError
+from caldgemm.errors import CaldgemmError, ThreadStartError
 from caldgemm.system import topology
+from caldgemm.system.lifecycle import RUNTIME
+from caldgemm.system.locks import SignalSafeLock
 
 T = TypeVar("T")
 
@@ -74,7 +76,9 @@ class ThreadPool:
         self.when_idle: tuple[float, Callable[[], object]] | None = None
         self._name, self._cores, self._on_start = name, cores, on_start
         self._threads: list[threading.Thread] = []
-        self._starting = threading.Lock()
+        self._lock = SignalSafeLock()  # guards the list of threads, and closing
+        self._closed = False
+        self._ended: set[threading.Thread] = set()
         self._urgent: deque[tuple[Jobs, Callable[[], object]]] = deque()
         self._ordinary: deque[tuple[Jobs, Callable[[], object]]] = deque()
         self._wakeups: SimpleQueue[bool] = SimpleQueue()
@@ -86,12 +90,13 @@ class ThreadPool:
         then: Callable[[BaseException | None], None] | None = None,
     ) -> Jobs:
         """Queue the functions. `then` runs after the last, on its thread, with the first error."""
-        self.start_threads()
         jobs = Jobs(len(functions), then)
-        try:
-            (self._urgent if urgent else self._ordinary).extend([(jobs, f) for f in functions])
-        finally:
-            self._wakeups.put(True)  # one is enough, as a thread works until nothing is left
+        with self._lock:
+            self.start_threads()
+            try:
+                (self._urgent if urgent else self._ordinary).extend([(jobs, f) for f in functions])
+            finally:
+                self._wakeups.put(True)  # one is enough, as a thread works until nothing is left
         for _ in range(min(len(functions), self.size) - 1):
             self._wakeups.put(True)
         return jobs
@@ -103,32 +108,37 @@ class ThreadPool:
         return results[0]
 
     def afterwards(self, function: Callable[[], object]) -> None:
-        """Run behind the jobs so far, but start no thread for it."""
-        if self._threads:
-            self.start([function])
-        else:
-            function()
+        """Run behind the jobs so far, but start no thread for it. A closed pool does nothing."""
+        with self._lock:
+            if self._closed:
+                return
+            if self._threads:
+                self.start([function])
+            else:
+                function()
 
     @property
     def is_current(self) -> bool:
         return threading.current_thread() in self._threads
 
-    def close(self, timeout: float | None = None) -> None:
-        """End the threads once the jobs are done."""
-        with self._starting:
-            threads, self._threads = self._threads, []
-        for _ in threads:
+    def close(self) -> None:
+        """Refuse new jobs for good, and wait for the others. Any threads may do so, repeatedly."""
+        with self._lock:
+            self._closed = True
+        for _ in self._threads:
             self._wakeups.put(False)
-        for thread in threads:
-            if thread.is_alive() and thread is not threading.current_thread():
-                thread.join(timeout)
+        others = set(self._threads) - {threading.current_thread()}
+        # Before Python 3.13, Ctrl-C during `join` marks a running thread as ended.
+        RUNTIME.wait_until(lambda: others <= self._ended)
+        for thread in others & self._ended:
+            thread.join()
 
     def start_threads(self) -> None:
-        with self._starting:
+        with self._lock:
+            if self._closed:
+                raise CaldgemmError("this engine is closed")
             while len(self._threads) < self.size:
-                thread = threading.Thread(
-                    target=self._serve, args=(self._threads,), name=self._name, daemon=True
-                )
+                thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
                 try:
                     self._threads.append(thread)
                     thread.start()
@@ -140,17 +150,20 @@ class ThreadPool:
                         raise ThreadStartError(str(error)) from None
                     raise
 
-    def _serve(self, listed: list[threading.Thread]) -> None:
-        with self._starting:
-            if threading.current_thread() not in listed:
+    def _serve(self) -> None:
+        with self._lock:
+            if not self.is_current:
                 return
-        if self._cores:
-            topology.bind_thread(self._cores)
-        if self._on_start is not None:
-            self._on_start()
-        while self._next_wakeup():
-            while self._run_one():
-                pass
+        try:
+            if self._cores:
+                topology.bind_thread(self._cores)
+            if self._on_start is not None:
+                self._on_start()
+            while self._next_wakeup():
+                while self._run_one():
+                    pass
+        finally:
+            self._ended.add(threading.current_thread())
 
     def _next_wakeup(self) -> bool:
         if self.when_idle is not None:

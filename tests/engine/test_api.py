@@ -211,6 +211,41 @@ def test_a_long_stack_of_small_matrices_goes_to_numpy_in_portions(monkeypatch, m
     assert sum(sizes) == 15 and max(sizes) <= most
 
 
+@pytest.mark.parametrize("keywords", [{"dtype": "f4"}, {"order": "F"}, {"axes": [(1, 0)] * 3}])
+def test_other_keywords_go_to_numpy(engine, keywords):
+    a, b, _ = operands(20, 20, 20)
+    expected = np.matmul(a, b, **keywords)
+    for found in (caldgemm.matmul(a, b, **keywords), engine.matmul(a, b, **keywords)):
+        np.testing.assert_array_equal(found, expected)
+        assert (found.dtype, found.strides) == (expected.dtype, expected.strides)
+    assert engine.matmul(a, b, expected, **keywords) is expected
+    with pytest.raises(TypeError, match="colour"):
+        engine.matmul(a, b, colour="red")
+
+
+@pytest.mark.parametrize(
+    ("kind", "left", "right"),
+    [
+        ("over", 1e200, -1e200),
+        ("over", 1e154, 1e154),
+        ("under", 1e-200, 1e-200),
+        ("invalid", np.inf, 0.0),
+    ],
+)
+def test_matmul_obeys_errstate(kind, left, right):
+    a, b = np.full((2, 20, 20), left), np.full((20, 20), right)
+    with opencl_engine() as engine, np.errstate(**{kind: "raise"}):
+        with pytest.raises(FloatingPointError, match=kind):
+            engine.matmul(a, b)
+        a, b, _ = operands(20, 20, 20)
+        np.testing.assert_array_equal(engine.matmul(a, b), a @ b)
+        assert engine.last_report.workers[0].kind == "opencl"
+
+
+def test_scalars_may_be_integers_of_any_size():
+    assert (caldgemm.dgemm(10**30, ONES, ONES, -(10**30), ONES) == 1e30).all()
+
+
 def test_closing_from_a_callback_finishes_what_was_submitted():
     engine, gate = Engine(), threading.Event()
     with watching(Watch(progress=lambda flops: gate.wait())):

@@ -63,6 +63,75 @@ def test_fork_while_another_thread_multiplies(engine):
     )
 
 
+def test_fork_during_another_threads_first_call():
+    child = run_python(
+        """
+        import os, sys, threading, time, warnings, numpy as np, caldgemm
+        warnings.simplefilter("ignore")
+
+        def pause_in_an_import(event, arguments):
+            if event == "import" and arguments[0].startswith("pyopencl.") and not paused.is_set():
+                paused.set()
+                time.sleep(0.2)
+
+        a, paused = np.ones((1000, 1000)), threading.Event()
+        sys.addaudithook(pause_in_an_import)
+        threading.Thread(target=lambda: (caldgemm.matmul(a, a), paused.set())).start()
+        paused.wait()
+        if not (child := os.fork()):
+            os._exit(int((caldgemm.dgemm(2.0, a, a) != 2000).any()))
+        assert os.waitpid(child, 0)[1] == 0
+        """,
+        timeout=60,
+    )
+    assert child.stderr == ""
+
+
+def test_a_first_call_imports_only_while_fork_would_wait(device, tmp_path):
+    child = run_python(
+        f"""
+        import sys, threading, numpy as np, caldgemm
+        from caldgemm.system.lifecycle import RUNTIME
+
+        def note_import(event, arguments):
+            if event == "import" and threading.get_ident() not in RUNTIME._blocking_fork:
+                print(arguments[0])
+
+        sys.addaudithook(note_import)
+        a = caldgemm.empty((800, 800))
+        a[...] = 1
+        with caldgemm.Engine(caldgemm.Config(devices="{device}", gpu_ratio=0.5)) as engine:
+            engine.submit(2.0, a, a).result()
+        with caldgemm.Engine(caldgemm.Config(devices="{device}", emulation=True)) as engine:
+            engine.matmul(a[:9, :9], a[:9, :9])
+        """,
+        env={"CALDGEMM_CACHE_DIR": str(tmp_path)},  # so that it calibrates
+    )
+    assert child.stdout == ""
+
+
+def test_all_engines_stop_at_exit_and_then_share_one_deadline():
+    run_python(
+        """
+        import atexit, threading
+        atexit.register(lambda: None if all(f.cancelled() for f in queued) else os._exit(1))
+        import os, numpy as np
+        from caldgemm import Config, Engine
+        from caldgemm.execution.watch import Watch, watching
+        from caldgemm.system import lifecycle
+
+        lifecycle._EXIT_SECONDS, hung, queued = 1.0, threading.Semaphore(0), []
+        a, engines = np.ones((4, 4)), [Engine(Config(devices="none")) for _ in range(100)]
+        with watching(Watch(progress=lambda flops: (hung.release(), threading.Event().wait()))):
+            for engine in engines:
+                engine.submit(1.0, a, a)
+                queued.append(engine.submit(1.0, a, a))
+                hung.acquire()
+        """,
+        timeout=60,  # less than a deadline for each engine
+    )
+
+
 def test_exit_with_work_in_flight_is_clean(settings):
     """What is submitted would take hours."""
     child = run_python(

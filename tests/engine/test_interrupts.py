@@ -1,15 +1,21 @@
 """Callers share an engine between threads, and interrupt it."""
 
+import inspect
+import itertools
+import sys
 import threading
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
+from traceback import walk_stack
 
 import numpy as np
 import pytest
-from support import WORKERS, checked_run, opencl_engine, require_device, run_python
+from support import WORKERS, checked_run, opencl_engine, operands, require_device, run_python
 
 import caldgemm
-from caldgemm import Config, Engine
+from caldgemm import Config, Engine, PartialResultError
+from caldgemm.engine.scheduler import Scheduler
 from caldgemm.execution.watch import Watch, watching
 from caldgemm.system.threads import ThreadPool
 
@@ -129,6 +135,124 @@ def test_ctrl_c_at_any_moment_leaves_nothing_held(worker):
     )
 
 
+def test_a_signal_never_leaves_the_lock_held():
+    run_python("""
+        import signal
+        from caldgemm.system.locks import SignalSafeLock
+
+        lock = SignalSafeLock()
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for _ in range(500):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 1e-4)
+                while True:
+                    with lock:
+                        pass
+            except KeyboardInterrupt:
+                assert not lock._is_owned()
+    """)
+
+
+def test_a_second_ctrl_c_leaves_a_download_that_never_ends():
+    require_device("cpu:0")
+    child = run_python(
+        """
+        import logging, os, signal, threading
+        from support import *
+        from caldgemm.backends.opencl.link import OpenCLLink
+        from caldgemm.execution.tile_queue import TileQueue
+        from caldgemm.system import lifecycle
+
+        def hang(*arguments):
+            os.kill(os.getpid(), signal.SIGINT)
+            cancelled.wait()
+            os.kill(os.getpid(), signal.SIGINT)
+            threading.Event().wait()
+
+        logging.basicConfig()
+        cancelled, cancel = threading.Event(), TileQueue.cancel
+        TileQueue.cancel = lambda queue: (cancel(queue), cancelled.set())
+        OpenCLLink.download, lifecycle._EXIT_SECONDS = hang, 0.1
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with pytest.raises(KeyboardInterrupt), opencl_engine(gpu_c=True) as engine:
+            checked_run(engine, 20, 20, 20)
+        """,
+        timeout=60,
+    )
+    assert "still busy" in child.stderr
+
+
+def timing_out_at(position):
+    """Return a profile function that raises at one of the places where a signal handler can."""
+    events = itertools.count()
+
+    def profile(frame, event, argument):
+        if frame.f_code.co_flags & inspect.CO_GENERATOR:
+            return  # an error is ignored in one that is being dropped
+        is_inside = any(f.f_code is Scheduler.compute.__code__ for f, _ in walk_stack(frame))
+        if is_inside and event in ("call", "c_return") and next(events) == position:
+            raise TimeoutError
+
+    return profile
+
+
+def assert_error_describes(c, error, before, expected):
+    wanted = (expected if isinstance(error, PartialResultError) else before).copy()
+    for block in getattr(error, "untouched", ()):
+        wanted[block] = before[block]
+    for block in getattr(error, "damaged", ()):
+        wanted[block] = c[block]
+    np.testing.assert_array_equal(c, wanted)
+
+
+@pytest.mark.parametrize(("alpha", "order"), [(2.0, "C"), (2.0, "F"), (0.0, "C")])
+def test_a_timeout_at_any_moment_says_what_c_holds(alpha, order):
+    (a, b, before), kinds = operands(8, 4, 3), set()
+    expected = alpha * a @ b + 3 * before
+    with Engine(Config(devices="none", tile=4)) as engine:
+        checked_run(engine, 8, 4, 3)
+        for position in itertools.count():
+            c = before.copy(order)
+            try:
+                sys.setprofile(timing_out_at(position))
+                engine.dgemm(alpha, a, b, 3.0, c, overwrite_c=True)
+                break
+            except (TimeoutError, PartialResultError) as error:
+                kinds.add(type(error.__cause__))
+                assert_error_describes(c, error, before, expected)
+            finally:
+                sys.setprofile(None)
+    assert TimeoutError in kinds
+
+
+def test_a_timeout_while_devices_work_says_what_c_holds(settings):
+    run_python(f"""
+        import os, signal
+        from support import *
+        from caldgemm.execution.watch import Watch, watching
+
+        def time_out(number, frame):
+            raise TimeoutError
+
+        signal.signal(signal.SIGALRM, time_out)
+        a = np.broadcast_to(1.0, (3000, 500))
+        alarm = lambda flops: next(first, False) and os.kill(os.getpid(), signal.SIGALRM)
+        with Engine(Config(tile=48, **{settings})) as engine, watching(Watch(progress=alarm)):
+            first, c = iter([True]), np.zeros((3000, 3000))
+            with pytest.raises(caldgemm.PartialResultError) as raised:
+                engine.dgemm(1.0, a, a.T, 1.0, c, overwrite_c=True)
+            first = iter([True])
+            with pytest.raises(TimeoutError):  # nobody can see a new result
+                engine.matmul(a, a.T)
+        assert type(raised.value.__cause__) is TimeoutError
+        for block in raised.value.untouched:
+            c[block] += 500
+        for block in raised.value.damaged:
+            c[block] = 500
+        assert (c == 500).all()
+    """)
+
+
 def test_ctrl_c_while_a_thread_starts_keeps_jobs_in_order(monkeypatch):
     def interrupted(thread):
         monkeypatch.undo()
@@ -157,6 +281,25 @@ def test_without_threads_blas_still_multiplies(monkeypatch):
         with pytest.warns(caldgemm.CaldgemmWarning, match="can't create new thread"):
             checked_run(engine, 20, 20, 20)
         assert (engine.dgemm(0.0, c[:, :1], c[:1], 2.0, c, overwrite_c=True) == 2).all()
+
+
+@pytest.mark.parametrize("gpu_c", [False, True])
+@pytest.mark.parametrize("spare", range(7))
+def test_blas_takes_over_when_threads_run_out(monkeypatch, spare, gpu_c):
+    start, started = threading.Thread.start, itertools.count()
+
+    def start_if_spare(thread):
+        if next(started) >= spare:
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    a, b, c = operands(64, 64, 8)
+    with opencl_engine(use_blas=True, gpu_ratio=0.5, dynamic=False, tile=16, gpu_c=gpu_c) as engine:
+        monkeypatch.setattr(threading.Thread, "start", start_if_spare)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", caldgemm.CaldgemmWarning)
+            checked_run(engine, 64, 64, 8)
+            np.testing.assert_array_equal(engine.submit(1.0, a, b, 1.0, c).result(), a @ b + c)
 
 
 def test_a_future_cancelled_before_it_starts_writes_nothing():

@@ -1,0 +1,111 @@
+"""This module owns an engine's life cycle: admitting calls, closing, fork and exit."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from caldgemm.config import Config
+from caldgemm.engine.device_set import Internals
+from caldgemm.engine.scheduler import Scheduler
+from caldgemm.errors import CaldgemmError, ThreadStartError
+from caldgemm.system.lifecycle import RUNTIME, leak
+from caldgemm.system.threads import ThreadPool
+
+T = TypeVar("T")
+
+
+class EngineResources:
+    """These are an engine's threads and devices, held apart so that they end when it is dropped.
+
+    Calls reach them only through `admit`. Closing refuses new calls, then waits for the admitted
+    ones and for what they submitted, and only then frees anything.
+    """
+
+    def __init__(self, config: Config, internals: Internals) -> None:
+        self._config, self._internals = config, internals
+        self.closed = False
+        self._start()
+        RUNTIME.register(self)
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise CaldgemmError("this engine is closed")
+
+    def admit(self, function: Callable[..., T], *arguments: object) -> T:
+        """Run the function as a call that `close` waits for, or raise if it is too late."""
+        # This uses no lock, counter or context manager, since Ctrl-C could leave one held.
+        call, calls = object(), self._calls
+        try:
+            calls[call] = threading.get_ident()
+            self.check_open()
+            return function(*arguments)
+        finally:
+            calls.pop(call, None)
+
+    def submit(self, future: Future[Any], fulfil: Callable[[], object]) -> None:
+        """Queue a job, from an admitted call. If no thread can start, run it now."""
+        pending = self._pending
+        pending.add(future)
+        try:
+            self._submitter.start([fulfil], then=lambda error: pending.discard(future))
+        except ThreadStartError:
+            pending.discard(future)
+            fulfil()
+
+    def close(self) -> None:
+        self.closed = True
+        if self._submitter.is_current or threading.get_ident() in list(self._calls.values()):
+            self.close_in_background()  # a callback or a signal handler cannot wait for its caller
+            return
+        try:
+            self._drain()
+        except KeyboardInterrupt:
+            self.abort()
+            raise
+
+    def abort(self) -> None:
+        """Close now: stop all writing, and let the devices drain in the background."""
+        self.closed = True
+        self._cancel()
+        self.close_in_background()
+        self.scheduler.await_writes()
+
+    def close_in_background(self) -> None:
+        if not RUNTIME.exiting:
+            with suppress(RuntimeError):  # no thread can start
+                threading.Thread(target=self._drain, name="caldgemm-close", daemon=True).start()
+
+    def after_fork(self) -> None:
+        leak((self.scheduler, self._submitter))
+        inherited = self._pending
+        self._start()
+        for future in inherited:
+            if not future.done():
+                future.set_exception(CaldgemmError("this product belongs to the parent process"))
+
+    def before_exit(self) -> Callable[[], None]:
+        self._cancel()
+        return self._drain_and_restart
+
+    def _start(self) -> None:
+        self.scheduler = Scheduler(self._config, self._internals)
+        self._submitter = ThreadPool("caldgemm-submit", cores=self.scheduler.planner.cores)
+        self._calls: dict[object, int] = {}  # the thread of each
+        self._pending: set[Future[Any]] = set()
+
+    def _cancel(self) -> None:
+        self.scheduler.abort()
+        for future in list(self._pending):
+            future.cancel()
+
+    def _drain(self) -> None:
+        calls, submitter, scheduler = self._calls, self._submitter, self.scheduler
+        RUNTIME.wait_until(lambda: not calls)
+        submitter.close()
+        scheduler.close()
+
+    def _drain_and_restart(self) -> None:
+        self._drain()
+        self._start()  # for exit handlers that run after ours, on BLAS
