@@ -1,11 +1,15 @@
-"""Random shapes, layouts and settings for a while, every result verified; then one huge C."""
+"""Threads share engines for random shapes, layouts, data and settings; then comes one huge C."""
 
 import argparse
+import math
 import random
 import threading
 import time
 import warnings
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +18,12 @@ from harness import run_script
 
 import caldgemm
 from caldgemm.arrays import Matrix
+from caldgemm.backends.selection import select
 from caldgemm.diagnostics.verification import QuickCheck, fill_random
 
-_CALLS_PER_ENGINE = 6
+_THREADS = (1, 1, 2, 8, 16)  # that share one engine
+_CALLS_PER_THREAD = 6
+_LARGEST_EMULATED_ON_CPU = 96
 _SWITCH = (False, True)
 _SETTINGS: dict[str, tuple[Any, ...]] = {
     "use_blas": (False, False, True),
@@ -43,12 +50,18 @@ def random_matrix(choose: random.Random, rows: int, columns: int) -> Matrix:
         whole = caldgemm.empty(shape, order)
     else:
         whole = np.empty(shape, ">f8" if layout == "swapped" else float, order)
-    fill_random(whole, choose.getrandbits(32))
+    data, seed = choose.choice(("uniform",) * 4 + ("normal", "graded")), choose.getrandbits(32)
+    fill_random(whole, seed)
+    if data == "normal":
+        whole[...] = np.random.default_rng(seed).standard_normal(shape)
+    elif data == "graded":  # which emulation can certify along one axis, but not along k
+        along = choose.choice(((shape[0], 1), (1, shape[1])))
+        whole *= 2.0 ** np.random.default_rng(seed).integers(-40, 40, along)
     return whole[::-1, ::2] if layout == "stepped" else whole[-rows:, -columns:]
 
 
-def one_product(engine: caldgemm.Engine, choose: random.Random, largest: int) -> bool:
-    """Returns whether a device took part."""
+def one_product(engine: caldgemm.Engine, choose: random.Random, largest: int) -> Counter[str]:
+    """Verify a random product, and count it by who took part."""
     m, n, k = (choose.randint(1, choose.choice((40, largest, largest, largest))) for _ in "mnk")
     alpha, beta = choose.choice((1.0, -1.0, 0.3)), choose.choice((0.0, 1.0, -2.5))
     a, b, c = random_matrix(choose, m, k), random_matrix(choose, k, n), random_matrix(choose, m, n)
@@ -66,21 +79,38 @@ def one_product(engine: caldgemm.Engine, choose: random.Random, largest: int) ->
     if not (verdict := check.check(c)).passed:
         layouts = [(x.shape, x.strides, x.dtype) for x in (a, b, c)]
         raise SystemExit(f"wrong: {engine.config}, {alpha=}, {beta=}, {layouts}: {verdict}")
-    return report is not None and report.bytes_to_device > 0
+    assert report is not None
+    emulated = any(worker.emulated_flops for worker in report.workers)
+    return Counter(products=1, offloaded=report.bytes_to_device > 0, emulated=emulated)
+
+
+def one_thread(engine: caldgemm.Engine, largest: int, seed: int) -> Counter[str]:
+    choose = random.Random(seed)
+    return sum((one_product(engine, choose, largest) for _ in range(_CALLS_PER_THREAD)), Counter())
 
 
 def soak(devices: str, seconds: float, seed: int, largest: int) -> None:
     choose, start = random.Random(seed), time.monotonic()
-    products = offloaded = engines = 0
+    has_cpu = any(device.type == "cpu" for device in select(devices))
+    counts: Counter[str] = Counter()
     halfway = None
     while (elapsed := time.monotonic() - start) < seconds:
         if elapsed > seconds / 2:
             halfway = halfway or _resources()
         chosen = {name: choose.choice(v) for name, v in _SETTINGS.items() if choose.random() < 0.4}
-        with caldgemm.Engine(caldgemm.Config(devices=devices, **chosen)) as engine:
-            offloaded += sum(one_product(engine, choose, largest) for _ in range(_CALLS_PER_ENGINE))
-        products, engines = products + _CALLS_PER_ENGINE, engines + 1
-    print(f"{products} products on {engines} engines, {offloaded} with a device: all verified")
+        emulation, threads = choose.choice((None, False, True)), choose.choice(_THREADS)
+        edge = max(1, largest // math.isqrt(threads))  # so that memory stays about the same
+        edge = min(edge, _LARGEST_EMULATED_ON_CPU) if emulation and has_cpu else edge
+        config = caldgemm.Config(devices=devices, emulation=emulation, **chosen)
+        with caldgemm.Engine(config) as engine, ThreadPoolExecutor(threads) as pool:
+            seeds = [choose.getrandbits(32) for _ in range(threads)]
+            counts = sum(pool.map(partial(one_thread, engine, edge), seeds), counts)
+        counts.update(engines=1, shared=threads > 1)
+    print(
+        f"{counts['products']} products on {counts['engines']} engines ({counts['shared']} shared "
+        f"by threads), {counts['offloaded']} with a device, {counts['emulated']} emulated: "
+        "all verified"
+    )
     print(f"halfway: {halfway}\nat the end: {_resources()}")
 
 
