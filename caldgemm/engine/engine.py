@@ -262,7 +262,8 @@ def _with_numpy(a: Matrix, b: Matrix, out: Any, flops_each: int) -> Matrix:
         for portion in stacks.portions(a, b, result, max(1, PIECE_FLOPS_PER_THREAD // flops_each)):
             RUNTIME.without_fork(np.matmul, *portion)
         return result
-    product: Matrix = RUNTIME.without_fork(partial(np.matmul, out=out), a, b)
+    multiply = np.matmul if out is None else partial(np.matmul, out=out)
+    product: Matrix = RUNTIME.without_fork(multiply, a, b)
     return product
 
 
