@@ -115,7 +115,7 @@ class Engine:
         log = CallLog()
         call = check_dgemm(alpha, a, b, beta, c, trans_a, trans_b, overwrite_c)
         problem, result = call.start(self._resources.scheduler.planner.cores)
-        self._resources.admit(self._resources.scheduler.compute, problem, log)
+        self._resources.admit(self._compute, [problem], log)
         self._last.call = log.finish()
         return result
 
@@ -208,7 +208,7 @@ class Engine:
         self._resources.check_open()
         self._last.call = None
 
-    def _compute(self, problems: Iterable[Problem], log: CallLog, is_stack: bool) -> None:
+    def _compute(self, problems: Iterable[Problem], log: CallLog, is_stack: bool = False) -> None:
         for index, problem in enumerate(problems):
             try:
                 self._resources.scheduler.compute(problem, log)
@@ -223,7 +223,7 @@ class Engine:
         try:
             log = CallLog()
             problem, result = call.start(self._resources.scheduler.planner.cores)
-            self._resources.scheduler.compute(problem, log)
+            self._compute([problem], log)
             future.report = log.finish()
         except BaseException as error:
             future.set_exception(error)
