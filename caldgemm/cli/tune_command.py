@@ -60,7 +60,10 @@ def _parser() -> argparse.ArgumentParser:
 def _outcome(result: TuneResult) -> Iterator[str]:
     default, tuned = result.default_gflops, result.tuned_gflops
     if default is None:
-        yield f"{result.device}: time ran out before anything was confirmed; raise --seconds"
+        yield (
+            f"{result.device}: could not measure, since time ran out; raise --seconds, or tune "
+            "when the machine is idle"
+        )
     elif tuned is None:
         yield f"{result.device}: nothing beat the defaults' {default:.1f} GFLOP/s beyond noise"
     else:

@@ -1,6 +1,6 @@
 """This module explains a call: its plan, its limiting bound, and the likeliest improvement."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from caldgemm.arrays import DOUBLE_BYTES
@@ -8,7 +8,7 @@ from caldgemm.config import Config
 from caldgemm.engine.adaptive_planner import AdaptivePlanner
 from caldgemm.engine.calibration import LEAST_BUDGET_BYTES
 from caldgemm.planning.plan import DevicePlan, Plan, WorkerPlan
-from caldgemm.report import Report
+from caldgemm.report import Report, WorkerReport
 
 KERNEL, LINK, HOST = "kernel", "link", "host memory"
 # A search of kernel parameters is assumed to gain this much, when weighed against other changes.
@@ -17,16 +17,17 @@ _TUNING_GAIN = 0.05
 
 @dataclass(frozen=True)
 class _Load:
-    """A load is how long the model keeps each of a device's resources busy."""
+    """A load is how long the model keeps a device's resources busy with the work that it did."""
 
     worker: WorkerPlan
     device: DevicePlan
+    done: WorkerReport
 
     @property
     def busy(self) -> dict[str, float]:
         estimate = self.device.estimate
         # The estimate is for the whole rectangle of tiles that holds this worker's.
-        share = self.worker.seconds / estimate.seconds
+        share = self.worker.seconds / estimate.seconds * self.done.flops / self.worker.flops
         return {
             KERNEL: share * estimate.kernel_seconds,
             LINK: share * estimate.link_seconds,
@@ -43,8 +44,17 @@ class _Load:
 
 
 def explain(plan: Plan, report: Report, config: Config) -> str:
-    loads = [_Load(w, w.device) for w in plan.workers if w.device is not None and w.flops]
-    lines = list(_plan_lines(plan))
+    """Explain the call as it ran, which after work stealing is not as it was planned."""
+    done = {worker.name: worker for worker in report.workers if worker.flops}
+    loads = [
+        _Load(w, w.device, done[w.name])
+        for w in plan.workers
+        if w.device is not None and w.flops and w.name in done
+    ]
+    lines = list(_plan_lines(plan, done))
+    if not loads and any(worker.kind != "blas" for worker in done.values()):
+        lines.append(f"Bound: none for tiles that were not planned; {report.gflops:,.1f} GFLOP/s")
+        return "\n".join([*lines, "Try: a larger first share for the devices (gpu_ratio, -j)"])
     if not loads:
         lines.append(f"Bound: CPU BLAS alone, which reached {report.gflops:,.1f} GFLOP/s")
         return "\n".join([*lines, f"Try: {_advice_without_devices(plan, config)}"])
@@ -53,9 +63,13 @@ def explain(plan: Plan, report: Report, config: Config) -> str:
         emulated = sum(worker.emulated_flops for worker in report.workers)
         lines.append(f"Emulated: {emulated / report.flops:.0%} of the flops, on INT8")
     slowest = max(loads, key=lambda load: load.seconds)
-    ceiling = sum(load.worker.flops / load.seconds for load in loads)
-    ceiling += sum(worker.flops_per_second for worker in plan.workers if worker.device is None)
     seconds = max(report.seconds - report.setup_seconds, 1e-9)
+    # A worker counts at the rate that it showed, unless the model allows its device more.
+    busy_seconds = {name: min(one.seconds or seconds, seconds) for name, one in done.items()}
+    is_outrun = any(load.seconds > 1.05 * busy_seconds[load.done.name] for load in loads)
+    for load in loads:
+        busy_seconds[load.done.name] = min(busy_seconds[load.done.name], load.seconds)
+    ceiling = sum(worker.flops / busy_seconds[name] for name, worker in done.items())
     share = report.flops / seconds / ceiling
     times = ", ".join(f"{name} {_time(busy)}" for name, busy in slowest.busy.items())
     lines.append(f"Bound: {slowest.bound}, at {ceiling / 1e9:,.1f} GFLOP/s (busy: {times})")
@@ -67,14 +81,14 @@ def explain(plan: Plan, report: Report, config: Config) -> str:
     is_measured = AdaptivePlanner(config).wants_measured_rates(plan.shape, len(plan.devices))
     if not is_measured or budget < LEAST_BUDGET_BYTES:
         lines.append("  The bound rests on nominal rates: none are measured for a call like this.")
-    elif share > 1.05:
+    elif is_outrun:
         lines.append("  The stored rates are too low; `caldgemm tune` measures them again.")
     slack = max(0.0, 1 - share) * seconds
     _, advice = max(_changes(plan, slowest, report, config, slack), key=lambda change: change[0])
     return "\n".join([*lines, f"Try: {advice}"])
 
 
-def _plan_lines(plan: Plan) -> Iterator[str]:
+def _plan_lines(plan: Plan, done: Mapping[str, WorkerReport]) -> Iterator[str]:
     tiling, order = plan.tiling, -1 if plan.shape.swapped else 1
     rows, columns = (tiling.tile_rows, tiling.tile_columns)[::order]
     yield (
@@ -83,7 +97,9 @@ def _plan_lines(plan: Plan) -> Iterator[str]:
         + (", with work stealing" if plan.dynamic else "")
     )
     for worker in plan.workers:
-        head = f"  {worker.name}: {_count(worker.tiles, 'tile')}"
+        did = done.get(worker.name) or WorkerReport(name=worker.name, kind=worker.kind)
+        head = f"  {worker.name}: {_count(did.tiles, 'tile')}"
+        head += f" ({worker.tiles} planned)" * (did.tiles != worker.tiles)
         if (device := worker.device) is None:
             yield f"{head} on {_count(worker.threads, 'thread')}"
             continue
@@ -92,7 +108,7 @@ def _plan_lines(plan: Plan) -> Iterator[str]:
         staged = ", ".join(name for name, is_direct in direct.items() if not is_direct)
         yield f"{head}, kernel {device.kernel.name}, {device.walk}"
         yield (
-            f"    {_size(device.bytes_to_device)} up and {_size(device.bytes_from_device)} down, "
+            f"    {_size(did.bytes_to_device)} up and {_size(did.bytes_from_device)} down, "
             + (f"{staged} staged by {_count(worker.threads, 'thread')}" if staged else "all direct")
             + f"; GPU_C for {1 - routes.host_share:.0%} of the tiles"
         )
@@ -170,6 +186,8 @@ def _repeated_upload_share(plan: Plan, load: _Load) -> float:
 def _advice_without_devices(plan: Plan, config: Config) -> str:
     if config.gpu_ratio == 0:
         return "leave gpu_ratio (-j) unset, so that a device can take part"
+    if plan.devices:
+        return "a larger product, or no work stealing (dynamic, -s 0): BLAS took every tile"
     if AdaptivePlanner(config).is_small(plan.shape.flops):
         return "a larger product: no device gains on one this small"
     return "a GPU, or a larger product if there is one: `caldgemm devices` lists what is usable"

@@ -12,7 +12,7 @@ from caldgemm.arrays import Matrix, ceil_div
 from caldgemm.backends.selection import chosen_devices
 from caldgemm.config import Config
 from caldgemm.diagnostics.energy import EnergyMeter
-from caldgemm.diagnostics.verification import QuickCheck, Verdict, fill_random
+from caldgemm.diagnostics.verification import UNVERIFIED_PLUGIN, QuickCheck, Verdict, fill_random
 from caldgemm.diagnostics.workload import Workload
 from caldgemm.engine.engine import Engine, TrialEngine, device_states_of
 from caldgemm.engine.profiles import ProfileWarning
@@ -169,7 +169,7 @@ class TrialRunner:
         assert report is not None
         on_devices = sum(worker.tiles for worker in report.workers if worker.kind == "opencl")
         if config.plugin is not None and config.gpu_ratio != 0 and not on_devices:
-            raise TrialError("failed", "the plugin computed no tile, so it is unverified")
+            raise TrialError("failed", UNVERIFIED_PLUGIN)
         return report
 
     def _joules_per_call(self, engine: Engine, point: Point, report: Report) -> float:

@@ -43,7 +43,7 @@ if TYPE_CHECKING:
 DEFAULT_SECONDS = 120.0
 # Each stage ends at this share of the time.
 _CLIMB_ENDS, _KERNELS_END, _SETTINGS_END = 0.4, 0.5, 0.75
-_TRIAL_SHARE = 0.15  # that one kernel may take before it counts as hung
+_TRIAL_SHARE = 0.15  # that one kernel may take, or twice what the default took
 _REPEATS = 5  # the fewest that a comparison rests on
 _FINAL_REPEATS = 21  # if there is time
 _KERNEL_SECONDS = 0.02  # of one product on the device
@@ -55,7 +55,7 @@ _RESERVED_SECONDS = 1.0  # for ending the child
 
 @dataclass(frozen=True, kw_only=True)
 class TuneResult:
-    """This is one device's outcome. Its rates are from the last race, or None if time ran out."""
+    """This is one device's outcome. Its rates are None if it could not be measured in time."""
 
     device: str
     kernel: Mapping[str, Any] | None  # the family and its parameters; None for the default
@@ -110,7 +110,7 @@ def _check_can_store(device: Device) -> None:
     """Raise now, rather than after the search, if no profile can be stored."""
     stored_profile(device)
     folder = profile_record(device).path.parent
-    folder.mkdir(parents=True, exist_ok=True)
+    profile_record(device).make_folder()
     if not os.access(folder, os.W_OK):
         raise CaldgemmError(f"cannot store a profile in {folder}; set CALDGEMM_CACHE_DIR")
 
@@ -126,6 +126,10 @@ class _Tuner:
         self._config = Config(devices=filter_for(device), use_blas=False)
         self._defaults = default_variants(device.handle)
         self._stored = stored_profile(device)
+        self._trial_seconds = _TRIAL_SHARE * seconds
+        self._timed: set[Variant] = set()
+        self._timed_out: set[Variant] = set()
+        self._has_compared_settings = False
 
     def run(self, workload: Workload | None) -> TuneResult:
         self._say(f"Tuning {self._device.name}")
@@ -147,19 +151,24 @@ class _Tuner:
         edge = min((flops / 2) ** (1 / 3), math.sqrt(matrix_bytes / DOUBLE_BYTES))
         return max((size for size in _SIZES if size <= edge), default=_SIZES[0])
 
-    def _time_kernel(self, variant: Variant, size: int, share: float | None = None) -> float:
+    def _time_kernel(self, variant: Variant, size: int, seconds: float | None = None) -> float:
         """Return the variant's FLOP/s, or 0 if it fails."""
         left = self._time_at(1.0) - time.monotonic()
-        limit = min(left, (share or _TRIAL_SHARE) * self._seconds)
+        limit = min(left, seconds or self._trial_seconds)
         name = label(describe_kernel(variant) or {})
         try:
             rate = self._child.call(
                 TrialRunner.time_kernel, self._config.devices, variant, size, seconds=limit
             )
         except TrialError as error:
-            if error.status != "hung" or limit < left:
+            if error.status != "hung":
                 self._say(f"  {name}: {error.status}: {error.summary}")
+                return 0.0
+            self._timed_out.add(variant)  # on a loaded machine, through no fault of its own
+            if limit < left:
+                self._say(f"  {name}: not measured: {error.summary}")
             return 0.0
+        self._timed.add(variant)
         self._say(f"  {name}: {rate / 1e9:.1f} GFLOP/s at {size}")
         return rate
 
@@ -167,7 +176,9 @@ class _Tuner:
         """Return the fastest variant unless it is the default, and the default's FLOP/s."""
         size = _SIZES[2]
         for default in self._defaults:
-            if rate := self._time_kernel(default, size, share=1.0):
+            start = time.monotonic()
+            if rate := self._time_kernel(default, size, seconds=self._seconds):
+                self._trial_seconds = max(self._trial_seconds, 2 * (time.monotonic() - start))
                 break
             if time.monotonic() >= self._time_at(1.0):
                 return None, 0.0
@@ -205,6 +216,7 @@ class _Tuner:
             changes = ({**best.settings, name: value} for value in values)
             profiles = [best, *(replace(best, settings=one, sizes=sizes) for one in changes)]
             results = self._race(profiles, [workload], _REPEATS, _SETTINGS_END)
+            self._has_compared_settings |= any(row[0].status == "ok" for row in results[1:])
             better = [i for i, row in enumerate(results) if worth_keeping(results[0], row)]
             best = profiles[max(better, key=lambda i: score(results[i][0]), default=0)]
         return best
@@ -260,7 +272,8 @@ class _Tuner:
         better = [i for i, row in enumerate(table) if worth_keeping(table[0], row)]
         winner = max(better, key=lambda i: score(table[i][0]), default=0)
         profile, path = profiles[winner], None
-        default_gflops = default.gflops if default.status == "ok" else None
+        is_decided = default.status == "ok" and (winner or self._defaults_were_tested(table))
+        default_gflops = default.gflops if is_decided else None
         tuned_gflops = table[winner][0].gflops if winner else None
         # An earlier profile gives way only to a winner, or if it has lost to the defaults.
         stored = table[profiles.index(self._stored or Profile())][0]
@@ -279,6 +292,12 @@ class _Tuner:
             tuned_gflops=tuned_gflops,
             path=path,
         )
+
+    def _defaults_were_tested(self, table: Sequence[Sequence[PointResult]]) -> bool:
+        """Tell whether the defaults won against measured candidates, and not for lack of time."""
+        if any(result.status in ("unfinished", "hung") for result, *_ in table):
+            return False
+        return len(self._timed) > 1 or (self._has_compared_settings and not self._timed_out)
 
     def _forget_rates(self, *variants: Variant) -> None:
         from caldgemm.families.ozaki import candidates

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from support import ROOT, require_device, run_python
 from support.bench import SMALL, bench, on_pocl, refusal, tiles_by_kind
-from support.plugins import c_example
+from support.plugins import EXAMPLES, c_example
 
 from caldgemm import Engine
 from caldgemm.cli import bench_main
@@ -334,3 +334,20 @@ def test_what_a_plugin_prints_stays_out_of_the_json(tmp_path):
     child = run_python(f"from caldgemm.cli import bench_main; bench_main({line.split()})")
     assert json.loads(child.stdout)["verified"]
     assert "chatter" in child.stderr
+
+
+@pytest.mark.parametrize(("share", "is_unverified"), [("-0.01", True), ("1", False)])
+def test_a_check_says_when_the_plugin_took_no_part(share, is_unverified):
+    plugin = EXAMPLES / "python_example.py"
+    run = on_pocl(f"{SMALL} -c -g -j {share} -e -Ol {plugin}")
+    assert "Passed!" in run.out
+    assert ("the plugin computed no tile, so it is unverified" in run.err) == is_unverified
+
+
+def test_a_check_says_when_no_device_took_part():
+    assert "the devices are unverified" in on_pocl(f"{SMALL} -c -g -j -0.01 -7").err
+
+
+def test_the_warm_up_leaves_the_first_share_as_given():
+    # The warm-up is near enough in size for its speeds to count for this product.
+    assert "Ratio 1.000000" in on_pocl("-c -g -w 192 -h 288 -6 4 -j 0.972").out

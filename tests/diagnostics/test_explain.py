@@ -1,5 +1,7 @@
 """What --explain says of calls on an imagined GPU."""
 
+import re
+
 import pytest
 from support.machines import gpu, machine, shape
 
@@ -11,6 +13,13 @@ from caldgemm.report import Report, WorkerReport
 CUBE = shape(16384, 16384, 16384)
 
 
+def did(worker, tiles, plan, seconds=0.0):
+    flops = plan.shape.flops * tiles // plan.tiles
+    return WorkerReport(
+        name=worker.name, kind=worker.kind, tiles=tiles, flops=flops, seconds=seconds
+    )
+
+
 def explained(product, seconds=None, setup_seconds=0.0, allocations=0, devices=None, **settings):
     config = Config(**{"use_blas": False} | settings)
     if devices is None:
@@ -20,7 +29,7 @@ def explained(product, seconds=None, setup_seconds=0.0, allocations=0, devices=N
         seconds=(seconds or plan.seconds) + setup_seconds,
         setup_seconds=setup_seconds,
         allocations=allocations,
-        workers=(WorkerReport(name="gpu", kind="opencl", flops=product.flops),),
+        workers=tuple(did(worker, worker.tiles, plan) for worker in plan.workers),
     )
     return dict(
         line.split(": ", 1) for line in explain(plan, report, config).splitlines() if line[0] != " "
@@ -75,3 +84,21 @@ def test_blas_alone(edge, advice):
     lines = explained(shape(edge, edge, edge), devices=[], use_blas=None)
     assert lines["Bound"].startswith("CPU BLAS")
     assert lines["Try"].startswith(advice)
+
+
+@pytest.mark.parametrize(
+    ("ratio", "stolen", "expected"),
+    [
+        (0.99, 12, "CPU BLAS: 12 tiles (0 planned)"),
+        (0.99, 16, "BLAS took every tile"),
+        (0.01, 12, "gpu: 4 tiles (0 planned)"),
+    ],
+)
+def test_a_run_with_stolen_tiles_is_explained_as_it_happened(ratio, stolen, expected):
+    config = Config(use_blas=True, gpu_ratio=ratio, tile=4096)
+    plan = make_plan(CUBE, config, machine(gpu()), force_devices=True)
+    (device, blas), seconds = plan.workers, plan.seconds / 3
+    workers = did(device, 16 - stolen, plan, seconds), did(blas, stolen, plan, seconds / 2)
+    text = explain(plan, Report(seconds=seconds, workers=workers), config)
+    assert expected in text
+    assert all(int(share) <= 100 for share in re.findall(r"(\d+)% of that bound", text))

@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 from support import checked_run, opencl_engine, require_device
 
-from caldgemm import CaldgemmError, Config, cli
+from caldgemm import CaldgemmError, CaldgemmWarning, Config, cli
 from caldgemm.backends.selection import chosen_devices
+from caldgemm.cli import tune_command
 from caldgemm.engine import calibration
 from caldgemm.engine.profiles import Profile, load_profile, profile_record, save_profile
 from caldgemm.families.cpu import Cpu
@@ -193,3 +194,21 @@ def test_a_child_keeps_the_order_of_the_search_path(tmp_path, monkeypatch):
     assert repr([str(tmp_path), home, ""]) in child.command_for(print)[2]
     monkeypatch.setattr(sys, "path", [str(tmp_path)])
     assert repr([home, str(tmp_path)]) in child.command_for(print)[2]
+
+
+def test_candidates_that_all_time_out_prove_nothing(cpu, tune_imagined):
+    def kernel_speed(variant):
+        if variant != default_variants(cpu.handle)[0]:
+            raise TrialError("hung", "no answer")
+        return 1
+
+    result = tune_imagined(kernel_speed)
+    assert "could not measure" in next(tune_command._outcome(result))
+    assert (result.default_gflops, result.path) == (None, None)
+    assert not profile_record(cpu).path.exists()
+
+
+def test_a_profile_cannot_add_compiler_options(cpu):
+    save_profile(cpu, Profile(FAMILIES["tensor_core"]("M8N8K4 -include other.h")))
+    with pytest.warns(CaldgemmWarning, match="instruction cannot be"):
+        assert load_profile(cpu) == Profile()

@@ -17,6 +17,7 @@ from caldgemm.cpu.elementwise import copy_into
 from caldgemm.diagnostics import timeline
 from caldgemm.diagnostics.energy import EnergyMeter
 from caldgemm.diagnostics.explain import explain
+from caldgemm.diagnostics.verification import UNVERIFIED_PLUGIN
 from caldgemm.engine import Engine
 from caldgemm.execution.problem import Operands
 from caldgemm.execution.watch import Watch, watching
@@ -44,14 +45,17 @@ class Benchmark:
         self._setup_seconds = setup_seconds
         with self._console.progress(self._describe):
             whole, meter = self._prepare(result_file)
-            passed, flops, seconds = True, 0, 0.0
+            passed, flops, seconds, device_tiles = True, 0, 0.0, 0
             for number, product in enumerate(self._calls(whole), start=1):
                 outcome = self._call(product, meter, f"Call {number} of {options.repeats or 1}")
                 self._print(outcome, product, meter)
                 passed &= outcome.verified is not False
                 flops, seconds = flops + outcome.caldgemm_flops, seconds + outcome.report.seconds
+                device_tiles += sum(w.tiles for w in outcome.report.workers if w.kind != "blas")
                 if options.torture and not passed:
                     break
+            if outcome.findings and not device_tiles:
+                self._say_what_is_unverified(outcome.watch)
             self._activity = "Writing files"
             self._write_pictures(outcome.watch)
             if result_file is not None and self._inputs.storage:
@@ -111,7 +115,9 @@ class Benchmark:
         if not plan.devices:
             edge = depth = _BLAS_WARM_UP_EDGE
         corner = whole.corner(edge, edge, depth)
-        self._multiply(corner)
+        # Speeds that were learnt here would replace the first share that -j gives.
+        with watching(Watch(self._timed, is_warm_up=self._engine.config.gpu_ratio is not None)):
+            self._multiply(corner)
         self._restore_c(corner)
 
     def _restore_c(self, product: Operands) -> None:
@@ -198,6 +204,12 @@ class Benchmark:
         shown = [f.text for f in outcome.findings if f.passed == outcome.verified]
         for text in dict.fromkeys(shown):
             (console.verdict if outcome.verified else console.answer)(text)
+
+    def _say_what_is_unverified(self, watch: Watch) -> None:
+        if self._engine.config.plugin is not None:
+            self._console.notice(UNVERIFIED_PLUGIN)
+        elif any(plan.devices for plan in watch.plans):
+            self._console.notice("BLAS computed every tile, so the devices are unverified")
 
     def _write_pictures(self, watch: Watch) -> None:
         if self._options.trace:

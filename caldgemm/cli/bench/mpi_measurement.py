@@ -11,8 +11,9 @@ from mpi4py import MPI
 from caldgemm.api import empty_for
 from caldgemm.arrays import DOUBLE_BYTES
 from caldgemm.cli.bench.results import JSON_VERSION
-from caldgemm.diagnostics.verification import fill_random
+from caldgemm.diagnostics.verification import UNVERIFIED_PLUGIN, fill_random
 from caldgemm.diagnostics.workload import Workload
+from caldgemm.execution.watch import Watch, watching
 from caldgemm.mpi import DistributedMatrix, Grid, pdgemm
 from caldgemm.mpi.grid import state_of
 from caldgemm.mpi.layout import Axis
@@ -49,13 +50,17 @@ def measure(
         return _combined(world.allgather(grid.last_report), seconds)
 
     # Two steps build every kernel and buffer that the rest will use.
-    warm_up = multiply(slice(depth and 2 * depth))
+    with watching(Watch(is_warm_up=grid.config.gpu_ratio is not None)):
+        warm_up = multiply(slice(depth and 2 * depth))
     runs, verdicts = [], []
     for _ in range(repeats):
         check = DistributedCheck(work.alpha, a, b, work.beta, c, work.trans_a, work.trans_b)
         runs.append(multiply(slice(None)))
         verdicts.append(check.check())
     median = sorted(runs, key=lambda run: run.seconds)[len(runs) // 2]
+    workers = [worker for run in runs for worker in run.workers if worker.kind != "blas"]
+    if grid.config.plugin is not None and not any(worker.tiles for worker in workers):
+        median = replace(median, notes=(*median.notes, UNVERIFIED_PLUGIN))
     return {
         "version": JSON_VERSION,
         **asdict(work),
