@@ -2,86 +2,101 @@
 
 import ctypes
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from caldgemm.arrays import Matrix, row_pitch, runs_along_rows
+from caldgemm.arrays import Matrix, merge, row_pitch, runs_along_rows
 from caldgemm.system.lifecycle import RUNTIME
 from caldgemm.system.locks import SignalSafeLock
+
+# These are cblas_dgemm's names in NumPy 2's wheels, in NumPy 1's, in MKL, and everywhere else.
+_DGEMM_NAMES = "scipy_cblas_dgemm64_", "cblas_dgemm64_", "cblas_dgemm_64", "cblas_dgemm"
+_ROW_MAJOR, _NO_TRANS, _TRANS = 101, 111, 112
 
 
 def gemm(alpha: float, a: Matrix, b: Matrix, beta: float, c: Matrix) -> None:
     """Set c = alpha * a @ b + beta * c, for windows whose sizes and pitches fit 32 bits."""
     if alpha == 1 and beta == 0 and not np.may_share_memory(c, a) and not np.may_share_memory(c, b):
-        # This uses NumPy's BLAS: SciPy's has other threads, which compete while NumPy's spin.
         with np.errstate(all="ignore"):
             np.matmul(a, b, out=c)
         return
+    if (dgemm := _numpy_dgemm()) is None:
+        with np.errstate(all="ignore"):
+            merge(c, alpha * (a @ b), beta)
+        return
     if not runs_along_rows(c):
         a, b, c = b.T, a.T, c.T
-    # BLAS is column-major, so it is given C' = B' A'.
-    (rows, columns), depth = c.shape, a.shape[1]
     (a_flag, a_pitch), (b_flag, b_pitch) = _orientation(a), _orientation(b)
-    sizes = map(_by_reference, (columns, rows, depth))
-    _scipy_dgemm()(
-        b_flag,
-        a_flag,
-        *sizes,
-        ctypes.byref(ctypes.c_double(alpha)),
-        b.ctypes.data,
-        _by_reference(b_pitch),
-        a.ctypes.data,
-        _by_reference(a_pitch),
-        ctypes.byref(ctypes.c_double(beta)),
-        c.ctypes.data,
-        _by_reference(row_pitch(c)),
+    dgemm(
+        *(_ROW_MAJOR, a_flag, b_flag, *map(_size, (*c.shape, a.shape[1]))),
+        *(ctypes.c_double(alpha), a.ctypes, _size(a_pitch), b.ctypes, _size(b_pitch)),
+        *(ctypes.c_double(beta), c.ctypes, _size(row_pitch(c))),
     )
 
 
-def _orientation(matrix: Matrix) -> tuple[bytes, int | None]:
-    return (b"N", row_pitch(matrix)) if runs_along_rows(matrix) else (b"T", row_pitch(matrix.T))
+def _orientation(matrix: Matrix) -> tuple[int, int | None]:
+    if runs_along_rows(matrix):
+        return _NO_TRANS, row_pitch(matrix)
+    return _TRANS, row_pitch(matrix.T)
 
 
-def _by_reference(value: int | None) -> Any:
-    # ctypes would wrap silently, and BLAS answers a bad argument by printing and doing nothing.
+def _size(value: int | None) -> ctypes.c_ssize_t:
+    """Return a size at a register's width, which a BLAS with either kind of integer can read."""
+    # BLAS answers a bad argument by printing and doing nothing.
     if value is None or not 0 < value < 2**31:
         raise ValueError(f"BLAS cannot take the size or pitch {value}")
-    return ctypes.byref(ctypes.c_int(value))
+    return ctypes.c_ssize_t(value)
 
 
 @functools.cache
-def _scipy_dgemm() -> Callable[..., None]:
-    """Return SciPy's C dgemm, since its Python wrapper holds the GIL and copies windows."""
-    from scipy.linalg import cython_blas
+def _numpy_dgemm() -> Callable[..., object] | None:
+    """Return the dgemm of NumPy's BLAS. SciPy's would load a second BLAS, with its own threads."""
+    package = "numpy.core" if np.__version__.startswith("1.") else "numpy._core"
+    library = ctypes.CDLL(sys.modules[f"{package}._multiarray_umath"].__file__)
+    return next((library[name] for name in _DGEMM_NAMES if hasattr(library, name)), None)
 
-    capsule = vars(cython_blas)["__pyx_capi__"]["dgemm"]
-    name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
-    pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    name = name_of(("PyCapsule_GetName", ctypes.pythonapi))(capsule)
-    address = pointer_in(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name)
-    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 13)(address)
+
+def _limits_each_thread(library: Any) -> bool:
+    return library.internal_api == "mkl" or getattr(library, "threading_layer", "") == "openmp"
+
+
+def _limit_this_thread(library: Any, threads: int) -> int:
+    """Set the calling thread's own limit, and return the value that restores it."""
+    if library.internal_api == "mkl":  # 0 stands for the process's limit
+        return int(library.dynlib.MKL_Set_Num_Threads_Local(threads))
+    before = int(library.num_threads)
+    library.set_num_threads(threads)
+    return before
 
 
 class _ThreadLimit:
-    """This is BLAS's process-wide limit. The first overlapping call sets it, the last restores."""
+    """This is BLAS's limit on its threads.
+
+    MKL and OpenMP keep one for each calling thread. Any other is process-wide, so the first of
+    overlapping calls sets it and the last restores it.
+    """
 
     def __init__(self) -> None:
         self._lock = SignalSafeLock()
         self._users: set[object] = set()
-        self._originals: list[int] | None = None  # while a limit of ours is in force
+        self._originals: list[int] | None = None  # while a process-wide limit of ours is in force
         self._known_libraries: list[Any] | None = None
         RUNTIME.register(self)
 
     def current(self) -> int:
-        """Return the program's own limit, whatever a running call has set for the moment."""
+        """Return the program's own limit, whatever another thread's call has set for the moment."""
         with self._lock:
-            return max(self._originals or self._counts(), default=1)
+            own = [int(library.num_threads) for library in self._libraries(per_thread=True)]
+            return max([*own, *(self._originals or self._counts())], default=1)
 
-    def call_with(self, threads: int, function: Callable[[], object]) -> None:
+    def call_with(self, threads: int, function: Callable[..., object], *arguments: object) -> None:
+        """Call a function that multiplies on this very thread, under a limit."""
         # This uses no context manager and no counter, since Ctrl-C could leave either half done.
         user = object()
+        own: list[tuple[Any, int]] = []
         try:
             with self._lock:
                 self._users.add(user)
@@ -89,25 +104,30 @@ class _ThreadLimit:
                 if counts and threads != max(counts):
                     self._originals = self._originals or counts
                     self._set([threads] * len(counts))
-            function()
+            for library in self._libraries(per_thread=True):
+                if (count := int(library.num_threads)) != threads:
+                    own.append((library, count))  # in case Ctrl-C loses the next line's result
+                    own[-1] = library, _limit_this_thread(library, threads)
+            function(*arguments)
         finally:
             try:
-                self._leave(user)
+                self._leave(user, own)
             finally:
-                self._leave(user)  # does nothing, unless Ctrl-C cut the first one short
+                self._leave(user, own)  # changes nothing, unless Ctrl-C cut the first one short
 
-    def _leave(self, user: object) -> None:
+    def _leave(self, user: object, own: list[tuple[Any, int]]) -> None:
+        for library, before in reversed(own):
+            _limit_this_thread(library, before)
         with self._lock:
             self._users.discard(user)
             self._restore()
 
-    def _libraries(self) -> list[Any]:
+    def _libraries(self, per_thread: bool = False) -> list[Any]:
         if self._known_libraries is None:
             from threadpoolctl import ThreadpoolController
 
-            _scipy_dgemm()  # the controller sees only the libraries that are loaded
             self._known_libraries = ThreadpoolController().select(user_api="blas").lib_controllers
-        return self._known_libraries
+        return [one for one in self._known_libraries if _limits_each_thread(one) == per_thread]
 
     def _counts(self) -> list[int]:
         return [int(library.num_threads) for library in self._libraries()]
