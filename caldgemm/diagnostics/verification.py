@@ -199,8 +199,8 @@ def _sums_and_squares(matrix: Matrix, vector: Matrix, weights: Matrix) -> Matrix
                 np.add(totals, sums, out=totals)
 
     if matrix.size:
-        each_chunk = partial(RUNTIME.without_fork, project)
-        BLAS_THREADS.call_with(1, partial(for_row_chunks, stored, each_chunk))
+        each_chunk = partial(BLAS_THREADS.call_with, 1, RUNTIME.without_fork, project)
+        for_row_chunks(stored, each_chunk)
     return totals
 
 

@@ -1,11 +1,9 @@
 """This module takes one product from its plan to its result."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 from caldgemm.config import Config
-from caldgemm.cpu.blas import BLAS_THREADS
 from caldgemm.cpu.elementwise import scale
 from caldgemm.engine.adaptive_planner import AdaptivePlanner, shape_of
 from caldgemm.engine.call_log import CallLog
@@ -140,17 +138,15 @@ class Scheduler:
         for state, device, load in zip(ready, plan.devices, queue.loads, strict=False):
             worker = DeviceWorker(problem, plan.tiling, device, ready[state], queue, load, watch)
             workers.append((worker, state.feeder))
-        work = partial(run_workers, queue, workers)
         if (load := queue.loads[-1]).plan.kind == "blas":
             # BLAS alone needs no thread: Ctrl-C arrives between its pieces.
             pool = self._started_blas_thread() if ready else None
             workers.append((BlasWorker(problem, plan.shape, queue, load, watch), pool))
-            work = partial(BLAS_THREADS.call_with, load.plan.threads, work)
         try:
             self._running.add(queue)
             if self._aborted:
                 queue.cancel()
-            work()
+            self._work(queue, workers)
         finally:
             self._running.discard(queue)
 

@@ -6,7 +6,7 @@ from itertools import product
 import numpy as np
 
 from caldgemm.arrays import Matrix, cuts, merge
-from caldgemm.cpu.blas import gemm
+from caldgemm.cpu.blas import BLAS_THREADS, gemm
 from caldgemm.errors import CaldgemmError
 from caldgemm.execution.problem import Problem
 from caldgemm.execution.tile_queue import TileQueue
@@ -67,7 +67,8 @@ class BlasWorker:
         try:
             rows = cuts(tile.rows, self._piece.rows)
             columns = cuts(tile.columns, self._piece.columns)
-            done = all(self._multiply(part.part(*block)) for block in product(rows, columns))
+            pieces = (self._multiply(part.part(*block)) for block in product(rows, columns))
+            done = BLAS_THREADS.call_with(self._load.plan.threads, all, pieces)
         finally:
             damaged = not done and self._touched and part.beta != 0
             self._queue.end_write(self._load, tile, done, damaged)
