@@ -5,12 +5,20 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import TypeVar
 
 from caldgemm.arrays import ceil_div
-from caldgemm.backends.selection import chosen_devices, filter_for
+from caldgemm.backends.selection import (
+    DEVICES_VARIABLE,
+    GPU_MASKS,
+    chosen_devices,
+    filter_for,
+    select_default,
+)
 from caldgemm.config import Config, Placement
+from caldgemm.errors import CaldgemmError
 from caldgemm.execution.device_state import memory_budget
 from caldgemm.system import topology
 
@@ -42,12 +50,22 @@ def share_of_node(config: Config, rank: int, size: int) -> Config:
         raise ValueError(f"there is no rank {rank} among {size}")
     if size == 1:
         return config
-    config = share_of_devices(config, rank, size)
+    sharers = _ranks_on_these_gpus(config, size)
+    config = share_of_devices(config, rank % sharers, sharers)
     own, total = len(topology.allowed_cores()), _cores_of_job()
     if own >= total:
         return share_of_threads(share_of_cores(config, rank, size), 1, size)
     # The launcher has bound the ranks. We can tell how many share these cores, but not which.
     return share_of_threads(config, ceil_div(size * own, total), size)
+
+
+def devices_seen(config: Config) -> object:
+    """Return a value that is equal in the ranks of a node that see the same devices."""
+    addresses = []  # Slurm hides cards from a rank, and numbers the rest from 0
+    with suppress(CaldgemmError):  # opening the engine raises it again, on all ranks together
+        addresses = [device.bus_address for device in chosen_devices(config)]
+    # The parts of a partitioned card have one address, and only a mask tells them apart.
+    return config.devices, [os.getenv(name) for name in (DEVICES_VARIABLE, *GPU_MASKS)], addresses
 
 
 def share_of_devices(config: Config, rank: int, size: int) -> Config:
@@ -114,15 +132,28 @@ def _location(core: int) -> tuple[int, ...]:
 
 def _cores_of_job() -> int:
     """Count the cores that the node's ranks have between them, before a launcher binds each."""
-    for folder in reversed(topology.cgroup_folders()):
+    versions = "cpuset.cpus.effective", "cpuset.effective_cpus"
+    for folder, name in product(reversed(topology.cgroup_folders("cpuset")), versions):
         with suppress(OSError, ValueError):
-            spans = (folder / "cpuset.cpus.effective").read_text().split(",")
+            spans = (folder / name).read_text().split(",")
             ends = [list(map(int, span.split("-"))) for span in spans]
             return sum(end[-1] - end[0] + 1 for end in ends)
     with suppress(OSError):  # a container's first process has all of its cores
         if (cores := os.sched_getaffinity(1)).issuperset(topology.allowed_cores()):
             return len(cores)
     return os.cpu_count() or 1
+
+
+def _ranks_on_these_gpus(config: Config, size: int) -> int:
+    """Count the ranks that see this one's GPUs, where Slurm says that the job has more of them."""
+    on_node, per_task = (
+        int(count) if (count := os.getenv(name, "").rpartition(":")[2]).isdecimal() else 0
+        for name in ("SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_TASK")  # such as "1" or "h100:1"
+    )
+    total = max(on_node, per_task * size)
+    if not total or all(device.type == "cpu" for device in chosen_devices(config)):
+        return size
+    return min(size, ceil_div(size * len(select_default(accept_cpu=False)), total) or size)
 
 
 def _slurm_tasks_here() -> str | None:

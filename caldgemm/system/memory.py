@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 from caldgemm.errors import CaldgemmError
@@ -19,9 +20,17 @@ def total_bytes() -> int:
     return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *limits])
 
 
+def spare_address_bytes() -> int:
+    """Return how much more this process may map under `ulimit -v`."""
+    with suppress(OSError, ValueError):  # "unlimited"
+        used = 1024 * _read_number(PROC / "self/status", "VmSize:")
+        return _read_number(PROC / "self/limits", "Max address space") - used
+    return sys.maxsize
+
+
 def require_memory(needed_bytes: int) -> None:
     """Refuse a benchmark that the system would otherwise kill halfway through filling it."""
-    available_bytes = min(_headrooms(), default=sys.maxsize)
+    available_bytes = min(_headrooms())
     if needed_bytes > available_bytes:
         raise CaldgemmError(
             f"this problem needs {_format_bytes(needed_bytes)} of host memory, but only "
@@ -36,22 +45,19 @@ def _format_bytes(count: int) -> str:
 def _headrooms() -> Iterator[int]:
     with suppress(OSError, ValueError):
         yield 1024 * _read_number(PROC / "meminfo", "MemAvailable:")
-    with suppress(OSError, ValueError):  # ulimit -v
-        used = 1024 * _read_number(PROC / "self/status", "VmSize:")
-        yield _read_number(PROC / "self/limits", "Max address space") - used
+    yield spare_address_bytes()
     for limit, used in _control_groups():
         yield max(0, limit - used)
 
 
 def _control_groups() -> Iterator[tuple[int, int]]:
     """Yield each control group's limit and use, without its page cache, which it can free."""
-    groups = [(folder / "memory.max", "anon") for folder in topology.cgroup_folders()]
-    groups.append((topology.CGROUP_ROOT / "memory/memory.limit_in_bytes", "total_rss"))
-    for limit_file, usage in groups:
+    versions = ("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")
+    for folder, (limit_file, usage) in product(topology.cgroup_folders("memory"), versions):
         with suppress(OSError, ValueError):  # no such controller, or "max"
-            limit, used = int(limit_file.read_text()), 0
+            limit, used = int((folder / limit_file).read_text()), 0
             with suppress(OSError, ValueError):
-                used = _read_number(limit_file.with_name("memory.stat"), usage)
+                used = _read_number(folder / "memory.stat", usage)
             yield limit, used
 
 

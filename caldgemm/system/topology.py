@@ -8,6 +8,7 @@ import os
 import platform
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -15,16 +16,18 @@ import numpy as np
 from caldgemm.arrays import Matrix, byte_span
 from caldgemm.config import Placement
 from caldgemm.errors import ConfigError
+from caldgemm.system.affinity import process_cores
 
 _log = logging.getLogger(__name__)
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
+CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
 _MBIND_SYSCALL = {"x86_64": 237, "aarch64": 235, "ppc64le": 259}
 _MPOL_INTERLEAVE = 3
 
 
 def allowed_cores() -> tuple[int, ...]:
-    return tuple(sorted(os.sched_getaffinity(os.getpid())))
+    return tuple(sorted(process_cores()))
 
 
 def usable_cores(placement: Placement) -> tuple[int, ...]:
@@ -44,23 +47,28 @@ def thread_budget(cores: Collection[int]) -> int:
     return max(1, math.ceil(min([len(cores), *_cpu_quotas()])))
 
 
-def cgroup_folders() -> list[Path]:
-    """Return this process's control group and those above it, whose limits all apply."""
-    folders = [CGROUP_ROOT]
+def cgroup_folders(controller: str) -> list[Path]:
+    """Return this process's control groups, whose limits all apply, each after its parent.
+
+    Version 2 has one tree of groups, and version 1 has one for each controller.
+    """
+    groups: dict[str, str] = {}
     with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            if line.startswith("0::"):
-                for part in Path(line[3:]).parts[1:]:
-                    folders.append(folders[-1] / part)
+        for line in os.fsdecode(CGROUP_MEMBERSHIP.read_bytes()).splitlines():
+            _, controllers, group = line.split(":", 2)
+            groups |= dict.fromkeys(controllers.split(","), group)
+    folders = []
+    for tree in ("", controller):
+        parts = Path(groups.get(tree, "/")).parts[1:]
+        folders += [CGROUP_ROOT.joinpath(tree, *parts[:depth]) for depth in range(len(parts) + 1)]
     return folders
 
 
 def _cpu_quotas() -> Iterator[float]:
-    files = [[folder / "cpu.max"] for folder in cgroup_folders()]
-    files.append([CGROUP_ROOT / "cpu" / f"cpu.cfs_{name}_us" for name in ("quota", "period")])
-    for paths in files:
+    versions = ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+    for folder, names in product(cgroup_folders("cpu"), versions):
         with suppress(OSError, ValueError):  # no such controller, or "max"
-            quota, period = map(int, " ".join(path.read_text() for path in paths).split())
+            quota, period = map(int, " ".join((folder / n).read_text() for n in names).split())
             if quota > 0:
                 yield quota / period
 

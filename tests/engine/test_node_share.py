@@ -5,12 +5,13 @@ from dataclasses import replace
 
 import pytest
 from support import checked_run, require_device, run_python
+from support.mock_platforms import NVIDIA, card, install, platform
 
 from caldgemm import Config, Engine, Placement
 from caldgemm.backends.selection import chosen_devices
 from caldgemm.engine import node_share
 from caldgemm.engine.node_share import launcher_rank, share_of_node
-from caldgemm.system import topology
+from caldgemm.system import memory, topology
 
 BLAS = Config(devices="none")
 SRUN = {"SLURM_LOCALID": "2", "SLURM_STEP_TASKS_PER_NODE": "4(x2),3"}
@@ -158,6 +159,53 @@ def test_a_containers_cores_are_not_a_binding(node, tmp_path, monkeypatch, shows
 def test_a_cpu_quota_is_divided(node, tmp_path):
     (tmp_path / "cpu.max").write_text("400000 100000\n")
     assert [(share.blas_threads, share.copy_threads) for share in shares(BLAS, 2)] == [(2, 2)] * 2
+
+
+def test_version_1_control_groups_limit_a_job_from_above(node, tmp_path, monkeypatch):
+    job = "slurm/uid_7/job_1"
+    controllers = "memory", "cpu,cpuacct", "cpuset"
+    files = {
+        "membership": "".join(f"1:{names}:/{job}/step_0\n" for names in controllers),
+        f"memory/{job}/memory.limit_in_bytes": "5000000",
+        f"memory/{job}/step_0/memory.limit_in_bytes": "9223372036854771712",
+        f"cpu/{job}/cpu.cfs_quota_us": "400000",
+        f"cpu/{job}/cpu.cfs_period_us": "100000",
+        "cpuset/cpuset.effective_cpus": "0-15",
+        f"cpuset/{job}/cpuset.effective_cpus": "0-7",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(topology, "CGROUP_MEMBERSHIP", tmp_path / "membership")
+    node(range(8))
+    assert memory.total_bytes() == 5000000
+    divided = [(cores_of(share), share.blas_threads) for share in shares(BLAS, 4)]
+    assert divided == [((core, core + 1), 1) for core in range(0, 8, 2)]
+
+
+def test_ranks_tell_their_cards_apart_by_bus_address(monkeypatch):
+    def seen_with(bus):
+        install(monkeypatch, platform(NVIDIA, card(bus=bus)))
+        return node_share.devices_seen(Config())
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    assert seen_with(1) == seen_with(1) != seen_with(2)
+
+
+@pytest.mark.parametrize(
+    ("variables", "budget"),
+    [
+        ({"SLURM_GPUS_PER_TASK": "h100:1", "SLURM_GPUS_ON_NODE": "1"}, 800),
+        ({"SLURM_GPUS_ON_NODE": "8"}, 800),
+        ({"SLURM_GPUS_ON_NODE": "4"}, 400),
+        ({"SLURM_GPUS_ON_NODE": "1"}, 100),
+        ({}, 100),
+    ],
+)
+def test_a_rank_that_sees_one_of_the_jobs_cards_shares_it_with_few(monkeypatch, variables, budget):
+    install(monkeypatch, platform(NVIDIA, card(bus=1)))
+    monkeypatch.setattr(os, "environ", variables)
+    assert {share.device_memory for share in shares(Config(device_memory=800), 8)} == {budget}
 
 
 def test_neither_mpi_nor_opencl_is_imported():

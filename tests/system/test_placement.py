@@ -2,6 +2,8 @@
 
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from ctypes.util import find_library
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from support import (
     checked_run,
     mixed_engine,
     opencl_engine,
+    require,
     require_device,
     run_python,
 )
@@ -17,6 +20,7 @@ from threadpoolctl import threadpool_info
 from caldgemm import Config, ConfigError, Engine, Placement
 from caldgemm.backends import selection
 from caldgemm.backends.opencl import devices
+from caldgemm.cpu import blas
 from caldgemm.cpu.blas import BLAS_THREADS
 from caldgemm.engine.engine import device_states_of
 from caldgemm.execution import blas_worker
@@ -45,11 +49,11 @@ def test_a_call_leaves_other_threads_free_to_limit_blas():
         from caldgemm.cpu.blas import BLAS_THREADS
 
         def limited():
-            with threadpool_limits(3):
-                return set(BLAS_THREADS._counts())
+            with threadpool_limits(1):
+                return BLAS_THREADS.current()
 
         checked_run(Engine(Config(devices="none", blas_threads=1)), 20, 20, 20)
-        assert ThreadPoolExecutor().submit(limited).result() == {3}
+        assert ThreadPoolExecutor().submit(limited).result() == 1
         """,
         env={"OPENBLAS_NUM_THREADS": "2"},
     )
@@ -57,8 +61,50 @@ def test_a_call_leaves_other_threads_free_to_limit_blas():
 
 def test_one_calls_thread_limit_does_not_steer_anothers_plan():
     seen = []
-    BLAS_THREADS.call_with(1, lambda: seen.append(BLAS_THREADS.current()))
+    with ThreadPoolExecutor() as other:
+        BLAS_THREADS.call_with(1, lambda: seen.append(other.submit(BLAS_THREADS.current).result()))
     assert seen == [BLAS_THREADS.current()]
+
+
+class MadeUpMkl(threading.local):
+    """Like MKL, this has a limit for each thread, where 0 stands for the process's 4."""
+
+    internal_api, own = "mkl", 0
+    dynlib = property(lambda self: self)
+    num_threads = property(lambda self: self.own or 4)
+
+    def MKL_Set_Num_Threads_Local(self, threads):  # noqa: N802
+        before, self.own = self.own, threads
+        return before
+
+
+@pytest.mark.parametrize("gpu_ratio", [0.0, 0.5])
+def test_a_limit_for_each_thread_is_set_where_blas_runs(monkeypatch, gpu_ratio):
+    mkl, seen, gemm = MadeUpMkl(), set(), blas_worker.gemm
+    monkeypatch.setattr(BLAS_THREADS, "_known_libraries", [mkl])
+    monkeypatch.setattr(blas_worker, "gemm", lambda *args: (seen.add(mkl.own), gemm(*args)))
+    with mixed_engine(gpu_ratio=gpu_ratio, blas_threads=3) as engine:
+        checked_run(engine, 64, 64, 8)
+    assert (seen, mkl.own) == ({3}, 0)
+
+
+def test_a_numpy_without_a_known_blas_still_multiplies(monkeypatch):
+    monkeypatch.setattr(blas, "_numpy_dgemm", lambda: None)
+    assert checked_run(Engine(Config(devices="none")), 20, 30, 10).flops == 12000
+
+
+@pytest.mark.skipif(len(topology.allowed_cores()) < 2, reason="needs two cores")
+def test_openmps_binding_of_the_main_thread_is_not_the_processs():
+    require(find_library("gomp"), "GNU OpenMP", "gcc")
+    code = """
+        import ctypes, os
+        cores = os.sched_getaffinity(0)
+        ctypes.CDLL("libgomp.so.1").GOMP_parallel(ctypes.CDLL(None).getpid, None, 0, 0)
+        assert os.sched_getaffinity(0) < cores
+        from caldgemm.system import topology
+        assert set(topology.allowed_cores()) == cores
+    """
+    run_python(code, env={"OMP_PROC_BIND": "true", "OMP_PLACES": "threads"})
 
 
 @pytest.mark.parametrize(("exclude", "members"), [(None, 1), (True, 1), (False, None)])
