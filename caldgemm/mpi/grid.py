@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from typing import Literal
 
@@ -10,7 +9,7 @@ from mpi4py import MPI
 
 from caldgemm.api import empty_for
 from caldgemm.arrays import Matrix
-from caldgemm.backends.selection import DEVICES_VARIABLE, GPU_MASKS, chosen_devices
+from caldgemm.backends.selection import chosen_devices
 from caldgemm.config import Config, Placement
 from caldgemm.engine import Engine, node_share
 from caldgemm.errors import CaldgemmError
@@ -96,7 +95,7 @@ class RankState:
 
     def __init__(self, comm: MPI.Intracomm, places: list[Pair], config: Config) -> None:
         node = comm.Split_type(MPI.COMM_TYPE_SHARED, key=comm.rank)
-        visible = config.devices, [os.getenv(name) for name in (DEVICES_VARIABLE, *GPU_MASKS)]
+        visible = node_share.devices_seen(config)
         same_devices, same_cores = _among_alike(node, visible), _among_alike(node, _cores(config))
         self.node_size = node_size = node.size
         node.Free()
