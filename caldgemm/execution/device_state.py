@@ -19,7 +19,7 @@ from caldgemm.interfaces.emulation import AnyKernel, EmulatingKernel
 from caldgemm.interfaces.kernel import Kernel, Plugin, Target
 from caldgemm.planning.facts import DeviceRates
 from caldgemm.planning.plan import DevicePlan, WorkerPlan
-from caldgemm.system import topology
+from caldgemm.system import memory, topology
 from caldgemm.system.threads import ThreadPool
 
 _WARM_UP_EDGE = 256
@@ -211,5 +211,7 @@ def memory_budget(device: Device, config: Config) -> int:
     if config.device_memory is not None:
         return min(config.device_memory, device.memory_bytes)
     if device.shares_host_memory:
-        return min(device.memory_bytes // 2, _SHARED_MEMORY_BYTES)
+        least = min(device.memory_bytes // 2, _SHARED_MEMORY_BYTES)
+        quarter = min(device.memory_bytes, memory.total_bytes()) // 4
+        return least if device.type == "cpu" else max(least, quarter)
     return int(device.memory_bytes * _GPU_MEMORY_SHARE)
