@@ -8,3 +8,10 @@ def all_devices() -> list[Device]:
     from caldgemm.backends.opencl import devices
 
     return devices.all_devices()
+
+
+def may_have_gpu() -> bool:
+    """Tell whether the drivers are worth starting for a GPU. A CPU runtime is a large library."""
+    from caldgemm.backends.opencl import devices
+
+    return devices.may_have_gpu()

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from itertools import groupby
 
-from caldgemm.backends.discovery import all_devices
+from caldgemm.backends.discovery import all_devices, may_have_gpu
 from caldgemm.config import Config, needs_device
 from caldgemm.device_filter import Term, normalise, parse_filter
 from caldgemm.errors import ConfigError, DeviceError
@@ -32,16 +32,17 @@ def chosen_devices(config: Config) -> list[Device]:
     if RUNTIME.opencl_lost or RUNTIME.exiting:
         RUNTIME.warn_if_lost()
         return []
+    is_demanded = text is not None or needs_device(config)
     try:
-        all_devices()
+        has_devices = (is_demanded or may_have_gpu()) and bool(all_devices())
     except DeviceError as error:
-        if text is not None or needs_device(config):
+        if is_demanded:
             raise
         _log.warning("multiplying on CPU BLAS, since %s", error)
         return []
     if text is not None:
         return select(text, origin)
-    found = select_default(accept_cpu=needs_device(config))
+    found = select_default(accept_cpu=needs_device(config)) if has_devices else []
     if not found and needs_device(config):
         raise DeviceError(f"these settings need an OpenCL device, but {inventory()}")
     if not found:
@@ -108,7 +109,7 @@ def why_skipped(device: Device) -> str | None:
     """Return why a filter of the device's type alone skips it, if it does."""
     if device.defect or device in _matches(parse_filter(device.type)[0]):
         return device.defect
-    if device.platform == "oclgrind":
+    if device.is_simulator:
         return "it is a simulator, used only when named"
     return f"another runtime already offers this {device.type.upper()}"
 
@@ -139,7 +140,7 @@ def _matches(term: Term) -> list[Device]:
 
 def _on_platform(device: Device, platform: str | None) -> bool:
     if platform is None:
-        return device.platform != "oclgrind"
+        return not device.is_simulator
     if platform.isdecimal():
         return device.platform_number == int(platform)
     return platform in device.platform or platform in normalise(device.platform_name)

@@ -97,6 +97,7 @@ class Device(ABC):
     compute_units: int
     shares_host_memory: bool
     bus_address: tuple[int, int, int] | None = None  # PCI domain, bus and slot, where known
+    is_simulator: bool = False
 
     @property
     def key(self) -> tuple[str, str, str]:
@@ -110,7 +111,7 @@ class Device(ABC):
 
     @abstractmethod
     def target(self, selection: Sequence["Device"] = (), exclude_cpu: bool = True) -> Target:
-        """Return what to build for, in the context that this device shares with `selection`."""
+        """Return what to build for, in a context that this device may share with `selection`."""
 
     @abstractmethod
     def build(self, plugin: Plugin, target: Target) -> Kernel: ...

@@ -9,9 +9,9 @@ from caldgemm.backends.opencl import devices
 NVIDIA, AMD, INTEL = "NVIDIA CUDA", "AMD Accelerated Parallel Processing", "Intel(R) OpenCL"
 
 
-def card(name="H100", bus=None, kind=cl.device_type.GPU, fp64=True, available=True):
+def card(name="H100", bus=None, kind=cl.device_type.GPU, fp64=True, available=True, **more):
     extensions = ["cl_khr_fp64"] * fp64 + ["cl_nv_device_attribute_query"] * (bus is not None)
-    return SimpleNamespace(
+    usual = SimpleNamespace(
         name=name,
         type=kind,
         extensions=" ".join(extensions),
@@ -32,6 +32,7 @@ def card(name="H100", bus=None, kind=cl.device_type.GPU, fp64=True, available=Tr
         pci_bus_id_nv=bus,
         pci_slot_id_nv=0,
     )
+    return SimpleNamespace(**vars(usual) | more)
 
 
 def processor(name="Xeon"):

@@ -1,6 +1,8 @@
 """This module lists the machine's OpenCL devices, each once, and holds their contexts."""
 
+import ctypes
 import functools
+import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
@@ -23,6 +25,8 @@ _PLATFORM_NAMES = {
     "intel": "intel",
     "apple": "apple",
 }
+_SIMULATORS = "oclgrind", "fpgaemulation"
+_PCI_BUS_INFO_KHR = 0x410F
 
 
 class OpenCLDevice(Device):
@@ -36,16 +40,19 @@ class OpenCLDevice(Device):
         if self.platform == "pocl":
             if self.name.startswith("basic-"):  # later releases call it cpu-minimal
                 return "it deadlocks when threads share it; set POCL_DEVICES=pthread"
-            return probe.defect(self.platform_name, self.driver)
+            return drivers.pocl_defect or probe.defect(self.platform_name, self.driver)
         return None
 
     @raising_device_errors
     def target(self, selection: Sequence[Device] = (), exclude_cpu: bool = True) -> Target:
+        # GPUs share a context only to share pins: Intel puts each buffer on all of a context's.
+        shares = self.type == "cpu" or pinning.pins_in_place(self)
+        members = [self, *(other for other in selection if shares and other.type == self.type)]
         group = tuple(
             other
             for other in all_devices()
             if other.platform_number == self.platform_number
-            and (other in (self, *selection) or (other.type == "cpu" and not exclude_cpu))
+            and (other in members or (other.type == "cpu" and not exclude_cpu))
         )
         with RUNTIME.lock:  # the process has one context for each set of devices
             if group not in _contexts:
@@ -88,6 +95,10 @@ def all_devices() -> list[Device]:
         return _devices
 
 
+def may_have_gpu() -> bool:
+    return _devices is not None or not drivers.has_only_cpu_runtimes()
+
+
 def describe(platforms: Sequence[tuple[cl.Platform, Sequence[cl.Device]]]) -> list[Device]:
     # A driver that two ICD entries name appears as two platforms with the same devices.
     distinct: dict[object, tuple[cl.Platform, Sequence[cl.Device]]] = {}
@@ -125,6 +136,7 @@ def _describe_device(
         compute_units=handle.max_compute_units,
         shares_host_memory=device_type == "cpu" or _has_unified_memory(handle),
         bus_address=_bus_address(handle),
+        is_simulator=any(part in known_as for part in _SIMULATORS),
     )
 
 
@@ -134,9 +146,20 @@ def _bus_address(handle: cl.Device) -> tuple[int, int, int] | None:
     with suppress(cl.Error, AttributeError):  # an old driver or pyopencl lacks the query
         if "cl_nv_device_attribute_query" in extensions:
             return handle.pci_domain_id_nv, handle.pci_bus_id_nv, handle.pci_slot_id_nv
+        if "cl_khr_pci_bus_info" in extensions and (info := _integers(handle, _PCI_BUS_INFO_KHR)):
+            return info[0], info[1], info[2]
         if "cl_amd_device_attribute_query" in extensions:
-            return 0, handle.topology_amd.bus, handle.topology_amd.device
+            return 0, handle.topology_amd.bus & 0xFF, handle.topology_amd.device
     return None
+
+
+def _integers(handle: cl.Device, query: int) -> list[int] | None:
+    """Return the answer to a query that pyopencl lacks, of at most four 32-bit integers."""
+    answer = (ctypes.c_uint32 * 4)()
+    size = ctypes.c_size_t(ctypes.sizeof(answer))
+    loader = ctypes.CDLL(sys.modules["pyopencl._cl"].__file__)  # the one that pyopencl links to
+    failed = loader.clGetDeviceInfo(ctypes.c_void_p(handle.int_ptr), query, size, answer, None)
+    return None if failed else list(answer)
 
 
 def _has_unified_memory(handle: cl.Device) -> bool:

@@ -6,22 +6,31 @@ import atexit
 import ctypes
 import importlib
 import os
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from caldgemm.backends.opencl import pocl_cache
 from caldgemm.device_filter import normalise
 from caldgemm.errors import ConfigError, DeviceError
-from caldgemm.system.cache import temporary_folder, user_cache_home
+from caldgemm.system.cache import temporary_folder
 from caldgemm.system.lifecycle import RUNTIME
+from caldgemm.system.memory import spare_address_bytes
+from caldgemm.system.signals import keeping_handlers
 
 if TYPE_CHECKING:
     import pyopencl as cl
 
 NVIDIA_LIBRARY = "libnvidia-opencl.so.1"
 SYSTEM_VENDORS = Path("/etc/OpenCL/vendors")
+DEVICE_FILES = Path("/dev")
+_GPU_FILES = "nvidia[0-9]*", "nvgpu", "dri/renderD*", "dxg"
+_CPU_RUNTIMES = "libpocl", "libintelocl", "liboclgrind"
+# A driver that runs out of address space hangs or aborts. PoCL 3.1 takes about 450 MiB.
+_DRIVER_ADDRESS_BYTES = 1 << 30
+
+pocl_defect: str | None = None  # known once the drivers have started
 
 
 def import_pyopencl() -> None:
@@ -37,16 +46,28 @@ def load_platforms() -> list[tuple[cl.Platform, list[cl.Device]]]:
     """Start the drivers. They read the environment now, and never again."""
     import pyopencl as cl
 
-    overrides = _chosen_drivers() | _writable_pocl_cache()
+    if (spare_bytes := spare_address_bytes()) < _DRIVER_ADDRESS_BYTES:
+        raise DeviceError(f"`ulimit -v` leaves {spare_bytes >> 20} MiB, and OpenCL needs 1 GiB")
+    overrides = _chosen_drivers() | _usable_pocl_cache()
     RUNTIME.opencl_started = True
     found = []
-    with _environment(overrides), suppress(cl.Error):  # pyopencl raises if there is no platform
+    # The LLVM in a driver takes over most signals. pyopencl raises if there is no platform.
+    with _environment(overrides), keeping_handlers(), suppress(cl.Error):
         for platform in cl.get_platforms():
             devices = []
             with suppress(cl.Error):  # pyopencl also raises if a platform has no device
                 devices = list(platform.get_devices())
             found.append((platform, devices))
     return found
+
+
+def has_only_cpu_runtimes() -> bool:
+    """Tell, without loading any driver, that none of them can offer a GPU."""
+    libraries = _named_libraries() if named_drivers() else list(installed_drivers().values())
+    names = [Path(library).name for library in libraries]
+    # PoCL can drive GPUs too, and some loaders read folders that we do not know.
+    has_gpu = any(next(DEVICE_FILES.glob(pattern), None) for pattern in _GPU_FILES)
+    return bool(names) and all(name.startswith(_CPU_RUNTIMES) for name in names) and not has_gpu
 
 
 def installed_drivers() -> dict[str, str]:
@@ -88,13 +109,17 @@ def _library_in(icd_file: Path) -> str:
 
 def _chosen_drivers() -> dict[str, str | None]:
     """Return variables that show the loader only the drivers which CALDGEMM_DRIVERS names."""
-    if not (names := named_drivers()):
+    if not named_drivers():
         return {}
-    libraries = [library for name in names for library in _libraries_named(name)]
+    libraries = _named_libraries()
     vendors = _folder_until_exit()
     for number, library in enumerate(dict.fromkeys(libraries)):
         (vendors / f"{number:02}.icd").write_text(library + "\n")
     return {"OCL_ICD_VENDORS": str(vendors), "OCL_ICD_FILENAMES": None, "PYOPENCL_HOME": None}
+
+
+def _named_libraries() -> list[str]:
+    return [library for name in named_drivers() for library in _libraries_named(name)]
 
 
 def _libraries_named(name: str) -> list[str]:
@@ -116,15 +141,15 @@ def _libraries_named(name: str) -> list[str]:
     raise ConfigError(f"CALDGEMM_DRIVERS names {name!r}, but the installed drivers are: {known}")
 
 
-def _writable_pocl_cache() -> dict[str, str | None]:
-    """Return variables that give PoCL a writable cache, without which it lists no device."""
-    folder = Path(os.environ.get("POCL_CACHE_DIR") or user_cache_home() / "pocl")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError:
-        return {"POCL_CACHE_DIR": str(_folder_until_exit())}
-    return {}
+def _usable_pocl_cache() -> dict[str, str | None]:
+    """Return variables that move PoCL's cache to a temporary folder, if its own will not do."""
+    global pocl_defect
+    if (reason := pocl_cache.obstacle(pocl_cache.configured_folder())) is None:
+        return {}
+    folder = _folder_until_exit()
+    if second_reason := pocl_cache.obstacle(folder):
+        pocl_defect = f"it has no cache folder ({reason}; {second_reason}); set POCL_CACHE_DIR"
+    return {"POCL_CACHE_DIR": str(folder)}
 
 
 def _folder_until_exit() -> Path:

@@ -26,6 +26,13 @@ _OUT_OF_MEMORY = (
     cl.status_code.OUT_OF_RESOURCES,
     cl.status_code.OUT_OF_HOST_MEMORY,
 )
+_FORCE_HOST_MEMORY_INTEL = 1 << 20
+
+
+def host_memory_flags(device: cl.Device) -> int:
+    """Return the flags of a buffer in host memory. A discrete Intel GPU must be told twice."""
+    can_force = "cl_intel_mem_force_host_memory" in device.extensions
+    return cl.mem_flags.ALLOC_HOST_PTR | (_FORCE_HOST_MEMORY_INTEL if can_force else 0)
 
 
 def raising_device_errors(function: Callable[P, T]) -> Callable[P, T]:
@@ -57,6 +64,7 @@ class OpenCLLink:
     @raising_device_errors
     def __init__(self, target: Target, serial: bool = False, timed: bool = False) -> None:
         self._context, self._timed = target.context, timed
+        self._host_flags = host_memory_flags(target.device)
         self._beginnings: dict[cl.Event, cl.Event] = {}
         properties: Any = cl.command_queue_properties.PROFILING_ENABLE if timed else 0
         self._queues = [
@@ -68,7 +76,7 @@ class OpenCLLink:
 
     @raising_device_errors
     def allocate(self, size_bytes: int, host_visible: bool = False) -> cl.Buffer:
-        flags = cl.mem_flags.READ_WRITE | (cl.mem_flags.ALLOC_HOST_PTR if host_visible else 0)
+        flags = cl.mem_flags.READ_WRITE | (self._host_flags if host_visible else 0)
         return cl.Buffer(self._context, flags, size_bytes)
 
     @raising_device_errors

@@ -13,7 +13,7 @@ import numpy as np
 import pyopencl as cl
 
 from caldgemm.arrays import DOUBLE_BYTES, Matrix, array_at, byte_span, round_up
-from caldgemm.backends.opencl.link import map_doubles, raising_device_errors
+from caldgemm.backends.opencl.link import host_memory_flags, map_doubles, raising_device_errors
 from caldgemm.errors import DeviceError
 from caldgemm.interfaces.device import Device
 from caldgemm.system import topology
@@ -28,7 +28,7 @@ _HUGE_PAGE_BYTES = 2 << 20
 class Pin:
     def __init__(self, span: tuple[int, int], device: Device, holder: object) -> None:
         self.low, self.high = span
-        self.platform_number = device.platform_number
+        self.scope = _scope(device)
         self._holder = holder
         _pins.add(self)
         RUNTIME.register(self)
@@ -48,12 +48,17 @@ def pins_in_place(device: Device) -> bool:
     return device.platform == "nvidia"
 
 
+def _scope(device: Device) -> tuple[int, int | None]:
+    """Return whom the device's pins serve. ROCm knows a mapping only on the device that made it."""
+    return device.platform_number, None if pins_in_place(device) else device.number
+
+
 def pin_covering(array: Matrix, device: Device) -> Pin | None:
     """Return the one pin that holds the whole array. A copy across two runs at plain speed."""
     low, high = byte_span(array)
     with RUNTIME.lock:
         covering = (pin for pin in _pins if pin.low <= low and high <= pin.high)
-        return next((p for p in covering if p.platform_number == device.platform_number), None)
+        return next((pin for pin in covering if pin.scope == _scope(device)), None)
 
 
 def pin_arrays(arrays: Iterable[Matrix], device: Device, context: cl.Context) -> list[Pin]:
@@ -106,7 +111,7 @@ def aligned_doubles(count: int, interleave: bool) -> Matrix:
 
 @raising_device_errors
 def _mapped_doubles(count: int, device: Device, context: cl.Context) -> Matrix:
-    flags = cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR
+    flags = cl.mem_flags.READ_WRITE | host_memory_flags(device.handle)
     buffer = cl.Buffer(context, flags, count * DOUBLE_BYTES)
     queue = cl.CommandQueue(context, device.handle)
     access = cl.map_flags.READ | cl.map_flags.WRITE
