@@ -54,8 +54,8 @@ def describe_devices() -> list[DeviceInfo]:
 
 
 def _kernel_name(device: Device) -> str | None:
-    from caldgemm.families.defaults import default_variants
+    from caldgemm.families.defaults import contenders
 
     if tuned := load_profile(device).kernel:
         return f"{tuned.facts.name}, tuned"
-    return next((variant.facts.name for variant in default_variants(device.handle)), None)
+    return " or ".join(variant.facts.name for variant in contenders(device.handle)) or None

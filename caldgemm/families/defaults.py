@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import pyopencl as cl
 
 from caldgemm.errors import BuildError
-from caldgemm.families.base import Variant
+from caldgemm.families import timing
+from caldgemm.families.base import Variant, compute_capability
 from caldgemm.families.cpu import Cpu
 from caldgemm.families.portable import Portable
 from caldgemm.families.tensor_core import TensorCore
@@ -16,12 +17,22 @@ _log = logging.getLogger(__name__)
 
 # Where two families suit a device, the earlier one is the faster.
 FAMILIES: dict[str, type[Variant]] = {kind.family: kind for kind in (Cpu, TensorCore, Portable)}
+# Other generations have the FP64 tensor-core instruction too, but few units that run it.
+_FAST_TENSOR_CORES = (8, 0), (9, 0), (10, 0)
 
 
 def default_variants(device: cl.Device) -> list[Variant]:
     """Return the variants that may work on the device, fastest first."""
     variants = (variant for kind in FAMILIES.values() for variant in kind.defaults_for(device))
     return [variant for variant in variants if not variant.obstacle(device)]
+
+
+def contenders(device: cl.Device) -> list[Variant]:
+    """Return the variant that the device gets, or the two between which a measurement decides."""
+    variants = default_variants(device)[:2]
+    is_open = compute_capability(device) not in (None, *_FAST_TENSOR_CORES)
+    has_tensor_cores = any(isinstance(variant, TensorCore) for variant in variants)
+    return variants if is_open and has_tensor_cores else variants[:1]
 
 
 @dataclass(frozen=True)
@@ -32,7 +43,10 @@ class Builtin:
 
     def build(self, target: Target) -> Kernel:
         failure = BuildError(f"no built-in kernel fits the limits of {target.device.name}")
-        for variant in filter(None, [self.tuned, *default_variants(target.device)]):
+        first = self.tuned
+        if first is None and len(rivals := contenders(target.device)) > 1:
+            first = timing.fastest(rivals, target)
+        for variant in filter(None, [first, *default_variants(target.device)]):
             try:
                 return variant.build(target)
             except BuildError as error:
