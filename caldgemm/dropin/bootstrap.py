@@ -14,12 +14,14 @@ import os
 import sys
 import sysconfig
 import threading
+from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from caldgemm.dropin.offload import Offloader
 
-_REQUIREMENTS = ("numpy", "scipy", "pyopencl", "threadpoolctl")
+_REQUIREMENTS = ("numpy", "pyopencl", "threadpoolctl")
 
 
 def start(settings: bytes, embedded: int) -> None:
@@ -84,6 +86,11 @@ def _import_caldgemm(settings: dict[str, Any]) -> None:
         raise ImportError(f"the engine needs {', '.join(missing)} installed for {sys.executable}")
     if missing:
         sys.path += [folder for folder in settings["path"] if folder not in sys.path]
+    # This thread inherited its caller's binding, and BLAS and the drivers would inherit it too.
+    affinity: dict[str, Any] = {}  # runpy would change the program's sys.argv for a moment
+    exec((Path(settings["package"]).parent / "system/affinity.py").read_bytes(), affinity)
+    with suppress(OSError):
+        os.sched_setaffinity(0, affinity["process_cores"]())
     if "caldgemm" not in sys.modules:
         sys.meta_path.insert(0, finder := _PackageFinder(settings["package"]))
         try:

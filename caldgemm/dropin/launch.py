@@ -1,5 +1,6 @@
 """Environment variables carry the shim and its settings to a program and all its children."""
 
+import ctypes
 import json
 import os
 import sys
@@ -19,6 +20,7 @@ SHIM = CLibrary(
     options=("-pthread", "-ldl", "-lm"),
     preloaded=True,
 )
+_DGEMM_NAMES = "dgemm_", "cblas_dgemm", "dgemm_64_", "cblas_dgemm64_"
 
 
 def preloading_environment(config: Config, min_size: int | None, stats: bool) -> dict[str, str]:
@@ -30,6 +32,8 @@ def preloading_environment(config: Config, min_size: int | None, stats: bool) ->
     environment = _environment_as_given()
     preloads = environment.get("LD_PRELOAD", "").replace(":", " ").split()
     others = [path for path in preloads if not Path(path).name.startswith(SHIM.file_prefix)]
+    # A sanitizer's runtime must stay first, but a BLAS before the shim would get every call.
+    place = next((i for i, path in enumerate(others) if _is_blas(path)), len(others))
     settings = {
         "config": {name: getattr(config, name) for name in ("devices", "use_blas", "emulation")},
         "by_model": min_size is None,
@@ -38,7 +42,9 @@ def preloading_environment(config: Config, min_size: int | None, stats: bool) ->
         "abi": sysconfig.get_config_var("SOABI"),
     }
     return environment | {
-        "LD_PRELOAD": ":".join([str(SHIM.built()), *others]),
+        "LD_PRELOAD": ":".join([*others[:place], str(SHIM.built()), *others[place:]]),
+        # AddressSanitizer would refuse to start after any preload, though ours hides nothing.
+        "ASAN_OPTIONS": f"verify_asan_link_order=0:{environment.get('ASAN_OPTIONS', '')}",
         "CALDGEMM_RUN_MIN_SIZE": str(min_size or 0),
         "CALDGEMM_RUN_MIN_FLOPS": str(FLOP_FLOOR if min_size is None else 0),
         "CALDGEMM_RUN_STATS": str(os.getpid() if stats else 0),
@@ -57,6 +63,15 @@ def libpython() -> Path:
     folders.append(folders[0] / (sysconfig.get_config_var("MULTIARCH") or ""))
     candidates = [folder / file for folder in folders for file in (f"{name}.1.0", name)]
     return next((path for path in candidates if path.exists()), candidates[0])
+
+
+def _is_blas(preload: str) -> bool:
+    """Tell whether a library that was preloaded into this process too defines DGEMM."""
+    try:
+        library = ctypes.CDLL(preload, os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return any(hasattr(library, name) for name in _DGEMM_NAMES)
 
 
 def _environment_as_given() -> dict[str, str]:

@@ -50,7 +50,7 @@ def test_other_preloads_stay_and_an_outer_shim_goes(monkeypatch):
     shim = SHIM.built()
     monkeypatch.setenv("LD_PRELOAD", f"liba.so /old/{SHIM.file_prefix}0.so:libb.so")
     environment = preloading_environment(Config(), min_size=None, stats=False)
-    assert environment["LD_PRELOAD"] == f"{shim}:liba.so:libb.so"
+    assert environment["LD_PRELOAD"] == f"liba.so:libb.so:{shim}"
 
 
 def test_another_system_is_told_what_is_missing(monkeypatch, capsys):

@@ -2,6 +2,8 @@
 
 import re
 import signal
+import subprocess
+from pathlib import Path
 
 import pytest
 from support import require
@@ -17,6 +19,7 @@ from support.dropin import (
 )
 
 from caldgemm.dropin.launch import libpython
+from caldgemm.system.topology import allowed_cores
 
 RETURNED = 7  # by caller.c's main
 
@@ -46,7 +49,8 @@ def test_large_calls_are_offloaded_and_the_program_is_otherwise_left_alone(calle
     flops = re.escape(f"{2 * (512**3 + 2 * 64**3):.3g}")
     assert re.fullmatch(
         rf"caldgemm: offloaded 4 of 4 dgemm calls \({flops} flops in (?!0\.000)[\d.]+ s; "
-        r"the others 0 flops in 0\.000 s\)\n",
+        r"the others 0 flops in 0\.000 s\)\n"
+        r"caldgemm: devices did 100% of the offloaded flops\n",
         result.stderr,
     )
 
@@ -103,4 +107,29 @@ def test_a_fortran_program_that_traps_floating_point_errors(tmp_path):
     )
     assert result.stdout.split() == ["512.", "512."]
     assert counts(result) == [(1, 1)]
-    assert len(result.stderr.splitlines()) == 1  # STOP would list any flag that we had raised
+    assert len(result.stderr.splitlines()) == 2  # STOP would list any flag that we had raised
+
+
+@pytest.mark.skipif(len(allowed_cores()) < 2, reason="needs two cores")
+def test_the_engine_has_all_the_cores_of_a_program_that_openmp_binds(tmp_path):
+    require(libpython().exists(), "libpython", "python3-dev")
+    program = compiled(tmp_path / "openmp", "openmp.c", "-fopenmp", own_blas(tmp_path))
+    result = run(on_opencl(1), "env", "OMP_PROC_BIND=true", "OMP_PLACES=threads", program)
+    main, *engines = map(int, result.stdout.split())
+    assert (main, set(engines)) == (1, {len(allowed_cores())})
+
+
+@pytest.mark.parametrize("preloaded", [False, True])
+def test_a_program_with_address_sanitizer(tmp_path, preloaded):
+    require(libpython().exists(), "libpython", "python3-dev")
+    flags = own_blas(tmp_path), "-fsanitize=address", "-pthread", "-ldl", "-lm"
+    runtime = subprocess.check_output(["cc", "-print-file-name=libasan.so"], text=True).strip()
+    require(Path(runtime).exists(), "AddressSanitizer", "gcc")
+    program = compiled(tmp_path / "caller", "caller.c", *flags)
+    env = {"LD_PRELOAD": runtime, "CALDGEMM_CACHE_DIR": str(tmp_path)} if preloaded else {}
+    assert counts(run(on_blas(64), program, "large", status=RETURNED, env=env)) == [(1, 1)]
+
+
+def test_a_preloaded_blas_does_not_hide_the_calls(caller):
+    env = {"LD_PRELOAD": str(caller.with_name("libblas0.so"))}
+    assert counts(run([], caller, "large", status=RETURNED, env=env)) == [(0, 1)]

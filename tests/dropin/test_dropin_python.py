@@ -1,5 +1,6 @@
 """Python programs under `caldgemm run`, which share their interpreter with the engine."""
 
+import platform
 import signal
 import sys
 
@@ -8,6 +9,7 @@ from support import require_device
 from support.dropin import (
     compiled,
     counts,
+    device_percent,
     on_blas,
     on_opencl,
     own_blas,
@@ -61,7 +63,8 @@ def test_numpy_and_scipy(engine):
     """
     result = run_script(engine(64), script, status=3)
     assert counts(result) == [(6, 7)]
-    assert len(result.stderr.splitlines()) == 1
+    assert device_percent(result) == (100 if engine is on_opencl else 0)
+    assert len(result.stderr.splitlines()) == 2
 
 
 def test_threads_with_and_without_the_gil_and_a_daemon_at_exit():
@@ -81,7 +84,7 @@ def test_threads_with_and_without_the_gil_and_a_daemon_at_exit():
     """
     result = run_script(on_blas(64), script)
     assert counts(result)[0][0] >= 90
-    assert len(result.stderr.splitlines()) == 1
+    assert len(result.stderr.splitlines()) == 2
 
 
 def test_fork_and_ctrl_c():
@@ -193,7 +196,7 @@ def test_a_python_with_none_of_our_packages(extensions, same_version):
         assert (result.stdout, warnings(result)) == ("6.0\n", [])
     else:
         assert result.stdout == "106.0\n"
-        assert "needs numpy, scipy, pyopencl" in warnings(result)[0]
+        assert "needs numpy, pyopencl" in warnings(result)[0]
 
 
 def test_ranks_divide_the_nodes_devices():
@@ -201,9 +204,61 @@ def test_ranks_divide_the_nodes_devices():
     script = """
         import gc, numpy as np, caldgemm
         assert (np.ones((64, 64)) @ np.ones((64, 64)) == 64).all()
-        print(*(one.config.devices for one in gc.get_objects() if type(one) is caldgemm.Engine))
+        engines = [one for one in gc.get_objects() if issubclass(type(one), caldgemm.Engine)]
+        print(*(engine.config.devices for engine in engines))
     """
     rank = {"OMPI_COMM_WORLD_LOCAL_RANK": "1", "OMPI_COMM_WORLD_LOCAL_SIZE": "2"}
     result = run_script(["--min-size", 64, "--devices", "cpu:0,1"], script, env=rank)
     assert result.stdout.endswith("cpu:1\n") and ";" not in result.stdout
     assert counts(result) == [(1, 1)]
+
+
+WIDE_CALLER = """
+    import ctypes, mmap
+    from ctypes import byref, c_double, c_int64
+
+    ctypes.CDLL({library!r}, ctypes.RTLD_GLOBAL)
+    program, pitch = ctypes.CDLL(None), {pitch}
+    no_reserve = 0x4000
+    memory = mmap.mmap(-1, 8 * (pitch + 1), mmap.MAP_PRIVATE | no_reserve)
+    a, b, c = (c_double * (pitch + 1)).from_buffer(memory), (c_double * 2)(1, 10), c_double()
+    a[0], a[pitch] = 2, 3
+    one, two = c_int64(1), c_int64(2)
+    values = one, one, two, c_double(1), a, c_int64(pitch), b, two, c_double(0), byref(c), one
+    references = [byref(x) if isinstance(x, c_int64 | c_double) else x for x in values]
+    for name in {names!r}:
+        c.value = 0
+        arguments = (102, 111, 111, *values) if "cblas" in name else (b"N", b"N", *references)
+        program[name](*arguments)
+        assert c.value == 32, name
+"""
+x86_64_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64, as MKL does")
+
+
+def wide_blas(folder, *flags):
+    return str(compiled(folder / "libwide.so", "wide_blas.c", "-shared", "-fPIC", *flags))
+
+
+@pytest.mark.parametrize(("pitch", "offloaded"), [(2, 2), (2**32 + 2, 0)])
+def test_a_blas_with_64_bit_integers_under_the_plain_names(tmp_path, pitch, offloaded):
+    names = ["dgemm_", "cblas_dgemm"]
+    script = WIDE_CALLER.format(library=wide_blas(tmp_path), pitch=pitch, names=names)
+    assert counts(run_script(on_blas(1), script)) == [(offloaded, 2)]
+
+
+@x86_64_only
+def test_mkls_names_are_offloaded(tmp_path):
+    names = ["dgemm", "DGEMM", "dgemm_64", "DGEMM_64"]
+    script = WIDE_CALLER.format(library=wide_blas(tmp_path), pitch=2, names=names)
+    assert counts(run_script(on_blas(1), script)) == [(4, 4)]
+
+
+@x86_64_only
+def test_another_function_named_dgemm_is_left_alone(tmp_path):
+    script = f"""
+        import ctypes
+        ctypes.CDLL({wide_blas(tmp_path, "-DFOREIGN")!r}, ctypes.RTLD_GLOBAL)
+        signature = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_int, ctypes.c_double)
+        print(signature(("dgemm", ctypes.CDLL(None)))(3, 0.5))
+    """
+    assert run_script(on_blas(0), script).stdout == "1.5\n"

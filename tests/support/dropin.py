@@ -65,3 +65,7 @@ def own_blas(folder, bias=0):
 def netlib_file(name):
     found = next(Path("/usr/lib").glob(f"*/blas/{name}"), None)
     return require(found, f"netlib's BLAS: {name} is missing", "libblas-test")
+
+
+def device_percent(result):
+    return int(re.search(r"^caldgemm: devices did (\d+)% of", result.stderr, re.M)[1])

@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <time.h>
 #include <unistd.h>
@@ -20,7 +21,7 @@ static int64_t min_size = INT64_MAX;
 static double min_flops;
 
 typedef struct {
-    _Atomic double calls, flops, seconds;
+    _Atomic double calls, flops, device_flops, seconds;
 } Totals;
 
 static pid_t stats_process; /* the one that `caldgemm run --stats` became; 0 without that flag */
@@ -35,6 +36,12 @@ const char *setting(const char *variable)
     return copy ? copy : "";
 }
 
+static long long number(const char *variable, long long if_unset)
+{
+    const char *value = getenv(variable);
+    return value ? atoll(value) : if_unset;
+}
+
 static void forget_parents_totals(void)
 {
     on_engine = on_own_blas = (Totals){0};
@@ -42,10 +49,9 @@ static void forget_parents_totals(void)
 
 AT_LOAD read_settings(void)
 {
-    const char *size = setting("CALDGEMM_RUN_MIN_SIZE");
-    min_flops = atoll(setting("CALDGEMM_RUN_MIN_FLOPS"));
-    min_size = *size ? atoll(size) : INT64_MAX;
-    stats_process = atoi(setting("CALDGEMM_RUN_STATS"));
+    min_flops = number("CALDGEMM_RUN_MIN_FLOPS", 0);
+    min_size = number("CALDGEMM_RUN_MIN_SIZE", INT64_MAX);
+    stats_process = number("CALDGEMM_RUN_STATS", 0);
     getrusage(RUSAGE_CHILDREN, &children_at_load);
     pthread_atfork(NULL, NULL, forget_parents_totals);
 }
@@ -67,6 +73,9 @@ __attribute__((destructor)) static void print_stats(void)
                 "(%.3g flops in %.3f s; the others %.3g flops in %.3f s)\n",
                 on_engine.calls, calls, on_engine.flops, on_engine.seconds, on_own_blas.flops,
                 on_own_blas.seconds);
+    if (on_engine.flops)
+        dprintf(STDERR_FILENO, "caldgemm: devices did %.0f%% of the offloaded flops\n",
+                100 * on_engine.device_flops / on_engine.flops);
 }
 
 static void add(_Atomic double *total, double amount)
@@ -99,31 +108,63 @@ static bool is_valid(const Product *p)
 static Product from_column_major(Product p)
 {
     return (Product){p.n, p.m, p.k, p.ldb, p.lda, p.ldc, p.alpha, p.beta,
-                     p.b, p.a, p.c, p.trans_b, p.trans_a, p.thread};
+                     p.b, p.a, p.c, p.trans_b, p.trans_a, 0, 0};
+}
+
+static bool is_mapped(const double *matrix, int64_t rows, int64_t columns, int64_t pitch)
+{
+    uintptr_t offset = (uintptr_t)matrix % getpagesize();
+    double bytes = offset + ((rows - 1.0) * pitch + columns) * sizeof *matrix;
+    return !rows || !columns ||
+           (bytes < INTPTR_MAX && !msync((char *)matrix - offset, bytes, MS_ASYNC));
+}
+
+/* Some BLAS with 64-bit integers keep the plain names. `wide` is the call as they would read it,
+ * which for any other caller is the same, or else describes terabytes that are not there. */
+static bool may_mean(const Product *wide, const Product *narrow)
+{
+    const Product p = *wide;
+    int64_t k = p.alpha != 0 ? p.k : 0;
+    return memcmp(wide, narrow, offsetof(Product, alpha)) && is_valid(wide) &&
+           is_mapped(p.c, p.m, p.n, p.ldc) &&
+           is_mapped(p.a, p.trans_a ? k : p.m, p.trans_a ? p.m : k, p.lda) &&
+           is_mapped(p.b, p.trans_b ? p.n : k, p.trans_b ? k : p.n, p.ldb);
+}
+
+/* Read 64 bits at an integer that may have 32, unless that could leave its page. */
+static int64_t wide_at(const void *integer, int64_t narrow)
+{
+    if ((uintptr_t)integer % 4096 <= 4096 - sizeof narrow)
+        memcpy(&narrow, integer, sizeof narrow);
+    return narrow;
 }
 
 typedef struct {
-    bool is_programs, valid, offloaded;
-    double flops, start;
+    bool is_programs, valid, large, offloaded;
+    double flops, device_flops, start;
 } Call;
 
-/* Offload the product if it qualifies. If not, the caller passes it on before `end`. */
-static Call begin(Product p)
+/* Begin a call, which is then offloaded or passed on before `end`. */
+static Call begin(const Product *p)
 {
     Call call = {.is_programs = !in_dgemm && !is_engine_thread};
     if (!call.is_programs)
         return call;
     in_dgemm = true;
-    call.valid = is_valid(&p);
-    call.flops = call.valid && p.alpha != 0 ? 2.0 * p.m * p.n * p.k : 0;
+    call.valid = is_valid(p);
+    call.flops = call.valid && p->alpha != 0 ? 2.0 * p->m * p->n * p->k : 0;
     call.start = stats_process ? now() : 0;
-    bool large = p.m >= min_size && p.n >= min_size && p.k >= min_size && call.flops >= min_flops;
-    if (call.valid && large) {
-        int programs_errno = errno;
-        call.offloaded = offload(&p);
-        errno = programs_errno;
-    }
+    call.large = call.valid && p->m >= min_size && p->n >= min_size && p->k >= min_size &&
+                 call.flops >= min_flops;
     return call;
+}
+
+static void try_to_offload(Call *call, Product product, Product wide)
+{
+    int programs_errno = errno;
+    call->offloaded = !may_mean(&wide, &product) && offload(&product);
+    call->device_flops = product.device_flops;
+    errno = programs_errno;
 }
 
 static void end(Call call)
@@ -135,6 +176,7 @@ static void end(Call call)
         Totals *totals = call.offloaded ? &on_engine : &on_own_blas;
         add(&totals->calls, 1);
         add(&totals->flops, call.flops);
+        add(&totals->device_flops, call.device_flops);
         add(&totals->seconds, now() - call.start);
     }
 }
@@ -149,25 +191,66 @@ static int cblas_flag(int flag)
     return flag == NO_TRANS ? 0 : flag == TRANS || flag == CONJ_TRANS ? 1 : -1;
 }
 
-#define FORTRAN_PARAMETERS(Int)                                                                    \
-    const char *trans_a, const char *trans_b, const Int *m, const Int *n, const Int *k,            \
-        const double *alpha, const double *a, const Int *lda, const double *b, const Int *ldb,     \
-        const double *beta, double *c, const Int *ldc
+static Product in_order(int order, Product p)
+{
+    if (order != ROW_MAJOR && order != COLUMN_MAJOR)
+        p.trans_a = -1;
+    return order == ROW_MAJOR ? p : from_column_major(p);
+}
 
-/* Fortran passes its strings' lengths last. C callers often omit them, so we supply our own. */
-#define FORTRAN_DGEMM(name, Int)                                                                   \
-    EXPORT void name(FORTRAN_PARAMETERS(Int))                                                      \
+#define FORTRAN_PARAMETERS                                                                         \
+    const char *trans_a, const char *trans_b, const void *m, const void *n, const void *k,         \
+        const double *alpha, const double *a, const void *lda, const double *b, const void *ldb,   \
+        const double *beta, double *c, const void *ldc
+#define FORTRAN_ARGUMENTS trans_a, trans_b, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc
+#define NARROW(x) (bits == 64 ? *(const int64_t *)x : *(const int32_t *)x)
+#define WIDE(x) wide_at(x, NARROW(x))
+#define FORTRAN_PRODUCT(READ)                                                                      \
+    from_column_major((Product){READ(m), READ(n), READ(k), READ(lda), READ(ldb), READ(ldc),        \
+        *alpha, *beta, a, b, c, fortran_flag(trans_a), fortran_flag(trans_b), 0, 0})
+
+static void fortran_dgemm(Symbol *symbol, const void *caller, int bits, FORTRAN_PARAMETERS)
+{
+    /* Fortran passes its strings' lengths last. C callers often omit them, so we supply our own. */
+    typedef void (*Dgemm)(FORTRAN_PARAMETERS, size_t, size_t);
+    Product product = FORTRAN_PRODUCT(NARROW);
+    Call call = begin(&product);
+    if (call.large)
+        try_to_offload(&call, product, FORTRAN_PRODUCT(WIDE));
+    if (call.is_programs && !call.valid)
+        in_dgemm = false; /* some programs leave their xerbla by longjmp */
+    if (!call.offloaded)
+        ((Dgemm)own_blas(symbol, caller))(FORTRAN_ARGUMENTS, 1, 1);
+    end(call);
+}
+
+#define FORTRAN_DGEMM(name, bits)                                                                  \
+    EXPORT void name(FORTRAN_PARAMETERS)                                                           \
     {                                                                                              \
-        typedef void (*Dgemm)(FORTRAN_PARAMETERS(Int), size_t, size_t);                            \
-        static Symbol symbol = {#name, NULL};                                                      \
-        Call call = begin(from_column_major((Product){*m, *n, *k, *lda, *ldb, *ldc, *alpha, *beta, \
-            a, b, c, fortran_flag(trans_a), fortran_flag(trans_b), 0}));                           \
-        if (call.is_programs && !call.valid)                                                       \
-            in_dgemm = false; /* some programs leave their xerbla by longjmp */                    \
-        if (!call.offloaded)                                                                       \
-            ((Dgemm)own_blas(&symbol, __builtin_return_address(0)))(                               \
-                trans_a, trans_b, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc, 1, 1);             \
-        end(call);                                                                                 \
+        static Symbol symbol = {#name, NULL, NULL};                                                \
+        fortran_dgemm(&symbol, __builtin_return_address(0), bits, FORTRAN_ARGUMENTS);              \
+    }
+
+/* MKL's C header has names that any library might give to a function of its own. Such a function
+ * gets every register that can hold an argument on x86-64, and returns those for a result. */
+typedef struct {
+    intptr_t integer;
+    double real;
+} Result;
+#define ANY_PARAMETERS                                                                             \
+    FORTRAN_PARAMETERS, void *p14, void *p15, void *p16, double x0, double x1, double x2,          \
+        double x3, double x4, double x5, double x6, double x7
+
+#define MKL_DGEMM(name, alias_of, bits)                                                            \
+    EXPORT Result name(ANY_PARAMETERS)                                                             \
+    {                                                                                              \
+        static Symbol symbol = {#name, #alias_of, NULL};                                           \
+        const void *caller = __builtin_return_address(0);                                          \
+        if (!is_dgemm(&symbol, caller))                                                            \
+            return ((Result(*)(ANY_PARAMETERS))own_blas(&symbol, caller))(                         \
+                FORTRAN_ARGUMENTS, p14, p15, p16, x0, x1, x2, x3, x4, x5, x6, x7);                 \
+        fortran_dgemm(&symbol, caller, bits, FORTRAN_ARGUMENTS);                                   \
+        return (Result){0};                                                                        \
     }
 
 /* Sizes pass through at a register's width: some 64-bit builds of BLAS keep the plain names. */
@@ -176,30 +259,41 @@ static int cblas_flag(int flag)
         const double *a, intptr_t lda, const double *b, intptr_t ldb, double beta, double *c,      \
         intptr_t ldc
 
+#define CBLAS_PRODUCT(Int)                                                                         \
+    in_order(order, (Product){(Int)m, (Int)n, (Int)k, (Int)lda, (Int)ldb, (Int)ldc, alpha, beta,   \
+        a, b, c, cblas_flag(trans_a), cblas_flag(trans_b), 0, 0})
+
 #define CBLAS_DGEMM(name, Int)                                                                     \
     EXPORT void name(CBLAS_PARAMETERS)                                                             \
     {                                                                                              \
         typedef void (*Dgemm)(CBLAS_PARAMETERS);                                                   \
-        static Symbol symbol = {#name, NULL};                                                      \
-        bool is_known_order = order == ROW_MAJOR || order == COLUMN_MAJOR;                         \
-        Product product = {(Int)m, (Int)n, (Int)k, (Int)lda, (Int)ldb, (Int)ldc, alpha, beta,      \
-            a, b, c, is_known_order ? cblas_flag(trans_a) : -1, cblas_flag(trans_b), 0};           \
-        Call call = begin(order == ROW_MAJOR ? product : from_column_major(product));              \
+        static Symbol symbol = {#name, NULL, NULL};                                                \
+        Product product = CBLAS_PRODUCT(Int);                                                      \
+        Call call = begin(&product);                                                               \
+        if (call.large)                                                                            \
+            try_to_offload(&call, product, CBLAS_PRODUCT(intptr_t));                               \
         if (!call.offloaded)                                                                       \
             ((Dgemm)own_blas(&symbol, __builtin_return_address(0)))(                               \
                 order, trans_a, trans_b, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc);            \
         end(call);                                                                                 \
     }
 
-FORTRAN_DGEMM(dgemm_, int32_t)
-FORTRAN_DGEMM(scipy_dgemm_, int32_t)
+FORTRAN_DGEMM(dgemm_, 32)
+FORTRAN_DGEMM(scipy_dgemm_, 32)
 CBLAS_DGEMM(cblas_dgemm, int32_t)
 CBLAS_DGEMM(scipy_cblas_dgemm, int32_t)
 
 #if INTPTR_MAX == INT64_MAX
-FORTRAN_DGEMM(dgemm_64_, int64_t)
-FORTRAN_DGEMM(scipy_dgemm_64_, int64_t)
+FORTRAN_DGEMM(dgemm_64_, 64)
+FORTRAN_DGEMM(scipy_dgemm_64_, 64)
 CBLAS_DGEMM(cblas_dgemm_64, int64_t)
 CBLAS_DGEMM(cblas_dgemm64_, int64_t)
 CBLAS_DGEMM(scipy_cblas_dgemm64_, int64_t)
+#endif
+
+#ifdef __x86_64__
+MKL_DGEMM(dgemm, dgemm_, 32)
+MKL_DGEMM(DGEMM, dgemm_, 32)
+MKL_DGEMM(dgemm_64, dgemm_64_, 64)
+MKL_DGEMM(DGEMM_64, dgemm_64_, 64)
 #endif

@@ -30,6 +30,9 @@ Function next_definition(const char *name, _Atomic Function *cache)
 static _Atomic Function next_pthread_create, next_sigaction, next_signal;
 #define LIBC(name) ((__typeof__(&name))next_definition(#name, &next_##name))
 
+/* LeakSanitizer defines this. What Python and the drivers keep is no leak of the program's. */
+EXPORT __attribute__((weak)) void __lsan_disable(void);
+
 /* These may be called from a signal handler, where dlsym may not. */
 AT_LOAD find_libc(void)
 {
@@ -43,6 +46,8 @@ static void *run_marked(void *data)
     free(data);
     is_engine_thread = true;
     fesetenv(FE_DFL_ENV); /* the program may trap on NaN, or round another way */
+    if (__lsan_disable)
+        __lsan_disable();
     return start.run(start.argument);
 }
 
@@ -68,7 +73,11 @@ bool start_engine_thread(void *(*run)(void *))
 
     pthread_t thread;
     pthread_sigmask(SIG_SETMASK, &blocked, &programs);
-    bool started = !create_marked(&thread, NULL, (Start){run, NULL});
+    /* The call begins at the first definition, since a sanitizer must know of every thread. */
+    __typeof__(&pthread_create) create = dlsym(RTLD_DEFAULT, "pthread_create");
+    is_engine_thread = true;
+    bool started = !create(&thread, NULL, run, NULL);
+    is_engine_thread = false;
     pthread_sigmask(SIG_SETMASK, &programs, NULL);
     if (started)
         pthread_detach(thread);

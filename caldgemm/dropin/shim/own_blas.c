@@ -15,6 +15,7 @@
 typedef struct Binding {
     uintptr_t low, high; /* the calling code */
     Function function;
+    bool is_dgemm;
     struct Binding *next;
 } Binding;
 
@@ -58,11 +59,11 @@ static void *defined_for(const char *path, const char *name)
     return NULL;
 }
 
-static Binding bind_symbol(const char *name, uintptr_t caller)
+static Binding bind_symbol(const char *name, const char *alias_of, uintptr_t caller)
 {
     Search search = {.address = caller, .low = caller, .high = caller + 1};
     dl_iterate_phdr(match_library, &search);
-    Binding binding = {search.low, search.high, NULL, NULL};
+    Binding binding = {search.low, search.high, NULL, true, NULL};
 
     void *function = dlsym(RTLD_NEXT, name);
     Dl_info owner;
@@ -74,28 +75,44 @@ static Binding bind_symbol(const char *name, uintptr_t caller)
     for (int position = 0; !function; position++) {
         search = (Search){.position = position};
         if (!dl_iterate_phdr(match_library, &search)) {
+            if (alias_of) /* the program found our name with dlsym */
+                return bind_symbol(alias_of, NULL, caller);
             dprintf(STDERR_FILENO, "caldgemm: no BLAS of the program defines %s\n", name);
             _exit(127); /* as the dynamic linker would */
         }
         function = defined_for(search.path, name);
     }
+    if (alias_of)
+        binding.is_dgemm =
+            dladdr(function, &owner) && defined_for(owner.dli_fname, alias_of) == function;
     dlerror(); /* our failed look-ups are not the program's */
     binding.function = (Function)function;
     return binding;
 }
 
-Function own_blas(Symbol *symbol, const void *caller)
+static Binding binding_of(Symbol *symbol, const void *caller)
 {
     uintptr_t address = (uintptr_t)caller;
     for (Binding *known = symbol->bindings; known; known = known->next)
         if (known->low <= address && address < known->high)
-            return known->function;
+            return *known;
 
-    Binding binding = bind_symbol(symbol->name, address), *kept = malloc(sizeof *kept);
+    Binding binding = bind_symbol(symbol->name, symbol->alias_of, address);
+    Binding *kept = malloc(sizeof *kept);
     if (kept) {
         *kept = binding;
         while (!atomic_compare_exchange_weak(&symbol->bindings, &kept->next, kept))
             continue;
     }
-    return binding.function;
+    return binding;
+}
+
+Function own_blas(Symbol *symbol, const void *caller)
+{
+    return binding_of(symbol, caller).function;
+}
+
+bool is_dgemm(Symbol *symbol, const void *caller)
+{
+    return binding_of(symbol, caller).is_dgemm;
 }

@@ -31,6 +31,7 @@ typedef struct {
     double *c;
     int trans_a, trans_b; /* 0 or 1; -1 for a flag that BLAS does not know */
     unsigned long thread; /* the caller, as Python names threads */
+    double device_flops;  /* the engine's answer: how much of the product its devices computed */
 } Product;
 
 /* blas.c */
@@ -40,9 +41,11 @@ const char *setting(const char *variable);
 /* own_blas.c */
 typedef struct {
     const char *name;
+    const char *alias_of; /* for a name that only some libraries use for DGEMM; else NULL */
     struct Binding *_Atomic bindings;
 } Symbol;
 Function own_blas(Symbol *symbol, const void *caller);
+bool is_dgemm(Symbol *symbol, const void *caller);
 
 /* handoff.c */
 bool offload(Product *product);
