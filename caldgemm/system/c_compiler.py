@@ -90,6 +90,7 @@ class CLibrary:
         try:
             result = subprocess.run(
                 command,
+                env=os.environ | {"LSAN_OPTIONS": "detect_leaks=0"},  # a sanitizer may be preloaded
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 text=True,
