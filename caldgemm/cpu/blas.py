@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from caldgemm.arrays import Matrix, merge, row_pitch, runs_along_rows
+from caldgemm.system import topology
 from caldgemm.system.lifecycle import RUNTIME
 from caldgemm.system.locks import SignalSafeLock
 
@@ -63,6 +65,15 @@ def _limits_each_thread(library: Any) -> bool:
     return library.internal_api == "mkl" or getattr(library, "threading_layer", "") == "openmp"
 
 
+def _limit_of_this_thread(library: Any) -> int:
+    cores = os.sched_getaffinity(0)
+    count = int(library.num_threads)
+    # LLVM's and Intel's OpenMP give all the process's cores to a thread that first calls them.
+    if not os.sched_getaffinity(0) <= cores:
+        topology.bind_thread(cores)
+    return count
+
+
 def _limit_this_thread(library: Any, threads: int) -> int:
     """Set the calling thread's own limit, and return the value that restores it."""
     if library.internal_api == "mkl":  # 0 stands for the process's limit
@@ -89,7 +100,7 @@ class _ThreadLimit:
     def current(self) -> int:
         """Return the program's own limit, whatever another thread's call has set for the moment."""
         with self._lock:
-            own = [int(library.num_threads) for library in self._libraries(per_thread=True)]
+            own = map(_limit_of_this_thread, self._libraries(per_thread=True))
             return max([*own, *(self._originals or self._counts())], default=1)
 
     def call_with(self, threads: int, function: Callable[..., object], *arguments: object) -> None:
@@ -105,7 +116,7 @@ class _ThreadLimit:
                     self._originals = self._originals or counts
                     self._set([threads] * len(counts))
             for library in self._libraries(per_thread=True):
-                if (count := int(library.num_threads)) != threads:
+                if (count := _limit_of_this_thread(library)) != threads:
                     own.append((library, count))  # in case Ctrl-C loses the next line's result
                     own[-1] = library, _limit_this_thread(library, threads)
             function(*arguments)
