@@ -20,6 +20,9 @@ SHIM = CLibrary(
     options=("-pthread", "-ldl", "-lm"),
     preloaded=True,
 )
+# AddressSanitizer would refuse to start after a preload, though ours hides nothing from it, and its
+# leak check can crash on the thread-local storage of libraries that load late.
+_ASAN_OPTIONS = "verify_asan_link_order=0:intercept_tls_get_addr=0"
 _DGEMM_NAMES = "dgemm_", "cblas_dgemm", "dgemm_64_", "cblas_dgemm64_"
 
 
@@ -43,8 +46,7 @@ def preloading_environment(config: Config, min_size: int | None, stats: bool) ->
     }
     return environment | {
         "LD_PRELOAD": ":".join([*others[:place], str(SHIM.built()), *others[place:]]),
-        # AddressSanitizer would refuse to start after any preload, though ours hides nothing.
-        "ASAN_OPTIONS": f"verify_asan_link_order=0:{environment.get('ASAN_OPTIONS', '')}",
+        "ASAN_OPTIONS": f"{_ASAN_OPTIONS}:{environment.get('ASAN_OPTIONS', '')}",
         "CALDGEMM_RUN_MIN_SIZE": str(min_size or 0),
         "CALDGEMM_RUN_MIN_FLOPS": str(FLOP_FLOOR if min_size is None else 0),
         "CALDGEMM_RUN_STATS": str(os.getpid() if stats else 0),
