@@ -32,10 +32,11 @@ def gemm(alpha: float, a: Matrix, b: Matrix, beta: float, c: Matrix) -> None:
     if not runs_along_rows(c):
         a, b, c = b.T, a.T, c.T
     (a_flag, a_pitch), (b_flag, b_pitch) = _orientation(a), _orientation(b)
+    a_start, b_start, c_start = (ctypes.c_void_p(matrix.ctypes.data) for matrix in (a, b, c))
     dgemm(
         *(_ROW_MAJOR, a_flag, b_flag, *map(_size, (*c.shape, a.shape[1]))),
-        *(ctypes.c_double(alpha), a.ctypes, _size(a_pitch), b.ctypes, _size(b_pitch)),
-        *(ctypes.c_double(beta), c.ctypes, _size(row_pitch(c))),
+        *(ctypes.c_double(alpha), a_start, _size(a_pitch), b_start, _size(b_pitch)),
+        *(ctypes.c_double(beta), c_start, _size(row_pitch(c))),
     )
 
 
