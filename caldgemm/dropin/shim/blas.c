@@ -111,24 +111,32 @@ static Product from_column_major(Product p)
                      p.b, p.a, p.c, p.trans_b, p.trans_a, 0, 0};
 }
 
-static bool is_mapped(const double *matrix, int64_t rows, int64_t columns, int64_t pitch)
+/* Return how many elements lie from a matrix's first to its last. */
+static double extent(int64_t rows, int64_t columns, int64_t pitch, bool transposed)
+{
+    if (transposed)
+        return extent(columns, rows, pitch, false);
+    return rows && columns ? (rows - 1.0) * pitch + columns : 0;
+}
+
+static bool is_mapped(const double *matrix, double elements)
 {
     uintptr_t offset = (uintptr_t)matrix % getpagesize();
-    double bytes = offset + ((rows - 1.0) * pitch + columns) * sizeof *matrix;
-    return !rows || !columns ||
-           (bytes < INTPTR_MAX && !msync((char *)matrix - offset, bytes, MS_ASYNC));
+    double bytes = offset + elements * sizeof *matrix;
+    return !elements || (bytes < INTPTR_MAX && !msync((char *)matrix - offset, bytes, MS_ASYNC));
 }
 
 /* Some BLAS with 64-bit integers keep the plain names. `wide` is the call as they would read it,
- * which for any other caller is the same, or else describes terabytes that are not there. */
+ * which for any other caller means the same, or else describes gigabytes that are not there. */
 static bool may_mean(const Product *wide, const Product *narrow)
 {
-    const Product p = *wide;
-    int64_t k = p.alpha != 0 ? p.k : 0;
-    return memcmp(wide, narrow, offsetof(Product, alpha)) && is_valid(wide) &&
-           is_mapped(p.c, p.m, p.n, p.ldc) &&
-           is_mapped(p.a, p.trans_a ? k : p.m, p.trans_a ? p.m : k, p.lda) &&
-           is_mapped(p.b, p.trans_b ? p.n : k, p.trans_b ? k : p.n, p.ldb);
+    if (!memcmp(wide, narrow, offsetof(Product, alpha)) || !is_valid(wide))
+        return false;
+    int64_t m = wide->m, n = wide->n, k = wide->alpha != 0 ? wide->k : 0;
+    double a = extent(m, k, wide->lda, wide->trans_a), b = extent(k, n, wide->ldb, wide->trans_b);
+    double c = extent(m, n, wide->ldc, false);
+    return a + b + c > INT32_MAX && is_mapped(wide->a, a) && is_mapped(wide->b, b) &&
+           is_mapped(wide->c, c);
 }
 
 /* Read 64 bits at an integer that may have 32, unless that could leave its page. */
