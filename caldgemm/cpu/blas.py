@@ -5,7 +5,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from caldgemm.arrays import Matrix, merge, row_pitch, runs_along_rows
 from caldgemm.system import topology
 from caldgemm.system.lifecycle import RUNTIME
 from caldgemm.system.locks import SignalSafeLock
+
+T = TypeVar("T")
 
 # These are cblas_dgemm's names in NumPy 2's wheels, in NumPy 1's, in MKL, and everywhere else.
 _DGEMM_NAMES = "scipy_cblas_dgemm64_", "cblas_dgemm64_", "cblas_dgemm_64", "cblas_dgemm"
@@ -104,7 +106,7 @@ class _ThreadLimit:
             own = map(_limit_of_this_thread, self._libraries(per_thread=True))
             return max([*own, *(self._originals or self._counts())], default=1)
 
-    def call_with(self, threads: int, function: Callable[..., object], *arguments: object) -> None:
+    def call_with(self, threads: int, function: Callable[..., T], *arguments: object) -> T:
         """Call a function that multiplies on this very thread, under a limit."""
         # This uses no context manager and no counter, since Ctrl-C could leave either half done.
         user = object()
@@ -120,7 +122,7 @@ class _ThreadLimit:
                 if (count := _limit_of_this_thread(library)) != threads:
                     own.append((library, count))  # in case Ctrl-C loses the next line's result
                     own[-1] = library, _limit_this_thread(library, threads)
-            function(*arguments)
+            return function(*arguments)
         finally:
             try:
                 self._leave(user, own)

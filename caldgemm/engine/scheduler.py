@@ -116,9 +116,8 @@ class Scheduler:
             # Holding the pins keeps another thread from unpinning in the middle of a copy.
             small, arrays = self.planner.is_small(problem.flops), (problem.a, problem.b, problem.c)
             pins = [None if small else self.device_set.pin_of(array) for array in arrays]
-            plan = preparation.plan(
-                shape_of(problem, [pin is not None for pin in pins]), data=problem
-            )
+            shape = shape_of(problem, [pin is not None for pin in pins])
+            plan = preparation.plan(shape, data=problem)
         if not plan.devices:
             return self._run(problem, plan, {}, log, runs)
         with self._devices_free:
@@ -146,7 +145,7 @@ class Scheduler:
             self._running.add(queue)
             if self._aborted:
                 queue.cancel()
-            self._work(queue, workers)
+            run_workers(queue, workers)
         finally:
             self._running.discard(queue)
 
