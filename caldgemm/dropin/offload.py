@@ -27,7 +27,7 @@ class BlasCall(ctypes.Structure):
         *((name, ctypes.c_void_p) for name in ("a", "b", "c")),
         *((name, ctypes.c_int) for name in ("trans_a", "trans_b")),
         ("thread", ctypes.c_ulong),
-        ("device_flops", ctypes.c_double),
+        *((name, ctypes.c_double) for name in ("device_flops", "emulated_flops")),
     )
 
 
@@ -54,6 +54,7 @@ class Offloader:
                 self._engine.dgemm(call.alpha, a, b, call.beta, c, overwrite_c=True)
             if report := self._engine.last_report:
                 call.device_flops = sum(one.flops for one in report.workers if one.kind != "blas")
+                call.emulated_flops = sum(one.emulated_flops for one in report.workers)
         except CaldgemmWarning:
             pass  # the program turns warnings into errors; this one comes once C is whole
         except BaseException as error:

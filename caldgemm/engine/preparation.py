@@ -16,6 +16,7 @@ from caldgemm.execution.problem import Operands
 from caldgemm.execution.watch import current_watch
 from caldgemm.planning.facts import DeviceFacts, Shape
 from caldgemm.planning.plan import Plan
+from caldgemm.system.lifecycle import RUNTIME
 
 # The devices that a plan uses, in the order of its workers, and what each has made ready.
 ReadyDevices = dict[DeviceState, RunResources]
@@ -109,7 +110,7 @@ class Preparation:
             if state.name in emulating and not emulator.is_ready(measured):
                 were_ready = False
                 with self.catching_device_errors(state, state.budget_bytes):
-                    state.feeder.call(partial(emulator.prepare, measured))
+                    state.feeder.call(partial(RUNTIME.without_fork, emulator.prepare, measured))
         return were_ready
 
     def _try_to_allocate(self, plan: Plan, worst_case: bool) -> ReadyDevices | None:

@@ -7,7 +7,6 @@ import platform
 import re
 import shlex
 import shutil
-import stat
 import subprocess
 import tempfile
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from pathlib import Path
 from caldgemm.errors import CaldgemmError
 from caldgemm.system.cache import cache_folder, make_folder
 from caldgemm.system.files import naming, replacing
+from caldgemm.system.permissions import others_can_write, require_own_folder
 
 _OPTIONS = (
     *("-std=gnu11", "-O2", "-shared", "-fPIC", "-fvisibility=hidden"),
@@ -24,8 +24,6 @@ _OPTIONS = (
 )
 _TIME_LIMIT_SECONDS = 120
 _DIGEST_BYTES = 32
-_OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
-_UNMAPPED_ROOT = 65534  # the owner of the host's folders, as a rootless container sees it
 # The dynamic linker would split LD_PRELOAD at these characters, or expand them.
 _UNPRELOADABLE = re.compile(r"[\s:$]")
 # ctypes and threadpoolctl raise on bytes that are not text in a loaded library's path.
@@ -63,7 +61,7 @@ class CLibrary:
         if _UNDECODABLE.search(str(folder)):
             raise OSError(f"the name of {str(folder)!a} is not valid text")
         make_folder(folder)
-        _require_own_folder(folder)
+        require_own_folder(folder)
         library = folder / f"{self.file_prefix}{self._fingerprint()}.so"
         if not _is_own_and_whole(library):
             with naming(library), replacing(library) as draft:
@@ -119,26 +117,9 @@ class CLibrary:
         )
 
 
-def _is_own(path: Path) -> bool:
-    """Tell whether only this user, and root, can change the file or folder."""
-    status = path.lstat()
-    return status.st_uid in (os.getuid(), 0) and not status.st_mode & _OTHERS_WRITE
-
-
-def _require_own_folder(folder: Path) -> None:
-    """Raise if another user could put code in the folder, or put another folder in its place."""
-    if not _is_own(folder):
-        raise PermissionError(f"other users can write {folder}")
-    for parent in folder.parents:
-        status = parent.lstat()
-        is_open = status.st_mode & _OTHERS_WRITE and not status.st_mode & stat.S_ISVTX
-        if is_open or status.st_uid not in (os.getuid(), 0, _UNMAPPED_ROOT):
-            raise PermissionError(f"other users can write {parent}")
-
-
 def _is_own_and_whole(library: Path) -> bool:
     try:
-        content = library.read_bytes() if _is_own(library) else b""
+        content = b"" if others_can_write(library) else library.read_bytes()
     except OSError:
         return False
     return hashlib.sha256(content[:-_DIGEST_BYTES]).digest() == content[-_DIGEST_BYTES:]

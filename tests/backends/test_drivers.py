@@ -8,7 +8,8 @@ from support import require_device, run_python
 from support.mock_platforms import install, platform, processor
 
 import caldgemm
-from caldgemm.backends.opencl import drivers, pocl_cache
+from caldgemm.backends.opencl import drivers
+from caldgemm.system import permissions
 
 
 def test_signal_handlers_survive_the_drivers():
@@ -37,7 +38,8 @@ def test_without_a_gpu_a_cpu_runtime_loads_only_when_it_is_asked_for(tmp_path):
     code = f"""
         from pathlib import Path
         from support import *
-        from caldgemm.backends.opencl import drivers
+        from caldgemm.system import permissions
+from caldgemm.backends.opencl import drivers
 
         drivers.DEVICE_FILES = Path({str(tmp_path)!r})
         checked_run(Engine(), 800, 800, 800)
@@ -107,13 +109,14 @@ def test_pocl_gets_no_cache_that_others_can_write(cache, part, mode, moves):
 def test_a_groups_cache_is_used_only_if_the_user_is_alone_in_it(monkeypatch, cache, members):
     cache.chmod(0o770)
     group = SimpleNamespace(gr_name="ada", gr_mem=members)
-    monkeypatch.setattr(pocl_cache.grp, "getgrgid", lambda number: group)
-    monkeypatch.setattr(pocl_cache.pwd, "getpwuid", lambda number: SimpleNamespace(pw_name="ada"))
+    monkeypatch.setattr(permissions.grp, "getgrgid", lambda number: group)
+    monkeypatch.setattr(permissions.pwd, "getpwuid", lambda number: SimpleNamespace(pw_name="ada"))
     assert bool(drivers._usable_pocl_cache()) == bool(members)
 
 
-def test_pocl_leaves_a_shared_cache_untouched(cache):
-    require_device("cpu:0")
+def test_pocl_leaves_a_shared_cache_untouched(request):
+    require_device("cpu:0")  # first, so that this process does not use that folder
+    cache = request.getfixturevalue("cache")
     cache.chmod(0o777)
     run_python("from support import *; checked_run(opencl_engine(), 9, 9, 9)")
     assert list(cache.iterdir()) == []

@@ -262,3 +262,9 @@ def test_another_function_named_dgemm_is_left_alone(tmp_path):
         print(signature(("dgemm", ctypes.CDLL(None)))(3, 0.5))
     """
     assert run_script(on_blas(0), script).stdout == "1.5\n"
+
+
+def test_the_stats_say_how_much_was_emulated():
+    code = "import numpy as np; a = np.ones((64, 64)); assert (a @ a == 64).all()"
+    result = run_script([*on_opencl(64), "--emulation", "on"], code)
+    assert "caldgemm: 100% of the offloaded flops were emulated on INT8" in result.stderr

@@ -14,6 +14,13 @@ from caldgemm.system import topology
 WORLD = MPI.COMM_WORLD
 
 
+def case_every_step_is_emulated(grid):
+    with Grid(config=Config(devices="cpu:0", use_blas=False, emulation=True)) as emulating:
+        check_product(emulating, (40, 30, 90), [[(8, 8)]] * 3, flags=(False, False), depth=45)
+        (worker,) = emulating.last_report.workers
+        assert worker.emulated_flops == worker.flops > 0
+
+
 def case_four_ranks_share_two_devices(grid):
     config = Config(devices="cpu:0,1", use_blas=False, device_memory=4 << 20)
     with Grid(config=config) as shared:

@@ -16,6 +16,7 @@ from threadpoolctl import threadpool_info
 from caldgemm import CaldgemmError
 from caldgemm.cpu import copiers
 from caldgemm.dropin.launch import SHIM
+from caldgemm.system import permissions
 from caldgemm.system.c_compiler import CLibrary
 from caldgemm.system.cache import Record
 
@@ -120,7 +121,10 @@ def test_our_sources_compile_without_warnings(compiler, ours):
 
 @pytest.mark.parametrize("mode", [0o775, 0o777])
 @pytest.mark.parametrize("shared", ["cache", "cache/compiled"])
-def test_no_code_comes_from_a_folder_that_others_can_write(library, tmp_path, shared, mode):
+def test_no_code_comes_from_a_folder_that_others_can_write(
+    library, tmp_path, monkeypatch, shared, mode
+):
+    monkeypatch.setattr(permissions, "_is_personal_group", lambda number: False)
     assert library.built().is_relative_to(tmp_path / "cache")
     (tmp_path / shared).chmod(mode)
     assert library.built().parent == tmp_path / f"caldgemm-{os.getuid()}"

@@ -21,7 +21,7 @@ static int64_t min_size = INT64_MAX;
 static double min_flops;
 
 typedef struct {
-    _Atomic double calls, flops, device_flops, seconds;
+    _Atomic double calls, flops, device_flops, emulated_flops, seconds;
 } Totals;
 
 static pid_t stats_process; /* the one that `caldgemm run --stats` became; 0 without that flag */
@@ -76,6 +76,9 @@ __attribute__((destructor)) static void print_stats(void)
     if (on_engine.flops)
         dprintf(STDERR_FILENO, "caldgemm: devices did %.0f%% of the offloaded flops\n",
                 100 * on_engine.device_flops / on_engine.flops);
+    if (on_engine.emulated_flops)
+        dprintf(STDERR_FILENO, "caldgemm: %.0f%% of the offloaded flops were emulated on INT8\n",
+                100 * on_engine.emulated_flops / on_engine.flops);
 }
 
 static void add(_Atomic double *total, double amount)
@@ -108,7 +111,7 @@ static bool is_valid(const Product *p)
 static Product from_column_major(Product p)
 {
     return (Product){p.n, p.m, p.k, p.ldb, p.lda, p.ldc, p.alpha, p.beta,
-                     p.b, p.a, p.c, p.trans_b, p.trans_a, 0, 0};
+                     p.b, p.a, p.c, p.trans_b, p.trans_a, 0, 0, 0};
 }
 
 /* Return how many elements lie from a matrix's first to its last. */
@@ -149,7 +152,7 @@ static int64_t wide_at(const void *integer, int64_t narrow)
 
 typedef struct {
     bool is_programs, valid, large, offloaded;
-    double flops, device_flops, start;
+    double flops, device_flops, emulated_flops, start;
 } Call;
 
 /* Begin a call, which is then offloaded or passed on before `end`. */
@@ -172,6 +175,7 @@ static void try_to_offload(Call *call, Product product, Product wide)
     int programs_errno = errno;
     call->offloaded = !may_mean(&wide, &product) && offload(&product);
     call->device_flops = product.device_flops;
+    call->emulated_flops = product.emulated_flops;
     errno = programs_errno;
 }
 
@@ -185,6 +189,7 @@ static void end(Call call)
         add(&totals->calls, 1);
         add(&totals->flops, call.flops);
         add(&totals->device_flops, call.device_flops);
+        add(&totals->emulated_flops, call.emulated_flops);
         add(&totals->seconds, now() - call.start);
     }
 }
@@ -215,7 +220,7 @@ static Product in_order(int order, Product p)
 #define WIDE(x) wide_at(x, NARROW(x))
 #define FORTRAN_PRODUCT(READ)                                                                      \
     from_column_major((Product){READ(m), READ(n), READ(k), READ(lda), READ(ldb), READ(ldc),        \
-        *alpha, *beta, a, b, c, fortran_flag(trans_a), fortran_flag(trans_b), 0, 0})
+        *alpha, *beta, a, b, c, fortran_flag(trans_a), fortran_flag(trans_b), 0, 0, 0})
 
 static void fortran_dgemm(Symbol *symbol, const void *caller, int bits, FORTRAN_PARAMETERS)
 {
@@ -269,7 +274,7 @@ typedef struct {
 
 #define CBLAS_PRODUCT(Int)                                                                         \
     in_order(order, (Product){(Int)m, (Int)n, (Int)k, (Int)lda, (Int)ldb, (Int)ldc, alpha, beta,   \
-        a, b, c, cblas_flag(trans_a), cblas_flag(trans_b), 0, 0})
+        a, b, c, cblas_flag(trans_a), cblas_flag(trans_b), 0, 0, 0})
 
 #define CBLAS_DGEMM(name, Int)                                                                     \
     EXPORT void name(CBLAS_PARAMETERS)                                                             \

@@ -32,6 +32,7 @@ typedef struct {
     int trans_a, trans_b; /* 0 or 1; -1 for a flag that BLAS does not know */
     unsigned long thread; /* the caller, as Python names threads */
     double device_flops;  /* the engine's answer: how much of the product its devices computed */
+    double emulated_flops; /* and how much of that they emulated */
 } Product;
 
 /* blas.c */
