@@ -21,7 +21,7 @@ _TARGETS = {("32768", True): 1.45, ("32768", False): 1.45, ("16384", True): 1.2}
 _NO_LOSS, _REJECTED_TARGET = 0.98, 0.93
 _MOST_ROUNDS, _RUNS_IN_A_TURN, _SECONDS_EACH = 6, 3, 2.0
 _GRADING = 1e6  # spans the scales of A's columns, whose inverses scale B's rows
-_ROWS = ("8192", "16384", "32768", "update", "deep", "tall", "rejected")
+_ROWS = ("8192", "16384", "32768", "update", "deep", "tall", "graded", "outliers")
 
 
 def main() -> None:
@@ -32,16 +32,22 @@ def main() -> None:
     )
     options = parser.parse_args()
     table = cases(options.scale)
-    table += [replace(case, name="rejected") for case in table if case.name == "16384"]
+    squares = [case for case in table if case.name == "16384" and case.workload.pinned]
+    table += [replace(case, name=name) for case in squares for name in _REJECTED]
     print_header(["Case", "Memory", "Default", "Emulated", "Native", "Ratio"])
     for pinned in (True, False):
         rows = [one for one in table if one.name in options.only and one.workload.pinned == pinned]
+        if not rows:
+            continue
         arena = Arena((case.workload for case in rows), pinned, fill=_fill_normal)
         for case in rows:
             operands = arena.operands(case.workload)
             target = _TARGETS.get((case.name, pinned), _NO_LOSS)
-            if case.name == "rejected":  # the last row, so it may change the arena
-                operands, target = _graded(operands), _REJECTED_TARGET
+            if spoil := _REJECTED.get(case.name):  # these rows come last
+                _fill_normal(operands.a, seed=1)
+                _fill_normal(operands.b, seed=2)
+                spoil(operands)
+                target = _REJECTED_TARGET
             _race(case.name, case.workload, operands, target)
         del arena, operands
 
@@ -73,13 +79,21 @@ def _fill_normal(matrix: Matrix, seed: int) -> Matrix:
     return matrix
 
 
-def _graded(operands: Operands) -> Operands:
+def _grade(operands: Operands) -> None:
     """Scale along k, which leaves the product as it is but fails every certificate."""
     a, b = operands.a, operands.b
     scale = _GRADING ** np.random.default_rng(0).random(a.shape[1])
     for_row_chunks(a, lambda rows: np.multiply(a[rows], scale, out=a[rows]))
     for_row_chunks(b, lambda rows: np.divide(b[rows], scale[rows, None], out=b[rows]))
-    return operands
+
+
+def _add_outliers(operands: Operands) -> None:
+    """Put one in every step, too rarely for the host's samples to see them."""
+    operands.a[1::256, ::256] = 1e12
+
+
+# These make data of which every step is rejected.
+_REJECTED = {"outliers": _add_outliers, "graded": _grade}
 
 
 if __name__ == "__main__":

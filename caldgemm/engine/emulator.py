@@ -59,6 +59,7 @@ class Emulator:
                 return  # the next variant may be too slow to be worth building
         if state.emulating_kernel is not None and self._needs_rates(measured):
             variant = self._variants[0]
+            state.free_buffers()  # measuring may take the whole budget
             setup = state.link(), state.emulating_kernel, variant, state.budget_bytes
             measure = partial(calibration.measure_emulation, *setup)
             self._measured = calibration.remembered(self._record(variant), EmulationRates, measure)

@@ -109,7 +109,7 @@ class Preparation:
                 self._log.notes.append(emulator.failure)
             if state.name in emulating and not emulator.is_ready(measured):
                 were_ready = False
-                with self.catching_device_errors(state, state.budget_bytes):
+                with self.catching_device_errors(state, state.budget_bytes, emulates=True):
                     state.feeder.call(partial(RUNTIME.without_fork, emulator.prepare, measured))
         return were_ready
 

@@ -8,19 +8,20 @@ import numpy as np
 
 from caldgemm.arrays import Matrix
 
-_SAMPLES, _DEPTH = 4, 4096
+_PLACES = (0.1, 0.3, 0.5, 0.7, 0.9)  # away from the edges, whose rows are often special
+_DEPTH = 4096
 # With the most moduli, a vector is rounded to integers whose 2-norm is at most this.
 _INTEGER_NORM = 2.0**62
 _EPSILON = 2.0**-52
 
 
 def defies_emulation(a: Matrix, b: Matrix) -> bool:
-    """Tell whether half of a few elements of C fail, each over its own part of k."""
+    """Tell whether most of a few elements inside C fail, each over its own part of k."""
     (m, k), n = a.shape, b.shape[1]
     depth = min(k, _DEPTH)
-    places = np.linspace(0, (m - 1, n - 1, k - depth), _SAMPLES, dtype=int)
+    places = np.outer(_PLACES, (m, n, k - depth)).astype(int)
     passed = sum(_passes(a[i, p : p + depth], b[p : p + depth, j]) for i, j, p in places)
-    return 2 * passed <= _SAMPLES
+    return 2 * passed < len(places)
 
 
 def _passes(row: Matrix, column: Matrix) -> bool:

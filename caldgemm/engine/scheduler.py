@@ -123,7 +123,10 @@ class Scheduler:
         with self._devices_free:
             with log.setting_up():
                 plan, ready = preparation.allocate(plan)
-            return self._run(problem, plan, ready, log, runs)
+            try:
+                return self._run(problem, plan, ready, log, runs)
+            finally:
+                ready.clear()  # a traceback that the caller keeps must not keep the buffers
 
     def _run(
         self, problem: Problem, plan: Plan, ready: ReadyDevices, log: CallLog, runs: list[_Run]

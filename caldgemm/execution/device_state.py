@@ -143,7 +143,7 @@ class DeviceState:
 
     def free_when_idle(self, seconds: float) -> None:
         """Free the device's buffers whenever it has had no work for this long."""
-        self.feeder.when_idle = seconds, self._drop_device_state
+        self.feeder.when_idle = seconds, self.free_buffers
 
     def shrink(self, failed_bytes: int) -> int:
         """Halve the budget for a while, and return it."""
@@ -178,9 +178,9 @@ class DeviceState:
     def _reset(self) -> None:
         """Drop the device's queues and buffers, which a failure may have left unusable."""
         self._ready = None
-        self.feeder.afterwards(self._drop_device_state)
+        self.feeder.afterwards(self.free_buffers)
 
-    def _drop_device_state(self) -> None:
+    def free_buffers(self) -> None:
         self._ready = None
         self._links.clear()
         self._pools.release()
@@ -188,7 +188,7 @@ class DeviceState:
     def _release(self) -> None:
         for threads in (self._retirer, self._finisher, self._stagers):
             threads.close()
-        self._drop_device_state()
+        self.free_buffers()
         self.built_kernel, self.emulating_kernel, self._staging = None, None, np.empty(0)
 
     def _merge_cores(self, threads: int) -> Sequence[int]:

@@ -62,7 +62,7 @@ class DeviceWorker:
         self._panel_slots = {side: [PanelSlot(m) for m in buffers[side]] for side in ("a", "b")}
         self._free_raw: deque[tuple[Buffer, Events]] = deque((raw, ()) for raw in buffers["raw"])
         self._accumulators: dict[Tile, Accumulator] = {}
-        self._scratch = buffers["scratch"]
+        self._scratch = list(buffers["scratch"])
         self._unpacked: deque[Step] = deque()
         self._unlaunched: deque[Step] = deque()
         self._launched: SimpleQueue[Step | None] = SimpleQueue()
@@ -94,7 +94,7 @@ class DeviceWorker:
             if not self._stopped():
                 self._recorder.finish(self._link)
         finally:
-            self._unpacked.clear()  # their errors refer back to this worker
+            self._drop_buffers()
             self._queue.leave(self._load, self._failure)
 
     def report(self) -> WorkerReport:
@@ -130,6 +130,12 @@ class DeviceWorker:
         ]
 
     # The feeder thread.
+
+    def _drop_buffers(self) -> None:
+        """Let go of the device's memory, since a traceback may keep this worker for long."""
+        in_use = self._unpacked, self._unlaunched, self._accumulators, self._panel_slots
+        for holder in (*in_use, self._free_raw, self._free_c_buffers, self._scratch):
+            holder.clear()
 
     def _paging_in(self) -> AbstractContextManager[None]:
         """Have the first device's copiers fault in a new C, while its first tiles are computed."""

@@ -1,7 +1,6 @@
 """This module chooses between a plan on the native kernels and one that emulates."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 
 from caldgemm.errors import ConfigError
@@ -20,12 +19,15 @@ def faster_plan(
     if shape.defies_emulation:
         return replace(native, notes=("nothing is emulated, since samples fail the error bound",))
     emulating = [_faster_kernel(shape, device) for device in devices]
+    reason = "that would not be faster here"
     if any(device.emulation for device in emulating):
-        with suppress(ConfigError):  # its panels may not fit the budget or the user's tile
+        try:
             if (plan := plan_on(emulating)).seconds < (1 - _LEAST_SAVING) * native.seconds:
                 return plan
+        except ConfigError as error:  # its panels do not fit the budget or the user's tile
+            reason = str(error)
     if native.devices and any(device.emulating for device in devices):
-        return replace(native, notes=("nothing is emulated, since that would not be faster here",))
+        return replace(native, notes=(f"nothing is emulated, since {reason}",))
     return native
 
 

@@ -56,6 +56,7 @@ class Jobs:
         try:
             if self._then is not None:
                 self._then(self.error)
+                self.error = None  # its traceback refers back to us, and holds the job's memory
         finally:
             self._then, self.done = None, True
             self._latch.release()

@@ -5,8 +5,9 @@ import time
 from dataclasses import replace
 
 import numpy as np
+import pyopencl as cl
 import pytest
-from support import ROOT, checked_run, opencl_engine, require_device
+from support import ROOT, checked_run, opencl_engine, require_device, run_python
 from support.bench import on_pocl
 
 from caldgemm import Config, ConfigError, Engine
@@ -99,6 +100,21 @@ def test_repeatable_runs_repeat(device):
     assert len(set(results)) == 1
 
 
+@pytest.mark.parametrize("use_blas", [False, True])
+def test_devices_emulate_beside_each_other_and_blas(use_blas):
+    a, b, c = normal(130, 100, 256)
+    settings = {
+        "use_blas": use_blas,
+        "gpu_ratio": 0.6 if use_blas else None,
+        "dynamic": not use_blas,
+    }
+    with opencl_engine("cpu:0,1", emulation=True, tile=32, k_tile=128, **settings) as engine:
+        assert_within_bound(engine.dgemm(2.0, a, b, -1.0, c), 2, a, b, -1, c)
+        workers = engine.last_report.workers
+    assert len(workers) == 2 + use_blas
+    assert all(one.emulated_flops == one.flops * (one.kind != "blas") for one in workers)
+
+
 def test_a_small_budget_holds_the_scratch_and_the_larger_panels():
     with opencl_engine(emulation=True, device_memory=700_000) as engine:
         report = checked_run(engine, 130, 100, 300)
@@ -141,8 +157,9 @@ def test_data_that_samples_reject_is_planned_natively(seems_fast):
         graded = a * scale, b / scale[:, None]
         assert_within_bound(engine.matmul(*graded)[:8], 1, graded[0][:8], graded[1], 0, c[:8])
         assert "samples fail" in engine.last_report.notes[0] and not seems_fast
+        a[0, 0] = a[-1, -1] = 1e12  # as in the boundary rows of a penalty method
         engine.matmul(a, b)
-        assert emulated_share(engine) == 1
+        assert engine.last_report.workers[0].kernel.startswith("int8")
 
 
 @pytest.mark.parametrize(
@@ -183,6 +200,18 @@ def test_a_variant_that_fails_gives_way_to_the_next(monkeypatch, working):
         notes = checked_run(engine, 40, 40, 40).notes
         assert emulated_share(engine) == working
     assert notes == ("nothing is emulated, since injected",) * (1 - working)
+
+
+def test_a_shortage_during_the_self_check_does_not_drop_the_variant(monkeypatch):
+    def short(kernel, target):
+        monkeypatch.undo()
+        code = cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE
+        raise cl.MemoryError(cl._cl._ErrorRecord(msg="", code=code, routine="clCreateBuffer"))
+
+    monkeypatch.setattr(ozaki.variants, "self_check", short)
+    with opencl_engine(emulation=True) as engine:
+        assert "ran out of memory" in checked_run(engine, 40, 40, 40).notes[0]
+        assert emulated_share(engine) == 1
 
 
 def test_a_card_that_others_fill_gives_a_smaller_plan_and_no_warning(monkeypatch):
@@ -230,6 +259,29 @@ def test_only_an_implicit_engine_frees_its_buffers_when_idle(device, monkeypatch
             while device_states_of(implicit)[0].held_bytes:
                 time.sleep(0.01)
         assert not checked_run(explicit, 64, 64, 64).allocations
+
+
+def test_an_interrupted_call_leaves_no_panel_to_outlast_the_idle_time(device):
+    """An interactive session keeps its last exception, and an idle one collects no garbage."""
+    run_python(f"""
+        import gc, os, signal, time, numpy as np
+        from support import *
+        from caldgemm.engine.device_set import Internals
+        from caldgemm.engine.engine import ImplicitEngine
+        from caldgemm.execution.watch import Watch, watching
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        ImplicitEngine._internals = Internals(idle_seconds=0.05)
+        engine = ImplicitEngine(Config(devices="{device}", use_blas=False, emulation=True, tile=32))
+        a, first = np.ones((2000, 64)), iter([True])
+        checked_run(engine, 9, 9, 9)
+        gc.collect(), gc.disable()
+        interrupt = lambda flops: next(first, False) and os.kill(os.getpid(), signal.SIGINT)
+        with pytest.raises(KeyboardInterrupt) as kept, watching(Watch(progress=interrupt)):
+            engine.matmul(a, a.T)
+        while any(type(one).__name__ == "PanelMemory" for one in gc.get_objects()):
+            time.sleep(0.05)
+    """)
 
 
 def test_the_driver_explains_and_traces_emulation(tmp_path):

@@ -56,4 +56,5 @@ def test_panels_and_scratch_stay_within_the_budget(gibibytes):
 
 
 def test_a_depth_that_only_the_native_kernel_takes_stays_native():
-    assert not planned(shape(8192, 8192, 65536), GAMING_CARD, k_tile=65536).devices[0].emulates
+    plan = planned(shape(8192, 8192, 65536), GAMING_CARD, k_tile=65536)
+    assert not plan.devices[0].emulates and "too large for the int8 kernel" in plan.notes[0]

@@ -12,7 +12,7 @@ from typing import ClassVar
 import pyopencl as cl
 
 from caldgemm.backends.opencl.programs import KERNEL_FOLDER, build_program
-from caldgemm.errors import BuildError
+from caldgemm.errors import BuildError, OutOfDeviceMemoryError
 from caldgemm.families.base import compute_capability
 from caldgemm.families.ozaki import panel
 from caldgemm.families.ozaki.certificate import REJECTIONS
@@ -70,6 +70,8 @@ class Ozaki(ABC):
             kernel = self.build_unchecked(target, native)
             fault = self_check(kernel, target)
         except cl.Error as error:
+            if error.code == cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE:  # it may work later
+                raise OutOfDeviceMemoryError(str(error)) from error
             raise BuildError(f"{self} does not run on {target.device.name}: {error}") from error
         if fault:
             raise BuildError(f"{self} fails its self-check on {target.device.name}: {fault}")
