@@ -1,6 +1,7 @@
 import os
 import re
 import shutil
+import signal
 import sys
 import tempfile
 from collections import Counter
@@ -17,6 +18,9 @@ for variable in ("CALDGEMM_DEVICES", "CALDGEMM_DRIVERS", "CALDGEMM_EMULATION"):
 # Where `make test` puts the OpenCL headers, if the system has none.
 _include_path = [str(Path(sys.prefix, "include")), os.environ.get("CPATH")]
 os.environ["CPATH"] = os.pathsep.join(filter(None, _include_path))
+
+# A shell starts background jobs with Ctrl-C ignored, and the tests' children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
