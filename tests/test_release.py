@@ -596,7 +596,8 @@ def test_stored_probe(cache):
     assert {path: path.read_text() for path in contents} == contents  # a new probe rewrites it
 
 
-def test_stored_calibration(cache):
+def test_stored_calibration(cache, monkeypatch):
+    monkeypatch.setenv("CALDGEMM_EMULATION", "0")  # which would replace a kernel that seems slow
     """Each stored value steers the planner: made far worse, it lengthens its own estimate."""
     (host,) = cache.glob("calibration/host-*.json")
     (device,) = set(cache.glob("calibration/*.json")) - {host}
