@@ -15,11 +15,12 @@ from caldgemm import Config, Engine
 from caldgemm.arrays import Matrix
 from caldgemm.cpu.elementwise import for_row_chunks
 from caldgemm.diagnostics.workload import Workload
+from caldgemm.engine.engine import device_states_of
 from caldgemm.execution.problem import Operands
 
 _TARGETS = {("32768", True): 1.45, ("32768", False): 1.45, ("16384", True): 1.2}
 _NO_LOSS, _REJECTED_TARGET = 0.98, 0.93
-_MOST_ROUNDS, _RUNS_IN_A_TURN, _SECONDS_EACH = 6, 3, 2.0
+_MOST_ROUNDS, _SECONDS_EACH = 50, 3.0
 _GRADING = 1e6  # spans the scales of A's columns, whose inverses scale B's rows
 _ROWS = ("8192", "16384", "32768", "update", "deep", "tall", "graded", "outliers")
 
@@ -53,20 +54,29 @@ def main() -> None:
 
 
 def _race(name: str, workload: Workload, operands: Operands, target: float) -> None:
-    """Take turns with a new engine each, since the buffers of both may not fit the device."""
-    referee, share = Referee(operands), 0.0
-    ours, theirs = Timing(operands.flops), Timing(operands.flops)
-    turns = [(Config(), ours), (Config(emulation=False), theirs)]
-    for round_number in range(_MOST_ROUNDS):
-        for config, timing in turns[:: -1 if round_number % 2 else 1]:
-            with Engine(config) as engine:
+    referee = Referee(operands)
+    with Engine() as default, Engine(Config(emulation=False)) as native:
+        timings = {engine: Timing(operands.flops) for engine in (default, native)}
+        plans = [
+            one.plan(*operands.sizes, operands.beta, pinned=workload.pinned) for one in timings
+        ]
+        budget = min((state.budget_bytes for state in device_states_of(default)), default=0)
+        both_fit = sum(plan.peak_device_bytes for plan in plans) <= budget
+        for turn in range(_MOST_ROUNDS):
+            for engine in list(timings)[:: -1 if turn % 2 else 1]:
                 run = partial(multiply, engine, operands)
-                run()  # makes the buffers, and heats the device
-                timing.samples += [referee.time(name, run) for _ in range(_RUNS_IN_A_TURN)]
-                if timing is ours and (report := engine.last_report):
-                    share = sum(worker.emulated_flops for worker in report.workers) / report.flops
-        if round_number % 2 and sum(theirs.samples) > _SECONDS_EACH:
-            break
+                if not (turn and both_fit):
+                    run()  # makes the buffers, and heats the device
+                runs = range(1 if both_fit else 3)
+                timings[engine].samples += [referee.time(name, run) for _ in runs]
+                for state in () if both_fit else device_states_of(engine):
+                    state.feeder.call(state.free_buffers)
+            if turn % 2 and sum(timings[native].samples) > _SECONDS_EACH:
+                break
+        report = default.last_report
+    assert report is not None
+    share = sum(worker.emulated_flops for worker in report.workers) / report.flops
+    ours, theirs = timings.values()
     ratio = against(theirs.seconds / ours.seconds, target)
     print_row([name, memory_of(workload), ours, f"{share:.0%}", theirs, ratio])
 

@@ -38,8 +38,7 @@ def test_without_a_gpu_a_cpu_runtime_loads_only_when_it_is_asked_for(tmp_path):
     code = f"""
         from pathlib import Path
         from support import *
-        from caldgemm.system import permissions
-from caldgemm.backends.opencl import drivers
+        from caldgemm.backends.opencl import drivers
 
         drivers.DEVICE_FILES = Path({str(tmp_path)!r})
         checked_run(Engine(), 800, 800, 800)
