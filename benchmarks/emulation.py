@@ -98,8 +98,8 @@ def _grade(operands: Operands) -> None:
 
 
 def _add_outliers(operands: Operands) -> None:
-    """Put one in every step, too rarely for the host's samples to see them."""
-    operands.a[1::256, ::256] = 1e12
+    """Let outliers meet zeros in every step, too rarely for the host's samples to see them."""
+    operands.a[1::256, ::256], operands.b[::256, 1::256] = 1e12, 0.0
 
 
 # These make data of which every step is rejected.
