@@ -32,7 +32,7 @@ def _magnitudes(stack: Matrix) -> tuple[float, float]:
 
     def scan(matrix: Matrix) -> None:
         def scan_rows(rows: slice) -> None:
-            values = np.abs(matrix[rows])
+            values = np.abs(matrix[rows], dtype=np.float64)
             most.append(values.max(initial=0.0))
             values[values == 0] = np.inf
             least.append(values.min(initial=np.inf))

@@ -14,8 +14,10 @@ _PLAIN_TYPES = (np.ndarray, np.memmap)
 
 
 def matrix_flops(a: Any, b: Any) -> int | None:
-    """Return the flops of each product, if both are float64 matrices or stacks that fit."""
+    """Return the flops of each product, for matrices or stacks whose result is float64."""
     if not (_is_stack(a) and _is_stack(b)) or a.shape[-1] != b.shape[-2]:
+        return None
+    if not (is_double(a) and is_double(b)) and not _promote_to_double(a.dtype, b.dtype):
         return None
     flops: int = 2 * a.shape[-2] * a.shape[-1] * b.shape[-1]
     return flops
@@ -30,7 +32,7 @@ def result_for(a: Matrix, b: Matrix, out: Any) -> Matrix | None:
     shape = (*stack, a.shape[-2], b.shape[-1])
     if out is None:
         return np.empty(shape)
-    fits = _is_stack(out) and out.shape == shape and out.flags.writeable
+    fits = _is_stack(out) and is_double(out) and out.shape == shape and out.flags.writeable
     return out if fits and not overlaps_itself(out) else None
 
 
@@ -62,4 +64,8 @@ def _stacked(operand: Matrix, result: Matrix) -> Matrix:
 
 
 def _is_stack(value: Any) -> bool:
-    return type(value) in _PLAIN_TYPES and value.ndim >= 2 and is_double(value)
+    return type(value) in _PLAIN_TYPES and value.ndim >= 2
+
+
+def _promote_to_double(a: np.dtype[Any], b: np.dtype[Any]) -> bool:
+    return a.kind in "biuf" and b.kind in "biuf" and np.promote_types(a, b).type is np.float64

@@ -178,6 +178,26 @@ def test_matmul_means_what_numpy_means(engine, a, b):
     np.testing.assert_array_equal(result, expected)
 
 
+@pytest.mark.parametrize("types", ["f8 f4", "i8 f8", "? >f8", "i4 f4", "u8 i1", "f2 f8"])
+def test_mixed_types_with_a_float64_result_are_offloaded(device, types):
+    a, b = (
+        abs(x).astype(kind) for x, kind in zip(operands(30, 20, 10), types.split(), strict=False)
+    )
+    with opencl_engine(device) as engine, np.errstate(all="raise"):
+        result = engine.matmul(a, b)
+        assert engine.last_report.bytes_to_device == 8 * (a.size + b.size)
+    assert result.dtype == (a @ b).dtype
+    np.testing.assert_array_equal(result, a @ b)
+
+
+@pytest.mark.parametrize("types", ["i2 f4", "i8 i8", "g f8", "c8 f8", "O f8"])
+def test_mixed_types_with_another_result_go_to_numpy(types):
+    a, b = (ONES.astype(kind) for kind in types.split())
+    with opencl_engine() as engine:
+        assert engine.matmul(a, b).dtype == (a @ b).dtype
+        assert engine.last_report is None
+
+
 def test_matmul_outputs_and_errors_are_numpys(engine):
     a, b, _ = operands(20, 20, 20)
     for out in (np.empty((20, 20), np.float32), np.empty((3, 20, 20))):
