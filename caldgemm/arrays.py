@@ -53,6 +53,25 @@ def is_window(matrix: Matrix, max_pitch: int) -> bool:
     return pitch is not None and pitch <= max_pitch
 
 
+def joined(stack: Matrix) -> Matrix | None:
+    """View a stack as one tall matrix, if each matrix's rows follow on from the last one's."""
+    count, rows, columns = stack.shape
+    if 1 in (count, rows) or stack.strides[0] == rows * stack.strides[1]:
+        return stack.reshape(count * rows, columns)
+    return None
+
+
+def first_matrix(array: Matrix) -> Matrix:
+    matrix: Matrix = array[0] if array.ndim > 2 else array
+    return matrix
+
+
+def as_stored(array: Matrix, row_major: bool) -> Matrix | None:
+    """View a matrix, or a stack that can be joined, as the rows in which it is stored."""
+    array = array if row_major else array.swapaxes(-1, -2)
+    return joined(array) if array.ndim > 2 else array
+
+
 def byte_span(array: Matrix) -> tuple[int, int]:
     """Return the array's lowest address, and the one after its highest."""
     low = high = array.__array_interface__["data"][0]

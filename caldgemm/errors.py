@@ -13,6 +13,10 @@ class ConfigError(CaldgemmError, ValueError):
     """A setting is invalid, or cannot work for this problem or device."""
 
 
+class TooManyTilesError(ConfigError):
+    """A tiling is too fine to plan at once."""
+
+
 class DeviceError(CaldgemmError):
     """A device is missing or has failed."""
 

@@ -12,6 +12,9 @@
 //   GROUP_COLUMNS, GROUP_ROWS   the work-group's size
 //   ITEM_ROWS, ITEM_COLUMNS     elements of C that a work-item sums; columns a multiple of WIDTH
 //   WIDTH                       doubles in a vector: 2, 4 or 8
+//   GROUPED                     the third dimension counts matrices. A and B advance by
+//                               `a_step` and `b_step` panels for each, and C by its `height`
+//                               unpadded rows, which are all that is stored
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 #pragma OPENCL FP_CONTRACT ON
 
@@ -29,7 +32,15 @@ typedef double8 vector_t;
 __kernel __attribute__((reqd_work_group_size(GROUP_COLUMNS, GROUP_ROWS, 1)))
 void multiply(__global vector_t* restrict c, __global const double* restrict a,
               __global const vector_t* restrict b, int rows, int columns, int depth,
-              double alpha, double beta) {
+              double alpha, double beta
+#ifdef GROUPED
+              , int height, int a_step, int b_step
+#endif
+              ) {
+#ifdef GROUPED
+  a += get_group_id(2) * a_step * rows * depth;
+  b += get_group_id(2) * b_step * columns * depth / WIDTH;
+#endif
   const int blocks_across = columns / (GROUP_COLUMNS * ITEM_COLUMNS);
   const size_t a_strip = get_group_id(0) / blocks_across * GROUP_ROWS + get_local_id(1);
   const size_t b_strip = get_group_id(0) % blocks_across * GROUP_COLUMNS + get_local_id(0);
@@ -53,6 +64,10 @@ void multiply(__global vector_t* restrict c, __global const double* restrict a,
   UNROLL for (int r = 0; r < ITEM_ROWS; r++)
     UNROLL for (int j = 0; j < VECTORS; j++) {
       __global vector_t* out = c + r * pitch + j;
+#ifdef GROUPED
+      out += get_group_id(2) * height * pitch;
+      if (a_strip * ITEM_ROWS + r < height)
+#endif
       *out = beta == 0.0 ? alpha * sum[r][j] : alpha * sum[r][j] + beta * *out;
     }
 }

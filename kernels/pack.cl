@@ -11,6 +11,7 @@
 //   GROUP_ROWS    a work-group is PATCH x GROUP_ROWS work-items and moves one square patch
 //   GUARDED_ONLY  leave out the variant for exact fits
 //   EXACT_RANGE   build only the variant that runs on the unrounded range
+//   GROUPED       the third dimension counts panels, which follow one another on both sides
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 
 #define DEPTH_CONTIGUOUS 0   // a plain matrix, [x][p]
@@ -38,12 +39,21 @@ inline size_t packed_index(uint x, uint p, uint padded_extent, uint padded_depth
 #endif
 }
 
+#ifdef GROUPED
+#define TO_OWN_PANEL                          \
+  source += get_group_id(2) * extent * depth; \
+  packed += get_group_id(2) * padded_extent * padded_depth;
+#else
+#define TO_OWN_PANEL
+#endif
+
 #ifdef EXACT_RANGE
 
 // One work-item for each source element. The host zeroes the padding beforehand.
 __kernel void pack_unrounded(__global const double* restrict source,
                              __global double* restrict packed, uint extent, uint depth,
                              uint padded_extent, uint padded_depth, uint depth_contiguous) {
+  TO_OWN_PANEL
   const uint along = get_global_id(0), across = get_global_id(1);
   const uint x = depth_contiguous ? across : along, p = depth_contiguous ? along : across;
   packed[packed_index(x, p, padded_extent, padded_depth)] =
@@ -71,6 +81,7 @@ inline uint2 patch_position(uint i) {
 inline void move_patch(__global const double* restrict source, __global double* restrict packed,
                        uint extent, uint depth, uint padded_extent, uint padded_depth,
                        uint depth_contiguous, __local double* patch, bool guarded) {
+  TO_OWN_PANEL
   const uint pitch = PATCH + 1;  // odd, so that a column spreads over the banks
   const uint width = depth_contiguous ? depth : extent, height = depth_contiguous ? extent : depth;
   const uint patches_along = ((depth_contiguous ? padded_depth : padded_extent) + PATCH - 1) / PATCH;

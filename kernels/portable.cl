@@ -12,6 +12,9 @@
 //   ITEM_ROWS, ITEM_COLUMNS     elements of C that a work-item sums; multiples of WIDTH
 //   WIDTH                       doubles in a vector: 1, 2 or 4
 //   STEP                        steps of k between barriers
+//   GROUPED                     the third dimension counts matrices. A and B advance by
+//                               `a_step` and `b_step` panels for each, and C by its `height`
+//                               unpadded rows, which are all that is stored
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 
 #if WIDTH == 1
@@ -42,7 +45,15 @@ typedef union { vector_t whole; double part[WIDTH]; } lanes_t;
 __kernel __attribute__((reqd_work_group_size(GROUP_COLUMNS, GROUP_ROWS, 1)))
 void multiply(__global vector_t* restrict c, __global const vector_t* restrict a,
               __global const vector_t* restrict b, int rows, int columns, int depth,
-              double alpha, double beta) {
+              double alpha, double beta
+#ifdef GROUPED
+              , int height, int a_step, int b_step
+#endif
+              ) {
+#ifdef GROUPED
+  a += get_group_id(2) * a_step * rows * depth / WIDTH;
+  b += get_group_id(2) * b_step * columns * depth / WIDTH;
+#endif
   __local vector_t a_local[2][A_STEP], b_local[2][B_STEP];
   const int x = get_local_id(0), y = get_local_id(1), item = y * GROUP_COLUMNS + x;
   const int band_groups = BAND * (columns / (GROUP_COLUMNS * ITEM_COLUMNS));
@@ -91,6 +102,10 @@ void multiply(__global vector_t* restrict c, __global const vector_t* restrict a
     UNROLL for (int j = 0; j < COLUMN_VECTORS; j++) {
       __global vector_t* out =
           c + (r / WIDTH * GROUP_ROWS * WIDTH + r % WIDTH) * pitch + j * GROUP_COLUMNS;
+#ifdef GROUPED
+      out += get_group_id(2) * height * pitch;
+      if ((block_row * ITEM_ROWS + r / WIDTH * WIDTH) * GROUP_ROWS + y * WIDTH + r % WIDTH < height)
+#endif
       *out = beta == 0.0 ? alpha * sum[r][j] : alpha * sum[r][j] + beta * *out;
     }
 }

@@ -15,6 +15,9 @@
 //   INSTRUCTION               M16N8K8 (sm_90 and later), M8N8K4 (sm_80) or STAND_IN (any device)
 //   WARP_ROWS, WARP_COLUMNS   warps in a work-group, whose size is (32 * WARP_COLUMNS, WARP_ROWS)
 //   BAND                      work-groups walk C in bands of this many blocks, to reuse L2
+//   GROUPED                   the third dimension counts matrices. A and B advance by
+//                             `a_step` and `b_step` panels for each, and C by its `height`
+//                             unpadded rows, which are all that is stored
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 
 #define M16N8K8 0
@@ -97,7 +100,15 @@ inline void mma(double* c, double2 a_even, double2 a_odd, double2 b) {
 __kernel __attribute__((reqd_work_group_size(32 * WARP_COLUMNS, WARP_ROWS, 1)))
 void multiply(__global double2* restrict c, __global const double2* restrict a,
               __global const double2* restrict b, int rows, int columns, int depth,
-              double alpha, double beta) {
+              double alpha, double beta
+#ifdef GROUPED
+              , int height, int a_step, int b_step
+#endif
+              ) {
+#ifdef GROUPED
+  a += get_group_id(2) * a_step * rows * depth / 2;
+  b += get_group_id(2) * b_step * columns * depth / 2;
+#endif
   const int lane = get_local_id(0) % 32, warp_column = get_local_id(0) / 32;
   WARP_SCRATCH(get_local_id(1) * WARP_COLUMNS + warp_column)
   const int band_groups = BAND * (columns / (32 * WARP_COLUMNS));
@@ -123,6 +134,9 @@ void multiply(__global double2* restrict c, __global const double2* restrict a,
 
   const size_t pitch = columns / 2;
   c += (a_strip * 64 + lane / 4 * 2) * pitch + b_strip * 16 + lane % 4;
+#ifdef GROUPED
+  c += get_group_id(2) * height * pitch;
+#endif
   UNROLL for (int half_strip = 0; half_strip < 2; half_strip++) {
     // All of a half's loads come before its stores, so that they are in flight together.
     double2 old[4][4];
@@ -133,6 +147,9 @@ void multiply(__global double2* restrict c, __global const double2* restrict a,
     UNROLL for (int r = 0; r < 4; r++)
       UNROLL for (int j = 0; j < 4; j++) {
         const double* pair = &sum[half_strip * 2 + r / 2][j][r % 2 * 2];
+#ifdef GROUPED
+        if (a_strip * 64 + lane / 4 * 2 + half_strip * 32 + r / 2 * 16 + r % 2 < height)
+#endif
         c[(half_strip * 32 + r / 2 * 16 + r % 2) * pitch + j * 4] =
             alpha * (double2)(pair[0], pair[1]) + beta * old[r][j];
       }

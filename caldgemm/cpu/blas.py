@@ -22,8 +22,12 @@ _ROW_MAJOR, _NO_TRANS, _TRANS = 101, 111, 112
 
 
 def gemm(alpha: float, a: Matrix, b: Matrix, beta: float, c: Matrix) -> None:
-    """Set c = alpha * a @ b + beta * c, for windows whose sizes and pitches fit 32 bits."""
-    if alpha == 1 and beta == 0 and not np.may_share_memory(c, a) and not np.may_share_memory(c, b):
+    """Set c = alpha * a @ b + beta * c, for windows whose sizes and pitches fit 32 bits.
+
+    Stacks need alpha 1 and beta 0.
+    """
+    is_plain = alpha == 1 and beta == 0
+    if c.ndim > 2 or (is_plain and not np.may_share_memory(c, a) and not np.may_share_memory(c, b)):
         with np.errstate(all="ignore"):
             np.matmul(a, b, out=c)
         return

@@ -6,7 +6,16 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from caldgemm.arrays import DOUBLE_BYTES, INT32_MAX, is_window, runs_along_rows
+from caldgemm.arrays import (
+    DOUBLE_BYTES,
+    INT32_MAX,
+    Matrix,
+    as_stored,
+    first_matrix,
+    is_window,
+    row_pitch,
+    runs_along_rows,
+)
 from caldgemm.config import Config, Placement, forces_planning, is_repeatable
 from caldgemm.cpu.blas import BLAS_THREADS
 from caldgemm.engine import calibration
@@ -37,11 +46,18 @@ _Factors = tuple[tuple[str, float], ...]  # speed factors by worker, in a form t
 
 
 def shape_of(problem: Problem, pinned: Sequence[bool]) -> Shape:
-    a, b, c = (
-        Storage(runs_along_rows(matrix), is_window(matrix, INT32_MAX // DOUBLE_BYTES), is_pinned)
-        for matrix, is_pinned in zip((problem.a, problem.b, problem.c), pinned, strict=True)
-    )
-    return Shape(*problem.sizes, problem.beta != 0, a, b, c, problem.swapped)
+    a, b, c = map(_storage_of, (problem.a, problem.b, problem.c), pinned)
+    return Shape(*problem.sizes, problem.beta != 0, a, b, c, problem.swapped, count=problem.count)
+
+
+def _storage_of(array: Matrix, pinned: bool) -> Storage:
+    matrix, max_pitch = first_matrix(array), INT32_MAX // DOUBLE_BYTES
+    row_major, window = runs_along_rows(matrix), is_window(matrix, max_pitch)
+    if array.ndim == 2:
+        return Storage(row_major, window, pinned)
+    tall = as_stored(array, row_major)
+    joins = tall is not None and (not window or 0 < (row_pitch(tall) or 0) <= max_pitch)
+    return Storage(row_major, window, pinned, broadcast=not array.strides[0], joins=joins)
 
 
 class AdaptivePlanner:

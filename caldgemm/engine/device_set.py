@@ -13,7 +13,7 @@ from caldgemm.engine import calibration
 from caldgemm.engine.emulator import Emulator
 from caldgemm.engine.profiles import Profile, load_profile
 from caldgemm.execution.device_state import DeviceState
-from caldgemm.interfaces.kernel import Plugin
+from caldgemm.interfaces.kernel import Plugin, StackingKernel
 from caldgemm.planning.facts import DeviceFacts, DeviceRates
 from caldgemm.system.lifecycle import RUNTIME
 from caldgemm.system.locks import SignalSafeLock
@@ -66,6 +66,7 @@ class DeviceSet:
             compute_units=device.compute_units,
             is_cpu=device.type == "cpu",
             shares_host_memory=device.shares_host_memory,
+            groups_matrices=isinstance(kernel, StackingKernel),
         )
         emulator = self.emulators.get(state)
         if emulator is None or (emulating := emulator.facts(native, measured)) is None:

@@ -1,7 +1,6 @@
 """An Engine takes each call through four stages: validate, plan, execute and report."""
 
 import contextvars
-import math
 import threading
 import weakref
 from collections.abc import Iterable
@@ -21,7 +20,6 @@ from caldgemm.engine.call_log import CallLog
 from caldgemm.engine.device_set import Internals
 from caldgemm.engine.profiles import Profile
 from caldgemm.engine.resources import EngineResources
-from caldgemm.errors import DeviceError, PartialResultError
 from caldgemm.execution.device_state import DeviceState
 from caldgemm.execution.problem import DgemmCall, Problem, check_dgemm, imagined_problem
 from caldgemm.planning import unused_settings
@@ -86,15 +84,16 @@ class Engine:
                 np.matmul(a, b, **keywords) if out is None else np.matmul(a, b, out=out, **keywords)
             )
         start = perf_counter()
-        if not self._suits_numpy(flops, left, right) and not errstate.may_signal(left, right):
+        count = stacks.most_matrices(left, right) if left.ndim + right.ndim > 4 else 1
+        if not self._suits_numpy(flops, count, left, right):
             result = stacks.result_for(left, right, out)
-            if result is not None:
+            if result is not None and self._offloads(flops, left, right, result):
                 problems = stacks.products(left, right, result, is_new=out is None)
                 log = CallLog(start)
-                self._resources.admit(self._compute, problems, log, result.ndim > 2)
+                self._resources.admit(self._compute, problems, log)
                 self._last.call = log.finish()
                 return result
-        product = _with_numpy(left, right, out, flops)
+        product = _with_numpy(left, right, out, flops, count)
         # A Report takes longer to make than a small product, so it is made on demand.
         self._last.call = 2 * product.size * left.shape[-1], perf_counter() - start
         return product
@@ -198,24 +197,26 @@ class Engine:
             scheduler.preparation(log).build()
         log.warn()
 
-    def _suits_numpy(self, flops: int, a: Matrix, b: Matrix) -> bool:
-        if self._always_plans or flops >= self._resources.scheduler.planner.flop_floor:
+    def _suits_numpy(self, flops: int, count: int, a: Matrix, b: Matrix) -> bool:
+        if self._always_plans or count * flops >= self._resources.scheduler.planner.flop_floor:
             return False
         # Before version 2.3, NumPy multiplies oddly strided matrices without BLAS.
         return flops < FLOP_FLOOR or (a.flags.forc and b.flags.forc)
+
+    def _offloads(self, flops: int, a: Matrix, b: Matrix, result: Matrix) -> bool:
+        if result.ndim > 2 and self._suits_numpy(
+            flops, stacks.matrices_at_once(a, b, result), a, b
+        ):
+            return False
+        return not errstate.may_signal(a, b)
 
     def _begin_call(self) -> None:
         self._resources.check_open()
         self._last.call = None
 
-    def _compute(self, problems: Iterable[Problem], log: CallLog, is_stack: bool = False) -> None:
-        for index, problem in enumerate(problems):
-            try:
-                self._resources.scheduler.compute(problem, log)
-            except DeviceError as error:
-                if not is_stack:
-                    raise
-                raise _in_stack(error, index, problem) from error
+    def _compute(self, problems: Iterable[Problem], log: CallLog) -> None:
+        for problem in problems:
+            self._resources.scheduler.compute(problem, log)
 
     def _fulfil(self, future: DgemmFuture, call: DgemmCall) -> None:
         if not future.set_running_or_notify_cancel():
@@ -245,15 +246,7 @@ class ImplicitEngine(Engine):
     _internals = Internals(idle_seconds=5.0)
 
 
-def _in_stack(error: DeviceError, index: int, problem: Problem) -> PartialResultError:
-    message = f"in matrix {index} of the stack, after which none is computed: {error}"
-    if isinstance(error, PartialResultError):
-        return PartialResultError(message, error.damaged, error.untouched)
-    return PartialResultError(message, untouched=[problem.callers_block])
-
-
-def _with_numpy(a: Matrix, b: Matrix, out: Any, flops_each: int) -> Matrix:
-    count = math.prod(a.shape[:-2]) * math.prod(b.shape[:-2])  # or fewer, where axes pair up
+def _with_numpy(a: Matrix, b: Matrix, out: Any, flops_each: int, count: int) -> Matrix:
     if (
         count > 1
         and count * flops_each > PIECE_FLOPS_PER_THREAD

@@ -39,6 +39,8 @@ def _magnitudes(stack: Matrix) -> tuple[float, float]:
 
         for_row_chunks(matrix, scan_rows)
 
+    if stack.ndim > 2 and stack.size and stack.flags.c_contiguous:
+        stack = stack.reshape(-1, stack.shape[-1])
     for index in np.ndindex(stack.shape[:-2]):
         scan(stack[index] if runs_along_rows(stack[index]) else stack[index].T)
     return float(np.min(least)), float(np.max(most))

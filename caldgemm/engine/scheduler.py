@@ -15,6 +15,7 @@ from caldgemm.errors import (
     PartialResultError,
     PluginError,
     ThreadStartError,
+    TooManyTilesError,
 )
 from caldgemm.execution.blas_worker import BlasWorker
 from caldgemm.execution.device_worker import DeviceWorker
@@ -66,7 +67,8 @@ class Scheduler:
     def compute(self, problem: Problem, log: CallLog) -> None:
         """Compute the product. An error, even a signal handler's, tells what has become of C."""
         if problem.alpha == 0 or not problem.flops:
-            self._scale(problem)
+            for index in range(problem.count):
+                self._scale(problem.matrices(index, 1))
             return
         runs: list[_Run] = []
         parts, is_damaged = [problem], False
@@ -81,8 +83,19 @@ class Scheduler:
         except Exception as error:
             parts, damaged = _left_after(problem, runs)
             is_untouched = not damaged and len(parts) == 1 and parts[0] is problem
+            if is_untouched and problem.count > 1 and isinstance(error, TooManyTilesError):
+                half = problem.count // 2
+                self.compute(problem.matrices(0, half), log)
+                self.compute(problem.matrices(half, problem.count - half), log)
+                return
             # The caller never sees a new result, and may be waiting for its own kind of error.
-            if is_untouched or (problem.c_is_new and not isinstance(error, CaldgemmError)):
+            if problem.c_is_new and not isinstance(error, CaldgemmError):
+                raise
+            if problem.matrix_shape is not None and parts:
+                if is_untouched and not problem.first and not isinstance(error, DeviceError):
+                    raise
+                raise _incomplete_stack(error, parts, problem.matrix_shape) from error
+            if is_untouched:
                 raise
             raise _incomplete(error, damaged, parts) from error
 
@@ -117,7 +130,7 @@ class Scheduler:
             small, arrays = self.planner.is_small(problem.flops), (problem.a, problem.b, problem.c)
             pins = [None if small else self.device_set.pin_of(array) for array in arrays]
             shape = shape_of(problem, [pin is not None for pin in pins])
-            plan = preparation.plan(shape, data=problem)
+            plan = preparation.plan(shape, data=problem.matrices(0, 1))
         if not plan.devices:
             return self._run(problem, plan, {}, log, runs)
         with self._devices_free:
@@ -138,7 +151,7 @@ class Scheduler:
             watch.plans.append(plan)
         workers: list[tuple[Worker, ThreadPool | None]] = []
         for state, device, load in zip(ready, plan.devices, queue.loads, strict=False):
-            worker = DeviceWorker(problem, plan.tiling, device, ready[state], queue, load, watch)
+            worker = DeviceWorker(problem, plan, device, ready[state], queue, load, watch)
             workers.append((worker, state.feeder))
         if (load := queue.loads[-1]).plan.kind == "blas":
             # BLAS alone needs no thread: Ctrl-C arrives between its pieces.
@@ -189,7 +202,7 @@ class Scheduler:
 def _left_by(run: _Run) -> tuple[list[Problem], list[Problem]]:
     """Return the parts that a run left to compute, and those that it damaged."""
     unfinished, damaged = (
-        [run.problem.part(*tile.block) for tile in tiles] for tiles in run.queue.incomplete()
+        [run.problem.part_for(tile) for tile in tiles] for tiles in run.queue.incomplete()
     )
     is_whole = sum(part.c.size for part in unfinished) == run.problem.c.size
     return [run.problem] if is_whole else unfinished, damaged
@@ -202,6 +215,20 @@ def _left_after(problem: Problem, runs: Sequence[_Run]) -> tuple[list[Problem], 
         parts[-1:], lost = _left_by(run)
         damaged += lost
     return parts, damaged
+
+
+def _incomplete_stack(
+    cause: BaseException, parts: Sequence[Problem], matrix_shape: tuple[int, int]
+) -> CaldgemmError:
+    """Name the first matrix that is not finished. Beta is 0, so all of it can be computed again."""
+    rows, columns = matrix_shape
+    index = min(part.first + part.origin[0] // rows + part.origin[1] // columns for part in parts)
+    reason = cause if isinstance(cause, CaldgemmError) else repr(cause)
+    message = f"in matrix {index} of the stack, from which on all need computing: {reason}"
+    if isinstance(cause, PluginError):
+        return PluginError(message)
+    block = slice(0, rows), slice(0, columns)
+    return PartialResultError(message, untouched=[block[::-1] if parts[0].swapped else block])
 
 
 def _incomplete(

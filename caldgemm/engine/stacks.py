@@ -1,12 +1,18 @@
-"""This module finds the float64 matrix products among numpy.matmul's many inputs."""
+"""This module finds the float64 matrix products among numpy.matmul's many inputs.
+
+A stack becomes one problem with three axes. Where its axes cannot be merged without copying, each
+index of the outer ones is a problem of its own.
+"""
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from caldgemm.arrays import Matrix, cuts
+from caldgemm.arrays import Matrix, cuts, joined
 from caldgemm.execution.problem import Problem, apart_from, is_double, overlaps_itself
 
 # Any other subclass may have its own idea of a product.
@@ -42,9 +48,31 @@ def products(a: Matrix, b: Matrix, result: Matrix, is_new: bool) -> Iterator[Pro
     if not stack:
         yield Problem.of(1.0, a, b, 0.0, result, is_new)
         return
-    a, b = _stacked(a, result), _stacked(b, result)
-    for index in np.ndindex(stack):
-        yield Problem.of(1.0, a[index], b[index], 0.0, result[index], is_new)
+    if not result.size:
+        return
+    arrays = _stacked(a, result), _stacked(b, result), result
+    outer = stack[: _outer_axes(arrays)]
+    count = math.prod(stack[len(outer) :])
+    for number, index in enumerate(np.ndindex(outer)):
+        a, b, c = (array[index].reshape(count, *array.shape[-2:]) for array in arrays)
+        rows, columns = c.shape[1:]
+        a, b, c = _simplest(a, b, c)
+        problem = Problem.of(1.0, a, b, 0.0, c, is_new)
+        each = (columns, rows) if problem.swapped else (rows, columns)
+        yield replace(problem, first=number * count, matrix_shape=each)
+
+
+def matrices_at_once(a: Matrix, b: Matrix, result: Matrix) -> int:
+    """Count the matrices in each of the problems that a call becomes."""
+    stack = result.shape[:-2]
+    a, b = (np.broadcast_to(operand, stack + operand.shape[-2:]) for operand in (a, b))
+    return math.prod(stack[_outer_axes((a, b, result)) :])
+
+
+def most_matrices(a: Matrix, b: Matrix) -> int:
+    """Return a quick upper bound on the matrices in a result, which is high where axes pair up."""
+    left, right = a.shape[:-2], b.shape[:-2]
+    return math.prod(left) if left == right else math.prod(left + right)
 
 
 def portions(a: Matrix, b: Matrix, result: Matrix, most: int) -> Iterator[tuple[Matrix, ...]]:
@@ -56,6 +84,29 @@ def portions(a: Matrix, b: Matrix, result: Matrix, most: int) -> Iterator[tuple[
     for outer in np.ndindex(stack[:axis]):
         for cut in cuts(stack[axis], most // max(1, math.prod(stack[axis + 1 :]))):
             yield tuple(array[outer][cut] for array in (a, b, result))
+
+
+def _outer_axes(arrays: tuple[Matrix, ...]) -> int:
+    """Count the stack's leading axes that do not merge with the later ones in every array."""
+    stack = arrays[0].shape[:-2]
+    axes = [axis for axis, length in enumerate(stack) if length > 1]
+    for outer, inner in reversed(list(pairwise(axes))):
+        if any(one.strides[outer] != stack[inner] * one.strides[inner] for one in arrays):
+            return outer + 1
+    return 0
+
+
+def _simplest(a: Matrix, b: Matrix, c: Matrix) -> tuple[Matrix, Matrix, Matrix]:
+    """View a stack as one plain product, where a broadcast operand and the layout allow it."""
+    if len(c) == 1 or not b.strides[0]:
+        tall_a, tall_c = joined(a), joined(c)
+        if tall_a is not None and tall_c is not None:
+            return tall_a, b[0], tall_c
+    if not a.strides[0]:
+        tall_b, tall_c = joined(b.swapaxes(1, 2)), joined(c.swapaxes(1, 2))
+        if tall_b is not None and tall_c is not None:
+            return a[0], tall_b.T, tall_c.T
+    return a, b, c
 
 
 def _stacked(operand: Matrix, result: Matrix) -> Matrix:

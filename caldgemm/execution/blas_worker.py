@@ -11,7 +11,12 @@ from caldgemm.errors import CaldgemmError
 from caldgemm.execution.problem import Problem
 from caldgemm.execution.tile_queue import TileQueue
 from caldgemm.execution.watch import Span, Watch
-from caldgemm.planning.blas_pieces import needs_scratch, piece_for, scratch_bytes
+from caldgemm.planning.blas_pieces import (
+    matrices_per_piece,
+    needs_scratch,
+    piece_for,
+    scratch_bytes,
+)
 from caldgemm.planning.dispatch import WorkerLoad
 from caldgemm.planning.facts import Shape
 from caldgemm.planning.tiling import Tile
@@ -63,11 +68,15 @@ class BlasWorker:
         if not self._queue.begin_write(tile):
             return
         start, self._touched, done = time.perf_counter(), False, False
-        part = self._problem.part(*tile.block)
+        part = self._problem.part_for(tile)
         try:
             rows = cuts(tile.rows, self._piece.rows)
             columns = cuts(tile.columns, self._piece.columns)
-            pieces = (self._multiply(part.part(*block)) for block in product(rows, columns))
+            groups = cuts(tile.matrices, matrices_per_piece(self._shape))
+            pieces = (
+                self._multiply(part.matrices(group.start, group.stop - group.start).part(*block))
+                for group, *block in product(groups, rows, columns)
+            )
             done = BLAS_THREADS.call_with(self._load.plan.threads, all, pieces)
         finally:
             damaged = not done and self._touched and part.beta != 0
@@ -85,7 +94,7 @@ class BlasWorker:
         for depths in cuts(shape.k, self._piece.depth):
             if self._queue.cancelled:
                 return False
-            a, b = piece.a[:, depths], piece.b[depths]
+            a, b = piece.a[..., depths], piece.b[..., depths, :]
             a, b = a if shape.a.window else _dense(a), b if shape.b.window else _dense(b)
             # A signal handler can raise as BLAS returns, so the write is noted first.
             was_touched, self._touched = self._touched, self._touched or not in_scratch
@@ -102,4 +111,5 @@ class BlasWorker:
 
 
 def _dense(matrix: Matrix) -> Matrix:
-    return np.array(matrix, dtype=np.float64, order="K")
+    is_broadcast = matrix.ndim > 2 and not matrix.strides[0]
+    return np.array(matrix[0] if is_broadcast else matrix, dtype=np.float64, order="K")

@@ -95,7 +95,7 @@ class BufferPools:
 
 def _needs(link: Link, kernel: AnyKernel, plan: DevicePlan) -> dict[_Pool, _Need]:
     sizes, slots = plan.sizes, plan.slots
-    a, b = (sizes.rows, sizes.depth), (sizes.columns, sizes.depth)
+    a, b = (sizes.a_group * sizes.rows, sizes.depth), (sizes.b_group * sizes.columns, sizes.depth)
     output, c_bytes, raw_bytes = plan.routes.output, sizes.c_bytes, sizes.raw_bytes
     scratch = sizes.scratch_bytes
     panel, buffer, visible = link.allocate_panel, link.allocate, output == "host"

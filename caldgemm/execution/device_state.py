@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import cast
 
 import numpy as np
 
@@ -16,10 +17,11 @@ from caldgemm.execution.staging import Direction, StagingThreads
 from caldgemm.execution.standalone import StandaloneProduct
 from caldgemm.interfaces.device import Buffer, Device, Link
 from caldgemm.interfaces.emulation import AnyKernel, EmulatingKernel
-from caldgemm.interfaces.kernel import Kernel, Plugin, Target
+from caldgemm.interfaces.kernel import Kernel, Plugin, StackingKernel, Target
 from caldgemm.planning.facts import DeviceRates
 from caldgemm.planning.plan import DevicePlan, WorkerPlan
 from caldgemm.system import memory, topology
+from caldgemm.system.lifecycle import RUNTIME
 from caldgemm.system.threads import ThreadPool
 
 _WARM_UP_EDGE = 256
@@ -167,6 +169,8 @@ class DeviceState:
             pool.start_threads()  # later, a download could have begun with no thread to await it
         link = self.link(serial=not plan.overlap, timed=timed)
         kernel = (plan.emulates and self.emulating_kernel) or self.kernel()
+        if plan.sizes.group > 1:
+            kernel = RUNTIME.without_fork(cast(StackingKernel, kernel).for_panel_groups)
         buffers = self._pools.provide(link, kernel, plan, self.full_budget_bytes)
         if worker.threads and worker.threads != self._stagers.copiers.threads:
             self._stagers.close()

@@ -14,7 +14,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import cast
 
-from caldgemm.arrays import DOUBLE_BYTES, round_up, runs_along_rows
+from caldgemm.arrays import DOUBLE_BYTES, Matrix, as_stored, round_up, runs_along_rows
 from caldgemm.errors import OutOfDeviceMemoryError
 from caldgemm.execution.device_state import RunResources
 from caldgemm.execution.problem import Problem
@@ -24,12 +24,12 @@ from caldgemm.execution.transfers import Transfers, Writeback
 from caldgemm.execution.watch import Recorder, Watch
 from caldgemm.interfaces.device import Buffer, Events
 from caldgemm.interfaces.emulation import EmulatingKernel
-from caldgemm.interfaces.kernel import Kernel, Panel, Product, RawPanel, Side
+from caldgemm.interfaces.kernel import Kernel, Panel, PanelGroup, Product, RawPanel, Side
 from caldgemm.planning.dispatch import WorkerLoad
 from caldgemm.planning.memory import total_bytes
 from caldgemm.planning.panel_cache import PanelCache, steps
-from caldgemm.planning.plan import DevicePlan
-from caldgemm.planning.tiling import Batch, Tile, Tiling
+from caldgemm.planning.plan import DevicePlan, Plan
+from caldgemm.planning.tiling import Batch, Tile
 from caldgemm.planning.walks import Slots
 from caldgemm.report import WorkerReport
 
@@ -43,14 +43,15 @@ class DeviceWorker:
     def __init__(
         self,
         problem: Problem,
-        tiling: Tiling,
+        whole: Plan,
         plan: DevicePlan,
         resources: RunResources,
         queue: TileQueue,
         load: WorkerLoad,
         watch: Watch | None,
     ) -> None:
-        self._problem, self._tiling, self._plan = problem, tiling, plan
+        self._problem, self._tiling, self._plan = problem, whole.tiling, plan
+        self._shape = whole.shape
         self._queue, self._load = queue, load
         self._link, self._retirer = resources.link, resources.retirer
         self._kernel, self._copiers = resources.kernel, resources.copiers
@@ -192,7 +193,7 @@ class DeviceWorker:
         for side in ("a", "b"):
             step.operands.append(self._fetch_panel(side, tile, slice_index))
         if slice_index == 0 and self._problem.beta != 0 and not accumulator.merged_on_host:
-            window, direct = self._problem.c[tile.block], self._plan.routes.direct_c
+            window, direct = self._tile_window(tile), self._plan.routes.direct_c
             buffer, pitch = accumulator.buffer, accumulator.pitch
             step.c_upload = self._transfers.upload(tile, window, buffer, pitch, direct, after=())
 
@@ -205,29 +206,53 @@ class DeviceWorker:
         return Accumulator(buffer, ordinal % plan.lanes, pitch, on_host, Counter())
 
     def _fetch_panel(self, side: Side, tile: Tile, slice_index: int) -> Operand:
-        problem, kernel, routes = self._problem, self._plan.kernel, self._plan.routes
+        kernel, routes = self._plan.kernel, self._plan.routes
         if side == "a":
-            index, extent, multiple = tile.row, tile.rows, kernel.row_multiple
+            extent, multiple = tile.rows, kernel.row_multiple
         else:
-            index, extent, multiple = tile.column, tile.columns, kernel.column_multiple
+            extent, multiple = tile.columns, kernel.column_multiple
+        index, count = self._tiling.panel_of(side, tile)
         depth = self._tiling.depth_of(slice_index)
         number, missing = self._caches[side].place(index, slice_index)
         slot = self._panel_slots[side][number]
         padded = round_up(extent, multiple), round_up(depth, kernel.depth_multiple)
-        panel = Panel(slot.memory, *padded)
+        is_grouped = self._tiling.group > 1
+        panel = (
+            PanelGroup(slot.memory, *padded, count, extent)
+            if is_grouped
+            else Panel(slot.memory, *padded)
+        )
         if not missing:
             return Operand(side, slot, panel)
 
-        whole, start = (problem.a, tile.top) if side == "a" else (problem.b.T, tile.left)
-        first = slice_index * self._tiling.k_tile
-        window = whole[start : start + extent, first : first + depth]
-        depth_contiguous = runs_along_rows(whole)
-        window = window if depth_contiguous else window.T
+        window, depth_contiguous = self._panel_window(side, tile, slice_index, count)
         buffer, last_use = self._free_raw.popleft()
         direct = routes.direct_a if side == "a" else routes.direct_b
         raw, after = RawPanel(buffer, extent, depth, depth_contiguous), self._after(last_use)
         upload = self._transfers.upload(tile, window, buffer, window.shape[1], direct, after)
         return Operand(side, slot, panel, raw, upload)
+
+    def _panel_window(
+        self, side: Side, tile: Tile, slice_index: int, count: int
+    ) -> tuple[Matrix, bool]:
+        """Return a panel as the rows in which the host stores it, and whether those run along k."""
+        whole = self._problem.a if side == "a" else self._problem.b
+        if count > 1:
+            row_major = (self._shape.a if side == "a" else self._shape.b).row_major
+            window = as_stored(whole[tile.matrix : tile.matrix + count], row_major)
+            return cast(Matrix, window), row_major == (side == "a")
+        whole = whole[tile.matrix] if whole.ndim > 2 else whole
+        whole, cut = (whole, tile.block[0]) if side == "a" else (whole.T, tile.block[1])
+        first = slice_index * self._tiling.k_tile
+        window = whole[cut, first : first + self._tiling.depth_of(slice_index)]
+        return (window, True) if runs_along_rows(whole) else (window.T, False)
+
+    def _tile_window(self, tile: Tile) -> Matrix:
+        c = self._problem.c
+        if c.ndim == 2:
+            return c[tile.block]
+        part = c[tile.matrix : tile.matrix + tile.matrices, tile.block[0], tile.block[1]]
+        return cast(Matrix, as_stored(part, row_major=True))
 
     def _advance(self, may_wait: bool = True) -> bool:
         """Take one step to its next stage, and tell whether there was one to take."""
@@ -317,7 +342,9 @@ class DeviceWorker:
             self._launch()  # the slot's last panel must have all its readers first
         after = self._after([*upload.events, *slot.readers.values()])
         slot.packed, slot.readers = [self._link.pack(self._kernel, side, raw, panel, after)], {}
-        size_bytes = raw.extent * raw.depth * DOUBLE_BYTES
+        size_bytes = (
+            self._tiling.panel_of(side, step.tile)[1] * raw.extent * raw.depth * DOUBLE_BYTES
+        )
         self._recorder.on_device("pack", step.tile, slot.packed[0], size_bytes)
         step.events += slot.packed
         if not self._plan.emulates:
@@ -364,7 +391,7 @@ class DeviceWorker:
         buffer, _, pitch, merged_on_host, _ = accumulator
         beta = self._problem.beta if merged_on_host else 0.0
         then = partial(self._written, accumulator)
-        writeback = Writeback(tile, self._problem.c[tile.block], buffer, pitch, beta, then)
+        writeback = Writeback(tile, self._tile_window(tile), buffer, pitch, beta, then)
         with self._changed:
             self._writing += 1
         try:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -12,9 +11,10 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import ArrayLike
 
-from caldgemm.arrays import DOUBLE_BYTES, Matrix, runs_along_rows
+from caldgemm.arrays import DOUBLE_BYTES, Matrix, first_matrix, runs_along_rows
 from caldgemm.cpu.elementwise import copy_into
 from caldgemm.errors import Block
+from caldgemm.planning.tiling import Tile
 
 # This much work lets NumPy prove that two blocks of one array are disjoint.
 _OVERLAP_SEARCH_LIMIT = 100_000
@@ -32,11 +32,11 @@ class Operands:
 
     @property
     def sizes(self) -> tuple[int, int, int]:
-        return self.c.shape[0], self.c.shape[1], self.a.shape[1]
+        return self.c.shape[-2], self.c.shape[-1], self.a.shape[-1]
 
     @property
     def flops(self) -> int:
-        return 2 * math.prod(self.sizes)
+        return 2 * self.c.size * self.sizes[2]
 
     def corner(self, m: int, n: int, k: int) -> Operands:
         return replace(self, a=self.a[:m, :k], b=self.b[:k, :n], c=self.c[:m, :n])
@@ -47,11 +47,16 @@ class Operands:
 
 @dataclass(frozen=True)
 class Problem(Operands):
-    """A problem views the caller's arrays so that c runs along its rows and overlaps no input."""
+    """A problem views the caller's arrays so that c runs along its rows and overlaps no input.
+
+    For a stack, all three arrays have a third axis in front, alpha is 1 and beta is 0.
+    """
 
     c_is_new: bool = False  # its pages have never been touched
     swapped: bool = False  # the caller's C is column-major, so this is C' = B' A'
     origin: tuple[int, int] = (0, 0)  # of c within the whole result
+    first: int = 0  # the number of its first matrix in the caller's stack
+    matrix_shape: tuple[int, int] | None = None  # of each result, if the caller gave a stack
 
     @classmethod
     def of(
@@ -59,20 +64,34 @@ class Problem(Operands):
     ) -> Problem:
         if alpha != 0:
             a, b = apart_from(c, a), apart_from(c, b)
-        if runs_along_rows(c):
+        if runs_along_rows(first_matrix(c)):
             return cls(alpha, a, b, beta, c, c_is_new)
-        return cls(alpha, b.T, a.T, beta, c.T, c_is_new, swapped=True)
+        a, b, c = (array.swapaxes(-1, -2) for array in (b, a, c))
+        return cls(alpha, a, b, beta, c, c_is_new, swapped=True)
+
+    @property
+    def count(self) -> int:
+        return len(self.c) if self.c.ndim > 2 else 1
+
+    def matrices(self, start: int, count: int) -> Problem:
+        """Return part of a stack. A single matrix loses the third axis."""
+        if self.c.ndim == 2:
+            return self
+        cut = start if count == 1 else slice(start, start + count)
+        return replace(self, a=self.a[cut], b=self.b[cut], c=self.c[cut], first=self.first + start)
 
     def part(self, rows: slice, columns: slice) -> Problem:
         origin = (self.origin[0] + rows.start, self.origin[1] + columns.start)
-        return replace(
-            self, a=self.a[rows], b=self.b[:, columns], c=self.c[rows, columns], origin=origin
-        )
+        a, b, c = self.a[..., rows, :], self.b[..., columns], self.c[..., rows, columns]
+        return replace(self, a=a, b=b, c=c, origin=origin)
+
+    def part_for(self, tile: Tile) -> Problem:
+        return self.matrices(tile.matrix, tile.matrices).part(*tile.block)
 
     @property
     def callers_block(self) -> Block:
         """This is where c lies in the array that the caller knows."""
-        (top, left), (height, width) = self.origin, self.c.shape
+        (top, left), (height, width) = self.origin, self.c.shape[-2:]
         rows, columns = slice(top, top + height), slice(left, left + width)
         return (columns, rows) if self.swapped else (rows, columns)
 

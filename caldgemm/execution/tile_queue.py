@@ -27,7 +27,7 @@ from caldgemm.system.threads import ThreadPool
 _RECONSIDER_SECONDS = 0.02
 # After a second Ctrl-C, writes to C that have begun get this long to end.
 _LAST_WAIT_SECONDS = 1.0
-_Origin = tuple[int, int]  # of a tile, whose other fields change when it changes hands
+_Origin = tuple[int, int, int]
 
 
 class TileQueue:
@@ -55,8 +55,8 @@ class TileQueue:
         damaged: list[Tile] = []
         for worker in self._plan.workers:
             for tile in chain.from_iterable(worker.batches):
-                if not is_right.get(origin := (tile.top, tile.left)):
-                    (damaged if origin in is_right else unfinished).append(tile)
+                if not is_right.get(tile.origin):
+                    (damaged if tile.origin in is_right else unfinished).append(tile)
         return unfinished, damaged
 
     def claim(self, load: WorkerLoad) -> Batch | None:
@@ -77,15 +77,15 @@ class TileQueue:
         """Say whether a finished tile may be written. If so, `end_write` must follow."""
         with self._lock:
             if not self.cancelled:
-                self._writing[tile.top, tile.left] = threading.get_ident()
+                self._writing[tile.origin] = threading.get_ident()
             return not self.cancelled
 
     def end_write(self, load: WorkerLoad, tile: Tile, done: bool, damaged: bool = False) -> None:
         with self._lock:
             if done or damaged:
-                self._written[tile.top, tile.left] = done
+                self._written[tile.origin] = done
                 self._dispatcher.complete(load, tile, time.perf_counter())
-            del self._writing[tile.top, tile.left]
+            del self._writing[tile.origin]
             self._changed.notify_all()
         if done and self._progress is not None:
             self._progress(2 * tile.area * self._plan.tiling.k)

@@ -13,8 +13,15 @@ import pyopencl as cl
 
 from caldgemm.backends.opencl.programs import build_builtin, max_work_items, typed_kernel
 from caldgemm.errors import BuildError, ConfigError
-from caldgemm.families.packing import Layout, PackedBuffers
-from caldgemm.interfaces.kernel import Kernel, KernelFacts, Product, Target
+from caldgemm.families.packing import Layout, PackedBuffers, group_macro
+from caldgemm.interfaces.kernel import (
+    Kernel,
+    KernelFacts,
+    PanelGroup,
+    Product,
+    StackingKernel,
+    Target,
+)
 
 GROUP_EDGES = (1, 2, 4, 8, 16, 32, 64)
 _ARGUMENT_TYPES = (None, None, None, np.int32, np.int32, np.int32, np.float64, np.float64)
@@ -129,16 +136,23 @@ def compute_capability(device: cl.Device) -> tuple[int, int] | None:
     return device.compute_capability_major_nv, device.compute_capability_minor_nv
 
 
-class _BuiltinKernel(PackedBuffers):
-    def __init__(self, variant: Variant, target: Target) -> None:
+class _BuiltinKernel(PackedBuffers, StackingKernel):
+    def __init__(self, variant: Variant, target: Target, grouped: bool = False) -> None:
+        self._variant, self._target = variant, target
+        self._grouped: Kernel | None = None
         defines = {name.upper(): value for name, value in asdict(variant).items()}
-        program = build_builtin(target, f"{variant.family}.cl", defines)
-        self._multiply = typed_kernel(program, "multiply", _ARGUMENT_TYPES)
+        program = build_builtin(target, f"{variant.family}.cl", defines | group_macro(grouped))
+        types = _ARGUMENT_TYPES + (np.int32,) * 3 * grouped
+        self._multiply = typed_kernel(program, "multiply", types)
         self._group = variant.work_group
         if self._group[0] * self._group[1] > max_work_items(self._multiply, target.device):
             raise BuildError(f"{variant} needs more registers than {target.device.name} has")
-        super().__init__(target, *variant.layouts)
+        super().__init__(target, *variant.layouts, grouped)
         self.facts, self.nominal_flops_per_unit = variant.facts, variant.nominal_flops_per_unit
+
+    def for_panel_groups(self) -> Kernel:
+        self._grouped = self._grouped or _BuiltinKernel(self._variant, self._target, grouped=True)
+        return self._grouped
 
     def multiply(
         self, queue: cl.CommandQueue, product: Product, wait_for: Sequence[cl.Event]
@@ -149,4 +163,8 @@ class _BuiltinKernel(PackedBuffers):
         size = (groups * self._group[0], self._group[1])
         buffers = (product.c, product.a.memory, product.b.memory)
         scalars = (rows, columns, product.depth, product.alpha, product.beta)
+        if isinstance(a := product.a, PanelGroup) and isinstance(b := product.b, PanelGroup):
+            ranges = (*size, max(a.count, b.count)), (*self._group, 1)
+            grouping = a.raw_extent, int(a.count > 1), int(b.count > 1)
+            return self._multiply(queue, *ranges, *buffers, *scalars, *grouping, wait_for=wait_for)
         return self._multiply(queue, size, self._group, *buffers, *scalars, wait_for=wait_for)

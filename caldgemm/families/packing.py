@@ -8,7 +8,7 @@ import pyopencl as cl
 
 from caldgemm.arrays import DOUBLE_BYTES, ceil_div
 from caldgemm.backends.opencl.programs import build_builtin, max_work_items, typed_kernel
-from caldgemm.interfaces.kernel import Panel, RawPanel, Side, Target
+from caldgemm.interfaces.kernel import Panel, PanelGroup, RawPanel, Side, Target
 
 PATCH = 32
 _ARGUMENT_TYPES = (None, None, *[np.uint32] * 5)
@@ -29,7 +29,7 @@ EXTENT_CONTIGUOUS = Layout("EXTENT_CONTIGUOUS")
 class Packer:
     """A packer writes panels in one layout, transposing and padding as needed."""
 
-    def __init__(self, target: Target, layout: Layout) -> None:
+    def __init__(self, target: Target, layout: Layout, grouped: bool = False) -> None:
         self._rounding = target.range_rounding
         self._group_rows = next(
             (rows for rows in (8, 4, 2) if PATCH * rows <= target.device.max_work_group_size), 1
@@ -40,7 +40,7 @@ class Packer:
             "force": ({"GUARDED_ONLY": 1}, ("pack_guarded",)),
             "off": ({"EXACT_RANGE": 1}, ("pack_unrounded",)),
         }[self._rounding]
-        program = build_builtin(target, "pack.cl", defines | switches)
+        program = build_builtin(target, "pack.cl", defines | switches | group_macro(grouped))
         self._kernels = {name: typed_kernel(program, name, _ARGUMENT_TYPES) for name in names}
         self._max_items = min(256, max_work_items(self._kernels[names[0]], target.device))
 
@@ -48,12 +48,14 @@ class Packer:
         self, queue: cl.CommandQueue, raw: RawPanel, panel: Panel, wait_for: Sequence[cl.Event]
     ) -> cl.Event:
         name, size, group = self.launch_geometry(raw, panel)
+        count = panel.count if isinstance(panel, PanelGroup) else 1
         if self._rounding == "off" and _is_padded(raw, panel):
-            panel_bytes = panel.extent * panel.depth * DOUBLE_BYTES
+            panel_bytes = count * panel.extent * panel.depth * DOUBLE_BYTES
             cl.enqueue_fill_buffer(queue, panel.memory, np.zeros(1), 0, panel_bytes, wait_for)
         sizes = (raw.extent, raw.depth, panel.extent, panel.depth, raw.depth_contiguous)
+        ranges = ((*size, count), (*group, 1)) if isinstance(panel, PanelGroup) else (size, group)
         return self._kernels[name](
-            queue, size, group, raw.buffer, panel.memory, *sizes, wait_for=wait_for
+            queue, *ranges, raw.buffer, panel.memory, *sizes, wait_for=wait_for
         )
 
     def launch_geometry(
@@ -74,9 +76,14 @@ class Packer:
 class PackedBuffers:
     """This gives a kernel `allocate_panel` and `pack`, for buffers that pack.cl fills."""
 
-    def __init__(self, target: Target, a_layout: Layout, b_layout: Layout) -> None:
+    def __init__(
+        self, target: Target, a_layout: Layout, b_layout: Layout, grouped: bool = False
+    ) -> None:
         self._context = target.context
-        self._packers = {"a": Packer(target, a_layout), "b": Packer(target, b_layout)}
+        self._packers = {
+            "a": Packer(target, a_layout, grouped),
+            "b": Packer(target, b_layout, grouped),
+        }
 
     def allocate_panel(self, side: Side, extent: int, depth: int) -> cl.Buffer | cl.Image:
         return cl.Buffer(self._context, cl.mem_flags.READ_WRITE, extent * depth * DOUBLE_BYTES)
@@ -90,6 +97,11 @@ class PackedBuffers:
         wait_for: Sequence[cl.Event],
     ) -> cl.Event:
         return self._packers[side](queue, raw, panel, wait_for)
+
+
+def group_macro(grouped: bool) -> dict[str, int]:
+    """Return the macro that makes a kernel take many matrices, along its third dimension."""
+    return {"GROUPED": 1} if grouped else {}
 
 
 def _is_padded(raw: RawPanel, panel: Panel) -> bool:

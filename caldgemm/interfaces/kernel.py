@@ -11,6 +11,7 @@ on different queues run at the same time, so they must not share scratch memory.
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, Protocol
@@ -78,6 +79,14 @@ class Panel:
 
 
 @dataclass(frozen=True)
+class PanelGroup(Panel):
+    """A group is `count` packed panels, one after another, whose raw panels lie likewise."""
+
+    count: int
+    raw_extent: int
+
+
+@dataclass(frozen=True)
 class Product:
     """A product is c = alpha * a * b + beta * c, with c dense, row-major, `rows` by `columns`.
 
@@ -124,6 +133,17 @@ class Kernel(Protocol):
     def multiply(
         self, queue: cl.CommandQueue, product: Product, wait_for: Sequence[cl.Event]
     ) -> cl.Event: ...
+
+
+class StackingKernel(ABC):
+    """A built-in kernel has a second form, which takes many matrices in one launch."""
+
+    @abstractmethod
+    def for_panel_groups(self) -> Kernel:
+        """Build that form, whose panels are all `PanelGroup`s. A group of one is broadcast.
+
+        The products follow one another in c without their padding rows.
+        """
 
 
 class Plugin(Protocol):

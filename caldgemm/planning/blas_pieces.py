@@ -34,6 +34,13 @@ def piece_for(shape: Shape, threads: int) -> Piece:
     return Piece(*sizes)
 
 
+def matrices_per_piece(shape: Shape) -> int:
+    """Count the matrices of a stack that go to NumPy at once. Small ones run on one thread."""
+    m, n, k = max(1, shape.m), max(1, shape.n), max(1, shape.k)
+    by_memory = _COPIED_EDGE**2 // max(m * k, k * n, m * n)
+    return max(1, min(shape.count, by_memory, PIECE_FLOPS_PER_THREAD // (2 * m * n * k)))
+
+
 def _is_long(piece: Piece, threads: int) -> bool:
     rows, columns, depth = piece
     touched = (rows + columns) * depth + rows * columns
@@ -50,4 +57,4 @@ def scratch_bytes(shape: Shape, threads: int) -> int:
     piece = piece_for(shape, threads)
     copies = piece.rows * (not shape.a.window) + piece.columns * (not shape.b.window)
     sums = piece.rows * piece.columns * needs_scratch(shape, piece)
-    return (copies * piece.depth + sums) * DOUBLE_BYTES
+    return matrices_per_piece(shape) * (copies * piece.depth + sums) * DOUBLE_BYTES

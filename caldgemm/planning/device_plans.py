@@ -8,7 +8,7 @@ from caldgemm.planning.memory import total_bytes
 from caldgemm.planning.model import STAGING_CHUNK_BYTES, DeviceModel, chunks_each_way, lanes_for
 from caldgemm.planning.panel_cache import PanelCache, steps
 from caldgemm.planning.plan import DevicePlan, WorkerPlan
-from caldgemm.planning.search import best_schedule, worst_case_slots
+from caldgemm.planning.search import Schedule, best_schedule, worst_case_slots
 from caldgemm.planning.tiling import Batch, Tile, Tiling
 from caldgemm.planning.walks import Region, Slots
 
@@ -28,7 +28,8 @@ def plan_device(
 ) -> WorkerPlan:
     # A device with no tiles of its own still needs buffers for those that it may take over.
     rows, columns = len({t.row for t in tiles}) or 1, len({t.column for t in tiles}) or 1
-    schedule = best_schedule(model, config, tiling, Region(rows, columns, tiling.slices))
+    region, repeats = Region(rows, columns, tiling.slices), len({t.matrix for t in tiles}) or 1
+    schedule = best_schedule(model, config, tiling, region, repeats)
     batches = schedule.walk.batches(tiles)
     routes, sizes, slots = model.routes, schedule.sizes, schedule.slots
 
@@ -49,7 +50,7 @@ def plan_device(
         slots=slots,
         worst_case_slots=worst_case_slots(model, config, tiling, slots) if may_vary else slots,
         lanes=lanes_for(model.device, sizes),
-        look_ahead=_look_ahead(model, simple_queuing, schedule.step_seconds),
+        look_ahead=_look_ahead(model, simple_queuing, schedule),
         overlap=model.overlap,
         simple_queuing=simple_queuing,
         staging_chunks=2 * chunks_each_way(copy_threads) * routes.stages,
@@ -64,7 +65,7 @@ def plan_device(
         kind="opencl",
         batches=batches,
         flops=2 * tiling.k * area,
-        seconds=schedule.estimate.seconds * len(tiles) / (rows * columns),
+        seconds=schedule.estimate.seconds * len(tiles) / schedule.walk.tile_count(region),
         flops_per_second=flops_per_second,
         threads=copy_threads if routes.stages or routes.output == "host" else 0,
         peak_host_bytes=device.staging_chunks * device.staging_chunk_bytes,
@@ -72,13 +73,17 @@ def plan_device(
     )
 
 
-def _look_ahead(model: DeviceModel, simple_queuing: bool, step_seconds: float) -> int:
+def _look_ahead(model: DeviceModel, simple_queuing: bool, schedule: Schedule) -> int:
     if not model.overlap:
         return 1
     if not simple_queuing:
         return 2  # one step uploads while the other multiplies
     seconds = _CPU_LOOK_AHEAD_SECONDS if model.device.is_cpu else _LOOK_AHEAD_SECONDS
-    wanted = int(seconds / step_seconds)
+    wanted, estimate = int(seconds / schedule.step_seconds), schedule.estimate
+    is_link_bound = estimate.link_seconds > estimate.kernel_seconds and not model.device.emulation
+    if model.shape.count > 1 and is_link_bound:
+        # NVIDIA holds an upload that waits for its buffer behind every earlier kernel.
+        wanted = min(wanted, schedule.slots.raw // 2)
     # Emulated steps also wait in line for their uploads and their certificates.
     most = _LOOK_AHEAD_STEPS[-1] * (4 if model.device.emulation else 1)
     return min(max(wanted, _LOOK_AHEAD_STEPS[0]), most)
@@ -90,7 +95,8 @@ def _panel_uploads(batches: Sequence[Batch], tiling: Tiling, slots: Slots) -> in
     elements = 0
     for batch in batches:
         for tile, slice_index in steps(batch, tiling.slices):
-            extent = tile.rows * a_cache.place(tile.row, slice_index)[1]
-            extent += tile.columns * b_cache.place(tile.column, slice_index)[1]
+            (a, a_count), (b, b_count) = tiling.panel_of("a", tile), tiling.panel_of("b", tile)
+            extent = a_count * tile.rows * a_cache.place(a, slice_index)[1]
+            extent += b_count * tile.columns * b_cache.place(b, slice_index)[1]
             elements += extent and extent * tiling.depth_of(slice_index)
     return elements

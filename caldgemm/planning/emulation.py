@@ -38,4 +38,8 @@ def _faster_kernel(shape: Shape, device: DeviceFacts) -> DeviceFacts:
     rates = device.emulating.emulation.rates
     seconds = 2 * shape.m * shape.n * (shape.k + rates.depth_overhead) / rates.kernel_flops
     seconds += (shape.m + shape.n) * shape.k / rates.packed_elements
-    return device.emulating if seconds < shape.flops / device.rates.kernel_flops else device
+    return (
+        device.emulating
+        if shape.count * seconds < shape.flops / device.rates.kernel_flops
+        else device
+    )

@@ -12,6 +12,8 @@ class Storage:
     row_major: bool = True
     window: bool = True  # native doubles that a pointer and a pitch describe
     pinned: bool = False
+    broadcast: bool = False  # one matrix serves the whole stack
+    joins: bool = False  # the stack's matrices follow one another, so one copy moves many
 
 
 @dataclass(frozen=True)
@@ -27,10 +29,17 @@ class Shape:
     c: Storage = Storage()
     swapped: bool = False  # the caller's op(B) is this product's A
     defies_emulation: bool = False  # a sample of its data fails the certificate
+    count: int = 1  # of the matrices in a stack
 
     @property
     def flops(self) -> int:
-        return 2 * self.m * self.n * self.k
+        return 2 * self.count * self.m * self.n * self.k
+
+    @property
+    def elements(self) -> tuple[int, int, int]:
+        """These are the distinct elements of A, B and C."""
+        a, b = (1 if one.broadcast else self.count for one in (self.a, self.b))
+        return a * self.m * self.k, b * self.k * self.n, self.count * self.m * self.n
 
 
 @dataclass(frozen=True)
@@ -80,6 +89,7 @@ class DeviceFacts:
     compute_units: int = 1
     is_cpu: bool = False  # runs on the cores that BLAS would use, and copies any memory directly
     shares_host_memory: bool = False
+    groups_matrices: bool = False  # its native kernel can take many matrices in one launch
     emulation: EmulationFacts | None = None  # if `kernel` emulates
     emulating: "DeviceFacts | None" = None  # the same device on its emulating kernel
 

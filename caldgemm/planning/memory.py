@@ -7,7 +7,16 @@ from caldgemm.arrays import INT32_MAX, ceil_div
 from caldgemm.interfaces.kernel import Side
 from caldgemm.planning.facts import DeviceFacts
 from caldgemm.planning.tiling import SlotSizes
-from caldgemm.planning.walks import Bands, Blocks, Region, Shells, Slots, Walk
+from caldgemm.planning.walks import (
+    STACK_STEPS_AHEAD,
+    Bands,
+    Blocks,
+    Region,
+    Shells,
+    Slots,
+    Stacked,
+    Walk,
+)
 
 SMALLEST = Slots(a=1, b=1, c=1, raw=2)
 _RAW_SLOTS = 8
@@ -32,6 +41,8 @@ class MemoryBudget:
     limited_side: Side
     bbuffers: int | None
     overlap: bool
+    repeats: int | None = None  # of the region, in a stack
+    broadcast: tuple[Side, ...] = ()
 
     def holds_one_tile(self) -> bool:
         sizes, kernel = self.sizes, self.device.kernel
@@ -45,7 +56,8 @@ class MemoryBudget:
     def options(self, region: Region) -> list[tuple[Walk, Slots]]:
         """Return the walks worth estimating, each with its buffers. One tile must fit."""
         for walks in (self._preferred_walks(region), self._streaming_walks(region)):
-            if fitting := [(walk, slots) for walk in walks if (slots := self.fit(walk, region))]:
+            whole = self._through_stack(walks)
+            if fitting := [(walk, slots) for walk in whole if (slots := self.fit(walk, region))]:
                 return fitting
         raise AssertionError("Blocks(1, 1) fits wherever one tile does")
 
@@ -86,7 +98,16 @@ class MemoryBudget:
         spare = _SPARE_C_BYTES // self.sizes.c_bytes
         spare = min(max(spare, _SPARE_C_SLOTS[0]), _SPARE_C_SLOTS[-1])
         raw = min(_RAW_SLOTS, (rows + columns) * slices)
-        return self._limited(Slots(a, b, min(rows * columns, held + spare), raw))
+        if self.repeats:
+            raw = min(2 * STACK_STEPS_AHEAD, (rows + columns) * slices * self.repeats)
+        tiles = rows * columns * (self.repeats or 1)
+        return self._limited(Slots(a, b, min(tiles, held + spare), raw))
+
+    def _through_stack(self, walks: Iterator[Walk]) -> Iterator[Walk]:
+        if self.repeats is None:
+            return walks
+        choices = dict.fromkeys([self.broadcast, ()])
+        return (Stacked(walk, self.repeats, staying) for walk in walks for staying in choices)
 
     def _limited(self, slots: Slots) -> Slots:
         if self.bbuffers is None:

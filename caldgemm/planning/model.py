@@ -53,6 +53,8 @@ class DeviceModel:
 def blas_seconds(shape: Shape, rates: HostRates, threads: int) -> float:
     """Return BLAS's time, which is bound by arithmetic, or for thin products by memory."""
     arithmetic = shape.flops / (rates.blas_flops_per_thread * threads)
+    if shape.count > 1:  # each matrix is a call of its own
+        arithmetic /= blas_tile_efficiency(shape.m, shape.n, threads)
     return max(arithmetic, _matrix_bytes(shape) / (2 * rates.copy(threads)))
 
 
@@ -82,13 +84,13 @@ def lanes_for(device: DeviceFacts, sizes: SlotSizes) -> int:
 
 
 def _matrix_bytes(shape: Shape) -> int:
-    return (shape.m * shape.k + shape.k * shape.n + shape.m * shape.n) * DOUBLE_BYTES
+    return sum(shape.elements) * DOUBLE_BYTES
 
 
 def _work_groups(device: DeviceFacts, sizes: SlotSizes) -> int:
     kernel = device.kernel
     blocks = sizes.rows // kernel.row_multiple * (sizes.columns // kernel.column_multiple)
-    return blocks * _USUAL_MODULI if device.emulation else blocks
+    return blocks * _USUAL_MODULI if device.emulation else blocks * sizes.group
 
 
 class Pipeline:
@@ -100,7 +102,7 @@ class Pipeline:
         rows, columns = tiling.grid
         height, width, depth = shape.m / rows, shape.n / columns, shape.k / tiling.slices
 
-        self._lanes = min(lanes_for(device, sizes), rows * columns) if model.overlap else 1
+        self._lanes = min(lanes_for(device, sizes), tiling.tile_count) if model.overlap else 1
         groups, kernel = _work_groups(device, sizes), device.kernel
         m = _padded(shape.m, tiling.tile_rows, kernel.row_multiple)
         n = _padded(shape.n, tiling.tile_columns, kernel.column_multiple)
@@ -108,6 +110,8 @@ class Pipeline:
         emulation = device.emulation and device.emulation.rates
         k += round(emulation.depth_overhead if emulation else DEPTH_OVERHEAD) * tiling.slices
         full_speed = 2 * m * n * k / (rows * columns * tiling.slices) / device.rates.kernel_flops
+        group = tiling.count / tiling.groups
+        full_speed *= group
         # A launch that runs alone takes whole waves of work-groups.
         self._lone_step = full_speed * round_up(groups, device.compute_units) / groups
         filled = min(1.0, self._lanes * groups / device.compute_units)
@@ -120,6 +124,11 @@ class Pipeline:
         self._a = _copy_bytes((height, depth), (shape.m, shape.k), shape.a, routes.direct_a)
         self._b = _copy_bytes((depth, width), (shape.k, shape.n), shape.b, routes.direct_b)
         self._c = _copy_bytes((height, width), (shape.m, shape.n), shape.c, routes.direct_c)
+        if tiling.group > 1:
+            self._a *= 1 if shape.a.broadcast else group
+            self._b *= 1 if shape.b.broadcast else group
+            # The device's rows are padded, which makes a strided copy of short ones.
+            self._c = group * (self._c + (sizes.columns > shape.n) * shape.m * ROW_BYTES)
         self._c_up = self._c * routes.c_uploads(shape)
         self._c_merged = self._c * routes.c_host_passes() * model.copy_rate / model.merge_rate
         download, merge = self._c / device.rates.download, self._c_merged / model.copy_rate
@@ -129,7 +138,7 @@ class Pipeline:
     def estimate(self, walk: Walk, region: Region, slots: Slots) -> Estimate:
         """Estimate a walk: the busiest resource sets the time, or without overlap their sum."""
         model, rates = self._model, self._model.device.rates
-        phases, tiles = list(walk.phases(region, slots)), region.rows * region.columns
+        phases, tiles = list(walk.phases(region, slots)), walk.tile_count(region)
         written, up_bytes, staged_bytes = self._simulate(phases)
         kernel, down_bytes = tiles * region.slices * self.step_seconds, tiles * self._c
         kernel += sum(map(self._packing_seconds, phases))
@@ -198,7 +207,7 @@ class Pipeline:
 
     def _stalls(self, walk: Walk, region: Region, slots: Slots) -> float:
         """Return the time lost to too few buffers: a transfer needs one that no kernel is using."""
-        least, tiles = walk.least_slots(region), region.rows * region.columns
+        least, tiles = walk.least_slots(region), walk.tile_count(region)
         seconds = 0.0
         if slots.c < tiles:
             awaited_downloads = (2 * least.c - slots.c) * self._tile_down

@@ -1,7 +1,7 @@
 """The planner and the executor share this cache of panels, so that their byte counts agree."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 from caldgemm.planning.tiling import Batch, Tile
 
@@ -11,12 +11,12 @@ class PanelCache:
 
     def __init__(self, slots: int) -> None:
         self._slots = slots
-        self._slot_of: OrderedDict[tuple[int, int], int] = OrderedDict()
+        self._slot_of: OrderedDict[tuple[Hashable, int], int] = OrderedDict()
 
     def __len__(self) -> int:
         return len(self._slot_of)
 
-    def place(self, index: int, slice_index: int) -> tuple[int, bool]:
+    def place(self, index: Hashable, slice_index: int) -> tuple[int, bool]:
         """Return the panel's slot, and whether the panel has to be uploaded into it."""
         key = index, slice_index
         if key in self._slot_of:

@@ -30,7 +30,8 @@ def plan_on_blas(shape: Shape, config: Config, machine: Machine) -> Plan:
     threads = config.blas_threads or machine.blas_threads
     m, n, k = shape.m, shape.n, shape.k
     edge = config.tile or max(m, n)
-    tiling = Tiling(m, n, k, max(1, min(edge, m)), max(1, min(edge, n)), max(1, k))
+    group = shape.count if edge >= max(m, n) else 1
+    tiling = Tiling.of(shape, max(1, min(edge, m)), max(1, min(edge, n)), max(1, k), group)
     check_size(tiling)
     worker = _plan_blas(shape, tiling.tiles(), threads, machine.rates, speed_factor=1.0)
     return Plan(shape=shape, tiling=tiling, workers=(worker,))
@@ -150,9 +151,9 @@ def _spare_threads(machine: Machine, models: Sequence[DeviceModel], seconds: flo
         if device.is_cpu:
             busy += min(device.compute_units, machine.threads / 2 / len(models))
             continue
-        a_staged = shape.m * shape.k * (not routes.direct_a)
-        b_staged = shape.k * shape.n * (not routes.direct_b)
-        c_merged = shape.m * shape.n * routes.c_host_passes() / len(models)
+        a, b, c = shape.elements
+        a_staged, b_staged = a * (not routes.direct_a), b * (not routes.direct_b)
+        c_merged = c * routes.c_host_passes() / len(models)
         staged_bytes = DOUBLE_BYTES * (a_staged + b_staged + c_merged)
         # Copies come in bursts, so they get twice their average need; one core enqueues.
         busy += 1 + 2 * staged_bytes / machine.rates.copy_per_thread / seconds

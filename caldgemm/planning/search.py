@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
-from caldgemm.arrays import ceil_div, round_up
+from caldgemm.arrays import DOUBLE_BYTES, ceil_div, round_up
 from caldgemm.config import Config
-from caldgemm.errors import ConfigError
+from caldgemm.errors import ConfigError, TooManyTilesError
 from caldgemm.interfaces.kernel import Side
 from caldgemm.planning.facts import DeviceFacts
 from caldgemm.planning.memory import SMALLEST, MemoryBudget, total_bytes
@@ -34,6 +34,8 @@ _DEPTHS_TRIED = 5
 _LONGEST_STEP_SECONDS = 0.25
 _OVERRUN_EXPONENT = 0.1  # a longer step raises the cost gently, so it is taken where it must be
 _LINK_WEIGHT = 0.1  # between near equals in time, the schedule that moves fewer bytes wins
+_LARGEST_GROUP = 65535  # CUDA's limit on a grid's third dimension
+_GROUPS_TRIED = 7
 _THIN_EDGE = 256  # a thinner C counts as this wide, which bounds the growth of its tiles
 
 
@@ -47,8 +49,10 @@ class Schedule(NamedTuple):
     estimate: Estimate
 
 
-def best_schedule(model: DeviceModel, config: Config, tiling: Tiling, region: Region) -> Schedule:
-    budget = _budget(model, config, tiling)
+def best_schedule(
+    model: DeviceModel, config: Config, tiling: Tiling, region: Region, repeats: int
+) -> Schedule:
+    budget = _budget(model, config, tiling, repeats)
     pipeline = Pipeline(model, tiling, budget.sizes)
     sizes, step_seconds = budget.sizes, pipeline.step_seconds
     schedules = (
@@ -108,13 +112,14 @@ def best_tiling(
         for model in representatives:
             share = model.device.rates.kernel_flops / total_speed
             region = _part_of(tiling, share)
-            schedule = best_schedule(model, config, tiling, region)
+            repeats = max(1, round(share * tiling.groups))
+            schedule = best_schedule(model, config, tiling, region, repeats)
             # The region is whole strips, but tiles are shared out one by one.
-            scale = share * tiling.tile_count / (region.rows * region.columns)
+            scale = share * tiling.tile_count / schedule.walk.tile_count(region)
             costs.append((_cost(schedule) * scale, schedule.estimate.seconds * scale))
         cost, seconds = max(costs)
         # Workers finish up to a tile apart.
-        gap = shared * tiling.tile_rows * tiling.tile_columns * tiling.k / slowest
+        gap = shared * tiling.tile_area * tiling.k / slowest
         return cost + gap, seconds + gap
 
     first, *others = _candidates(models, config)
@@ -129,7 +134,7 @@ def best_tiling(
 
 def check_size(tiling: Tiling) -> None:
     if _is_too_fine(tiling):
-        raise ConfigError(
+        raise TooManyTilesError(
             f"tiles of {tiling.tile_rows}x{tiling.tile_columns} and depth {tiling.k_tile} cut this "
             f"product into {tiling.tile_count} tiles and {tiling.tile_count * tiling.slices} "
             f"launches, over the limits of {MAX_TILES} and {MAX_STEPS}: raise tile, k_tile or "
@@ -148,15 +153,18 @@ def _cost(schedule: Schedule) -> float:
 
 def _part_of(tiling: Tiling, share: float) -> Region:
     rows, columns = tiling.grid
+    if tiling.count > 1:  # workers share a stack by its matrices
+        return Region(rows, columns, tiling.slices)
     if tiling.m > tiling.n:
         return Region(max(1, round(rows * share)), columns, tiling.slices)
     return Region(rows, max(1, round(columns * share)), tiling.slices)
 
 
-def _budget(model: DeviceModel, config: Config, tiling: Tiling) -> MemoryBudget:
+def _budget(model: DeviceModel, config: Config, tiling: Tiling, repeats: int = 1) -> MemoryBudget:
     sizes = SlotSizes.of(tiling, model.device)
     side: Side = "a" if model.shape.swapped else "b"
-    return MemoryBudget(model.device, sizes, side, config.bbuffers, model.overlap)
+    stack = (repeats, tiling.broadcast) if tiling.count > 1 else (None, ())
+    return MemoryBudget(model.device, sizes, side, config.bbuffers, model.overlap, *stack)
 
 
 def _candidates(models: Sequence[DeviceModel], config: Config) -> list[Tiling]:
@@ -171,7 +179,7 @@ def _candidates(models: Sequence[DeviceModel], config: Config) -> list[Tiling]:
     edges_left = 1 if suggested else _EDGES_TRIED
     for rows, columns in chain(suggested, _tile_shapes(models, config)):
         tilings = [
-            Tiling(shape.m, shape.n, shape.k, rows, columns, depth)
+            Tiling.of(shape, rows, columns, depth)
             for depth in _depths(models, config, max(rows, columns))
         ]
         if fitting := list(islice(filter(fits, tilings), _DEPTHS_TRIED)):
@@ -181,8 +189,28 @@ def _candidates(models: Sequence[DeviceModel], config: Config) -> list[Tiling]:
     if not found:
         too_small = next(m for m in models if not _budget(m, config, tilings[-1]).holds_one_tile())
         raise _does_not_fit(too_small, tilings[-1])
+    found[:0] = islice(filter(fits, _grouped(models, config)), _GROUPS_TRIED)
     check_size(min(found, key=_is_too_fine))
     return [tiling for tiling in found if not _is_too_fine(tiling)]
+
+
+def _grouped(models: Sequence[DeviceModel], config: Config) -> Iterator[Tiling]:
+    """Yield the tilings in which one transfer and one launch take many matrices, largest first."""
+    shape, devices = models[0].shape, [model.device for model in models]
+    m, n, k = shape.m, shape.n, shape.k
+    if (
+        all(device.groups_matrices and not device.emulation for device in devices)
+        and all(one.joins or one.broadcast for one in (shape.a, shape.b, shape.c))
+        and not (shape.a.broadcast and shape.b.broadcast)
+        and max(m, n) <= (config.tile or _LONGEST_EDGE)
+        and k <= (config.k_tile or k)
+        and not config.preallocate  # the buffers that were reserved fix the tiling
+    ):
+        for group in _halvings(min(shape.count, _LARGEST_GROUP)):
+            tiling = Tiling.of(shape, m, n, k, group)
+            largest_bytes = max(SlotSizes.of(tiling, device).largest_bytes for device in devices)
+            if group > 1 and largest_bytes <= _LONGEST_EDGE**2 * DOUBLE_BYTES:
+                yield tiling
 
 
 def _suggested_shapes(models: Sequence[DeviceModel]) -> list[tuple[int, int]]:

@@ -10,7 +10,7 @@ from caldgemm.report import WorkerKind
 def in_strip_order(tiling: Tiling) -> list[Tile]:
     """Order tiles in strips that cut C's longer side, so that devices split the larger operand."""
     tiles = tiling.tiles()
-    return tiles if tiling.m > tiling.n else sorted(tiles, key=lambda t: (t.column, t.row))
+    return tiles if tiling.m > tiling.n else sorted(tiles, key=lambda t: (t.matrix, t.column))
 
 
 def split_off_blas(
@@ -23,10 +23,10 @@ def split_off_blas(
         owner: WorkerKind = "opencl" if small_tiles else "blas"
         tiles = [tile._replace(only=owner) if tiling.is_ragged(tile) else tile for tile in tiles]
     taken = {tile for tile in tiles if tile.only == "blas"}
-    wanted = share * tiling.m * tiling.n - sum(tile.area for tile in taken)
+    wanted = share * tiling.count * tiling.m * tiling.n - sum(tile.area for tile in taken)
     free = [tile for tile in reversed(tiles) if tile.only is None]
     # Tiles of a quarter or less go first: they are mostly padding and overhead on a device.
-    free.sort(key=lambda tile: 4 * tile.area > tiling.tile_rows * tiling.tile_columns)
+    free.sort(key=lambda tile: 4 * tile.area > tiling.tile_area)
     for tile in free:
         if wanted < tile.area * (1.0 if round_down else 0.5):
             break
@@ -49,6 +49,8 @@ def strips(
         return _cut(tiles, weights, [1.0] * len(speeds))
 
     def in_ragged_strip(tile: Tile) -> bool:
+        if tiling.count > 1:
+            return False  # a stack is cut between its matrices
         if tiling.m > tiling.n:
             return tile.rows < tiling.tile_rows
         return tile.columns < tiling.tile_columns

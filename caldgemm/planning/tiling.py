@@ -1,11 +1,14 @@
-"""Tiles are the blocks of C that workers compute, and slices are the cuts of k."""
+"""Tiles are the blocks of C that workers compute, and slices are the cuts of k.
+
+In a stack, every matrix is cut alike, or else a tile is a group of whole matrices.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from caldgemm.arrays import DOUBLE_BYTES, ceil_div, round_up
+from caldgemm.arrays import DOUBLE_BYTES, ceil_div, cuts, round_up
 from caldgemm.interfaces.kernel import Side
-from caldgemm.planning.facts import DeviceFacts
+from caldgemm.planning.facts import DeviceFacts, Shape
 from caldgemm.report import WorkerKind
 
 
@@ -17,10 +20,17 @@ class Tile(NamedTuple):
     rows: int
     columns: int
     only: WorkerKind | None = None  # the kind of worker that it is reserved for
+    matrix: int = 0  # the first, in a stack
+    matrices: int = 1
 
     @property
     def area(self) -> int:
-        return self.rows * self.columns
+        return self.matrices * self.rows * self.columns
+
+    @property
+    def origin(self) -> tuple[int, int, int]:
+        """This names the tile, whose `only` changes when it changes hands."""
+        return self.matrix, self.top, self.left
 
     @property
     def block(self) -> tuple[slice, slice]:
@@ -41,6 +51,24 @@ class Tiling:
     tile_rows: int
     tile_columns: int
     k_tile: int
+    count: int = 1  # of the matrices in a stack
+    group: int = 1  # matrices in a tile
+    broadcast: tuple[Side, ...] = ()  # the operands that all matrices share
+
+    @classmethod
+    def of(cls, shape: Shape, rows: int, columns: int, depth: int, group: int = 1) -> "Tiling":
+        sides: tuple[Side, ...] = ("a",) if shape.a.broadcast else ()
+        sides += ("b",) if shape.b.broadcast else ()
+        return cls(shape.m, shape.n, shape.k, rows, columns, depth, shape.count, group, sides)
+
+    @property
+    def groups(self) -> int:
+        """This counts how often the grid repeats."""
+        return ceil_div(self.count, self.group)
+
+    @property
+    def tile_area(self) -> int:
+        return self.group * self.tile_rows * self.tile_columns
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -49,7 +77,7 @@ class Tiling:
     @property
     def tile_count(self) -> int:
         rows, columns = self.grid
-        return rows * columns
+        return self.groups * rows * columns
 
     @property
     def slices(self) -> int:
@@ -58,15 +86,25 @@ class Tiling:
     def depth_of(self, slice_index: int) -> int:
         return min(self.k_tile, self.k - slice_index * self.k_tile)
 
+    def panel_of(self, side: Side, tile: Tile) -> tuple[tuple[int, int], int]:
+        """Return the key of the panels that a tile needs, and how many matrices they span."""
+        index = tile.row if side == "a" else tile.column
+        return ((0, index), 1) if side in self.broadcast else ((tile.matrix, index), tile.matrices)
+
     def is_ragged(self, tile: Tile) -> bool:
         return (tile.rows, tile.columns) != (self.tile_rows, self.tile_columns)
 
     def tiles(self) -> list[Tile]:
         height, width = self.tile_rows, self.tile_columns
-        return [
+        grid = [
             Tile(row, column, top, left, min(height, self.m - top), min(width, self.n - left))
             for row, top in enumerate(range(0, self.m, height))
             for column, left in enumerate(range(0, self.n, width))
+        ]
+        return [
+            Tile(*tile[:6], None, cut.start, cut.stop - cut.start)
+            for cut in cuts(self.count, self.group)
+            for tile in grid
         ]
 
 
@@ -82,6 +120,9 @@ class SlotSizes:
     c_bytes: int
     raw_bytes: int  # a panel as it is uploaded
     scratch_bytes: int  # an emulated step's residues of C
+    group: int  # matrices in a tile
+    a_group: int  # in a panel of A
+    b_group: int
 
     @classmethod
     def of(cls, tiling: Tiling, device: DeviceFacts) -> "SlotSizes":
@@ -91,15 +132,20 @@ class SlotSizes:
         depth = round_up(tiling.k_tile, kernel.depth_multiple)
         row_bytes = depth * kernel.panel_element_bytes
         row_bytes += emulation.panel_row_bytes if emulation else 0
+        a_group, b_group = (1 if side in tiling.broadcast else tiling.group for side in "ab")
+        raw_extent = max(a_group * tiling.tile_rows, b_group * tiling.tile_columns)
         return cls(
             rows,
             columns,
             depth,
-            a_bytes=rows * row_bytes,
-            b_bytes=columns * row_bytes,
-            c_bytes=rows * columns * DOUBLE_BYTES,
-            raw_bytes=max(tiling.tile_rows, tiling.tile_columns) * tiling.k_tile * DOUBLE_BYTES,
+            a_bytes=a_group * rows * row_bytes,
+            b_bytes=b_group * columns * row_bytes,
+            c_bytes=tiling.group * rows * columns * DOUBLE_BYTES,
+            raw_bytes=raw_extent * tiling.k_tile * DOUBLE_BYTES,
             scratch_bytes=rows * columns * emulation.scratch_element_bytes if emulation else 0,
+            group=tiling.group,
+            a_group=a_group,
+            b_group=b_group,
         )
 
     def panel_bytes(self, side: Side) -> int:

@@ -1,13 +1,16 @@
 """A walk is an order in which a device visits its tiles, with the memory that this order needs.
 
 Shells keep every panel and hide the most transfer. When memory is short, Bands keep part of one
-operand and stream the other, and Blocks keep part of C and stream both.
+operand and stream the other, and Blocks keep part of C and stream both. Stacked repeats one of
+these for each matrix of a stack.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 from caldgemm.arrays import ceil_div
@@ -46,6 +49,9 @@ class Phase(NamedTuple):
 class Walk(ABC):
     """A walk orders a region's tiles in batches, and describes that order to the cost model."""
 
+    def tile_count(self, region: Region) -> int:
+        return region.rows * region.columns
+
     @abstractmethod
     def place(self, row: int, column: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Return a tile's batch and its turn in that batch, as keys to sort by."""
@@ -71,6 +77,8 @@ class Walk(ABC):
 
 # This many panels may be uploading while the last ones are still in use.
 _PREFETCH = 3
+# A stack has buffers for this many steps of the next matrices.
+STACK_STEPS_AHEAD = 8
 
 
 @dataclass(frozen=True)
@@ -204,6 +212,56 @@ class Blocks(Walk):
         tiles, steps = rows * columns, rows * columns * slices - held
         yield Phase(a_panels, b_panels, steps, 1, tiles - held, max(0, steps - held * slices))
         yield Phase(0, 0, 0, 0, held, held - 1)
+
+
+@dataclass(frozen=True)
+class Stacked(Walk):
+    """This takes another walk through each matrix, or group of matrices, of a stack in turn."""
+
+    walk: Walk
+    repeats: int
+    staying: tuple[Side, ...]  # the broadcast operands whose panels all stay on the device
+
+    def __str__(self) -> str:
+        return f"{self.walk}, {self.repeats} times"
+
+    def tile_count(self, region: Region) -> int:
+        return self.repeats * region.rows * region.columns
+
+    def place(self, row: int, column: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        return self.walk.place(row, column)
+
+    def batches(self, tiles: Sequence[Tile]) -> tuple[Batch, ...]:
+        matrix = attrgetter("matrix")
+        grouped = groupby(sorted(tiles, key=matrix), key=matrix)
+        return tuple(batch for _, part in grouped for batch in self.walk.batches(list(part)))
+
+    def least_slots(self, region: Region) -> Slots:
+        least = self.walk.least_slots(region)
+        return Slots(*self._with_staying(region, least.a, least.b), least.c, least.raw)
+
+    def useful_panels(self, region: Region) -> tuple[int, int]:
+        a, b = self.walk.useful_panels(region)
+        a, b = (min(panels * self.repeats, panels + STACK_STEPS_AHEAD) for panels in (a, b))
+        return self._with_staying(region, a, b)
+
+    def phases(self, region: Region, slots: Slots) -> Iterator[Phase]:
+        first = list(self.walk.phases(region, slots))
+        yield from first
+        gone = {f"{side}_panels": 0.0 for side in self.staying}
+        later = [phase._replace(**gone) for phase in first]
+        if (middle := self.repeats - 2) > 0:
+            a, b, steps, _, tiles, _ = (middle * sum(one) for one in zip(*later, strict=True))
+            # Its downloads follow on from the first matrix's, however slowly its steps come.
+            yield Phase(a, b, steps, 1, tiles, steps_after_first_tile=math.inf)
+        if self.repeats > 1:
+            yield from later
+
+    def _with_staying(self, region: Region, a: int, b: int) -> tuple[int, int]:
+        return (
+            region.rows * region.slices if "a" in self.staying else a,
+            region.columns * region.slices if "b" in self.staying else b,
+        )
 
 
 def _shell_turn(row: int, column: int, aspect: int = 1) -> tuple[int, int, int, int]:

@@ -2,13 +2,13 @@
 
 import gc
 import itertools
-import threading
 import warnings
 
 import numpy as np
 import pyopencl as cl
 import pytest
 from support import checked_run, opencl_engine, operands
+from support.faults import Saboteur
 
 from caldgemm import CaldgemmWarning, Config, DeviceError, Engine, PartialResultError
 from caldgemm.backends.opencl.link import OpenCLLink
@@ -20,8 +20,6 @@ from caldgemm.execution.transfers import Transfers
 from caldgemm.execution.watch import Recorder
 from caldgemm.families.defaults import Builtin
 
-COMMANDS = ("allocate", "commit", "upload", "pack", "multiply", "download", "mapped", "wait")
-COMMANDS += ("certify", "multiply_certified")
 MODES = [
     {"gpu_c": True},
     {"gpu_c": False},
@@ -31,33 +29,6 @@ MODES = [
     {"gpu_c": False, "output": "host", "simple_queuing": False, "bbuffers": 1},
     {"gpu_c": True, "emulation": True},
 ]
-
-
-class Saboteur:
-    """Fails the n-th command to any device. A failed `wait` stands for an event in error."""
-
-    def __init__(self, monkeypatch, commands=COMMANDS, error=DeviceError):
-        self.failed, self._error = None, error
-        self._left, self._lock = -1, threading.Lock()
-        for name in commands:
-            monkeypatch.setattr(OpenCLLink, name, self._wrap(name, getattr(OpenCLLink, name)))
-
-    def arm(self, position):
-        self.failed, self._left = None, position
-
-    def _wrap(self, name, command):
-        def sabotaged(*arguments, **options):
-            with self._lock:
-                self._left -= 1
-                is_due = self._left == -1
-            if not is_due:
-                return command(*arguments, **options)
-            self.failed = name
-            if name == "wait":
-                command(*arguments)
-            raise self._error("injected")
-
-        return sabotaged
 
 
 def run_with_each_fault(saboteur, make_engine, beta):
@@ -264,12 +235,6 @@ def test_an_error_in_blas_says_what_is_finished(monkeypatch):
     assert c[0].tolist() == [2] * 4 + [0] * 8
     assert [columns.start for _, columns in raised.value.untouched] == [4, 8]
     assert isinstance(raised.value.__cause__, MemoryError)
-
-
-def test_a_failure_in_a_stack_names_the_matrix(monkeypatch):
-    Saboteur(monkeypatch, ["multiply"]).arm(1)
-    with opencl_engine() as engine, pytest.raises(PartialResultError, match="in matrix 1 of the"):
-        engine.matmul(np.ones((3, 9, 9)), np.ones((9, 9)))
 
 
 def test_a_failed_flush_after_a_download_never_applies_beta_twice():

@@ -188,6 +188,26 @@ def test_every_kernel_is_clean_under_oclgrind(tmp_path):
     assert oclgrind_log(tmp_path, code) == ""
 
 
+def test_grouped_kernels_are_clean_under_oclgrind(tmp_path):
+    code = """
+        from families.test_kernels import *
+        from caldgemm import Config, Engine
+
+        a, b = integers(15, 3).reshape(3, 5, 3), integers(9, 7).reshape(3, 3, 7)
+        for variant, rounding in [
+            (Cpu(2, 2), "off"),
+            (Portable(4, 2, 2, 2, 1, 3), "on"),
+            (TensorCore("STAND_IN", 1, 1), "on"),
+        ]:
+            settings = {"plugin": variant, "range_rounding": rounding, "use_blas": False}
+            with Engine(Config(devices="oclgrind:all", **settings)) as engine:
+                for left in a, a[0]:
+                    np.testing.assert_array_equal(engine.matmul(left, b), left @ b)
+                    assert engine.last_report.workers[0].tiles == 1
+    """
+    assert oclgrind_log(tmp_path, code) == ""
+
+
 def test_oclgrind_would_notice(tmp_path):
     code = """
         from families.test_kernels import *
