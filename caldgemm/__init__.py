@@ -4,7 +4,7 @@ import importlib
 import logging
 from types import ModuleType
 
-from caldgemm.api import devices, dgemm, empty, matmul, pinned
+from caldgemm.api import devices, dgemm, empty, kept, matmul, pinned
 from caldgemm.config import Config, Placement
 from caldgemm.engine import Engine
 from caldgemm.errors import (
@@ -31,6 +31,7 @@ __all__ = [
     "devices",
     "dgemm",
     "empty",
+    "kept",
     "matmul",
     "pinned",
 ]

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Literal
 
 import numpy as np
@@ -80,6 +80,11 @@ def pinned(*arrays: Matrix) -> Iterator[None]:
         yield
     finally:
         pins.clear()
+
+
+def kept(*arrays: Matrix) -> AbstractContextManager[None]:
+    """Keep these arrays on the GPUs for the block, in which they are read-only."""
+    return default_engine().kept(*arrays)
 
 
 def devices() -> list[DeviceInfo]:

@@ -11,7 +11,8 @@
 //   GROUP_ROWS    a work-group is PATCH x GROUP_ROWS work-items and moves one square patch
 //   GUARDED_ONLY  leave out the variant for exact fits
 //   EXACT_RANGE   build only the variant that runs on the unrounded range
-//   GROUPED       the third dimension counts panels, which follow one another on both sides
+//   GROUPED       the third dimension counts panels, which follow one another on both sides.
+//                 The source starts at `offset`, and its rows are `source_pitch` apart
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 
 #define DEPTH_CONTIGUOUS 0   // a plain matrix, [x][p]
@@ -40,10 +41,16 @@ inline size_t packed_index(uint x, uint p, uint padded_extent, uint padded_depth
 }
 
 #ifdef GROUPED
-#define TO_OWN_PANEL                          \
-  source += get_group_id(2) * extent * depth; \
+#define PLACE_PARAMETERS , ulong offset, uint source_pitch
+#define PLACE_ARGUMENTS , offset, source_pitch
+#define SOURCE_PITCH(width) source_pitch
+#define TO_OWN_PANEL                                                                       \
+  source += offset + get_group_id(2) * (depth_contiguous ? extent : depth) * source_pitch; \
   packed += get_group_id(2) * padded_extent * padded_depth;
 #else
+#define PLACE_PARAMETERS
+#define PLACE_ARGUMENTS
+#define SOURCE_PITCH(width) width
 #define TO_OWN_PANEL
 #endif
 
@@ -52,12 +59,13 @@ inline size_t packed_index(uint x, uint p, uint padded_extent, uint padded_depth
 // One work-item for each source element. The host zeroes the padding beforehand.
 __kernel void pack_unrounded(__global const double* restrict source,
                              __global double* restrict packed, uint extent, uint depth,
-                             uint padded_extent, uint padded_depth, uint depth_contiguous) {
+                             uint padded_extent, uint padded_depth,
+                             uint depth_contiguous PLACE_PARAMETERS) {
   TO_OWN_PANEL
   const uint along = get_global_id(0), across = get_global_id(1);
   const uint x = depth_contiguous ? across : along, p = depth_contiguous ? along : across;
   packed[packed_index(x, p, padded_extent, padded_depth)] =
-      source[(size_t)across * (depth_contiguous ? depth : extent) + along];
+      source[(size_t)across * SOURCE_PITCH((depth_contiguous ? depth : extent)) + along];
 }
 
 #else
@@ -80,7 +88,7 @@ inline uint2 patch_position(uint i) {
 // Read along the source's rows, turn in local memory, write in packed order.
 inline void move_patch(__global const double* restrict source, __global double* restrict packed,
                        uint extent, uint depth, uint padded_extent, uint padded_depth,
-                       uint depth_contiguous, __local double* patch, bool guarded) {
+                       uint depth_contiguous, __local double* patch, bool guarded PLACE_PARAMETERS) {
   TO_OWN_PANEL
   const uint pitch = PATCH + 1;  // odd, so that a column spreads over the banks
   const uint width = depth_contiguous ? depth : extent, height = depth_contiguous ? extent : depth;
@@ -94,7 +102,7 @@ inline void move_patch(__global const double* restrict source, __global double* 
     const uint across = pass + get_local_id(1);
     const bool inside = !guarded || (top + across < height && left + along < width);
     patch[depth_contiguous ? across * pitch + along : along * pitch + across] =
-        inside ? source[(size_t)(top + across) * width + left + along] : 0.0;
+        inside ? source[(size_t)(top + across) * SOURCE_PITCH(width) + left + along] : 0.0;
   }
   barrier(CLK_LOCAL_MEM_FENCE);
 
@@ -110,10 +118,11 @@ inline void move_patch(__global const double* restrict source, __global double* 
 #define PACK_KERNEL(name, guarded)                                                            \
   __kernel __attribute__((reqd_work_group_size(PATCH, GROUP_ROWS, 1))) void name(             \
       __global const double* restrict source, __global double* restrict packed, uint extent,  \
-      uint depth, uint padded_extent, uint padded_depth, uint depth_contiguous) {             \
+      uint depth, uint padded_extent, uint padded_depth,                                      \
+      uint depth_contiguous PLACE_PARAMETERS) {                                               \
     __local double patch[PATCH * (PATCH + 1)];                                                \
     move_patch(source, packed, extent, depth, padded_extent, padded_depth, depth_contiguous,  \
-               patch, guarded);                                                               \
+               patch, guarded PLACE_ARGUMENTS);                                               \
   }
 
 PACK_KERNEL(pack_guarded, true)

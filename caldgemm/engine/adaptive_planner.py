@@ -45,19 +45,19 @@ _MIN_SAMPLE_BYTES = 1 << 29
 _Factors = tuple[tuple[str, float], ...]  # speed factors by worker, in a form that hashes
 
 
-def shape_of(problem: Problem, pinned: Sequence[bool]) -> Shape:
-    a, b, c = map(_storage_of, (problem.a, problem.b, problem.c), pinned)
+def shape_of(problem: Problem, pinned: Sequence[bool], kept: Sequence[float] = (0.0, 0.0)) -> Shape:
+    a, b, c = map(_storage_of, (problem.a, problem.b, problem.c), pinned, (*kept, 0.0))
     return Shape(*problem.sizes, problem.beta != 0, a, b, c, problem.swapped, count=problem.count)
 
 
-def _storage_of(array: Matrix, pinned: bool) -> Storage:
+def _storage_of(array: Matrix, pinned: bool, kept: float) -> Storage:
     matrix, max_pitch = first_matrix(array), INT32_MAX // DOUBLE_BYTES
     row_major, window = runs_along_rows(matrix), is_window(matrix, max_pitch)
     if array.ndim == 2:
-        return Storage(row_major, window, pinned)
+        return Storage(row_major, window, pinned, kept)
     tall = as_stored(array, row_major)
     joins = tall is not None and (not window or 0 < (row_pitch(tall) or 0) <= max_pitch)
-    return Storage(row_major, window, pinned, broadcast=not array.strides[0], joins=joins)
+    return Storage(row_major, window, pinned, kept, broadcast=not array.strides[0], joins=joins)
 
 
 class AdaptivePlanner:

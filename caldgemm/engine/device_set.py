@@ -13,6 +13,8 @@ from caldgemm.engine import calibration
 from caldgemm.engine.emulator import Emulator
 from caldgemm.engine.profiles import Profile, load_profile
 from caldgemm.execution.device_state import DeviceState
+from caldgemm.execution.kept import KeptArray
+from caldgemm.execution.problem import Operands
 from caldgemm.interfaces.kernel import Plugin, StackingKernel
 from caldgemm.planning.facts import DeviceFacts, DeviceRates
 from caldgemm.system.lifecycle import RUNTIME
@@ -39,6 +41,7 @@ class DeviceSet:
         self.emulators: dict[DeviceState, Emulator] = {}
         self._opening = SignalSafeLock()
         self._states: list[DeviceState] | None = None
+        self._kept: dict[KeptArray, None] = {}  # the oldest first
         self.profile = Profile()  # the first device's
 
     def states(self) -> list[DeviceState]:
@@ -81,6 +84,26 @@ class DeviceSet:
         gpus = [state.device for state in self.states() if state.device.type != "cpu"]
         pins = [device.pin_covering(array) for device in gpus]
         return pins[0] if pins and all(pins) else None
+
+    def keep(self, kept: KeptArray) -> None:
+        self._kept[kept] = None
+
+    def release(self, kept: KeptArray) -> None:
+        kept.is_released = True
+        self._kept.pop(kept, None)
+        for state in self._states or []:
+            state.kept.pop(kept, None)
+
+    def kept_arrays(self, operands: Operands) -> dict[str, KeptArray]:
+        """Return the oldest kept array that holds each operand, by the operand's side."""
+        sides, newest_first = (("a", operands.a), ("b", operands.b)), list(self._kept)[::-1]
+        return {side: kept for kept in newest_first for side, one in sides if kept.holds(one)}
+
+    def kept_share(self, kept: KeptArray | None) -> float:
+        """Return the share of a kept array that every device holds, or has room for."""
+        if kept is None:
+            return 0.0
+        return min((state.kept_rows(kept) for state in self.states()), default=0) / len(kept.rows)
 
     def close(self) -> None:
         for state in self._states or []:

@@ -3,8 +3,9 @@
 import contextvars
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from time import perf_counter
 from typing import Any, Literal
@@ -19,8 +20,10 @@ from caldgemm.engine.adaptive_planner import FLOP_FLOOR, shape_of
 from caldgemm.engine.call_log import CallLog
 from caldgemm.engine.device_set import Internals
 from caldgemm.engine.profiles import Profile
+from caldgemm.engine.read_only import read_only
 from caldgemm.engine.resources import EngineResources
 from caldgemm.execution.device_state import DeviceState
+from caldgemm.execution.kept import KeptArray
 from caldgemm.execution.problem import DgemmCall, Problem, check_dgemm, imagined_problem
 from caldgemm.planning import unused_settings
 from caldgemm.planning.blas_pieces import PIECE_FLOPS_PER_THREAD
@@ -135,6 +138,22 @@ class Engine:
         run = partial(contextvars.copy_context().run, self._fulfil, future, call)
         self._resources.admit(self._resources.submit, future, run)
         return future
+
+    @contextmanager
+    def kept(self, *arrays: Matrix) -> Iterator[None]:
+        """Keep these arrays on the devices for the block, in which they are read-only."""
+        resources = self._resources
+        resources.check_open()
+        for array in arrays:
+            if not isinstance(array, np.ndarray):
+                raise TypeError(f"only NumPy arrays can be kept, not {type(array).__name__}")
+        with ExitStack() as block:
+            for array in arrays:
+                block.enter_context(read_only(array))
+                if (kept := KeptArray.of(array)) is not None:
+                    block.callback(resources.release, kept)
+                    resources.scheduler.device_set.keep(kept)
+            yield
 
     def plan(
         self,

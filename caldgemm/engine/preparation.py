@@ -1,6 +1,6 @@
 """This module gets devices ready for one call."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -12,6 +12,7 @@ from caldgemm.engine.device_set import DeviceSet
 from caldgemm.engine.sampling import defies_emulation
 from caldgemm.errors import ConfigError, DeviceError, OutOfDeviceMemoryError
 from caldgemm.execution.device_state import DeviceState, RunResources
+from caldgemm.execution.kept import KeptArray
 from caldgemm.execution.problem import Operands
 from caldgemm.execution.watch import current_watch
 from caldgemm.planning.facts import DeviceFacts, Shape
@@ -30,6 +31,7 @@ class Preparation:
     ) -> None:
         self._device_set, self._planner, self._log = device_set, planner, log
         self._may_use_blas = may_use_blas
+        self.kept: Sequence[KeptArray] = ()  # the arrays that `allocate` makes room for
 
     def build(self, shape: Shape | None = None) -> list[DeviceFacts]:
         """Build the kernels of the devices that work, and calibrate them if `shape` needs it."""
@@ -54,6 +56,8 @@ class Preparation:
             try:
                 plan = planner.plan(shape, devices, device_set.profile, devices_only)
             except ConfigError as error:
+                if self._evicts_kept_arrays():
+                    continue
                 short = [s for s in self._healthy() if s.budget_bytes < s.full_budget_bytes]
                 if not short:
                     raise
@@ -81,23 +85,44 @@ class Preparation:
 
     @contextmanager
     def catching_device_errors(
-        self, state: DeviceState, wanted_bytes: int, emulates: bool = False
+        self, state: DeviceState, wanted_bytes: int, is_optional: bool = False
     ) -> Iterator[None]:
         try:
             yield
         except DeviceError as error:
-            self.take_failure(state, error, wanted_bytes, emulates)
+            self.take_failure(state, error, wanted_bytes, is_optional)
 
     def take_failure(
-        self, state: DeviceState, error: DeviceError, wanted_bytes: int, emulates: bool = False
+        self, state: DeviceState, error: DeviceError, wanted_bytes: int, is_optional: bool = False
     ) -> None:
         """Halve the device's budget after a shortage. Any other failure drops it from the call."""
-        if isinstance(error, OutOfDeviceMemoryError) and (budget := state.shrink(wanted_bytes)):
-            # Emulation takes room if there is some, and a card that others share is no fault.
-            record = self._log.notes.append if emulates else self._log.add_warning
+        if isinstance(error, OutOfDeviceMemoryError) and (
+            budget := state.shrink(wanted_bytes + state.kept_bytes)
+        ):
+            # Emulation and kept arrays take room if there is some: a shared card is no fault.
+            record = self._log.notes.append if is_optional else self._log.add_warning
             record(f"{state.name} ran out of memory, so it gets {budget} bytes")
         else:
             self._lose(state, error)
+
+    def _evicts_kept_arrays(self) -> bool:
+        """Free the memory of kept arrays for a product that needs it, and say if there was any."""
+        holders = [state for state in self._healthy() if state.kept]
+        for state in holders:
+            self.kept = ()
+            state.kept.clear()
+            self._log.notes.append(f"{state.name} dropped its kept arrays, to make room")
+        return bool(holders)
+
+    def _keeps_and_fits(self, state: DeviceState, needed_bytes: int) -> bool:
+        """Allocate the kept arrays' copies, and say whether the plan still fits beside them."""
+        for array in self.kept:
+            wanted_bytes = state.kept_rows(array) * array.row_bytes + needed_bytes
+            with self.catching_device_errors(state, wanted_bytes, is_optional=True):
+                state.keep(array)
+                continue
+            return False
+        return not state.kept or needed_bytes <= state.budget_bytes
 
     def _emulators_were_ready(self, plan: Plan, device_count: int) -> bool:
         """Build and measure the emulating kernels that a plan uses. It is stale if any was not."""
@@ -109,7 +134,7 @@ class Preparation:
                 self._log.notes.append(emulator.failure)
             if state.name in emulating and not emulator.is_ready(measured):
                 were_ready = False
-                with self.catching_device_errors(state, state.budget_bytes, emulates=True):
+                with self.catching_device_errors(state, state.budget_bytes, is_optional=True):
                     state.feeder.call(partial(RUNTIME.without_fork, emulator.prepare, measured))
         return were_ready
 
@@ -122,6 +147,8 @@ class Preparation:
             if (state := states.get(worker.name)) is None:
                 return None
             made, held_bytes = state.allocations, state.held_bytes
+            if not self._keeps_and_fits(state, device.peak_device_bytes):
+                return None
             with self.catching_device_errors(state, device.peak_device_bytes, device.emulates):
                 wanted = replace(device, slots=device.worst_case_slots) if worst_case else device
                 ready[state] = state.allocate(worker, wanted, timed)

@@ -10,6 +10,7 @@ from caldgemm.config import Config
 from caldgemm.engine.device_set import Internals
 from caldgemm.engine.scheduler import Scheduler
 from caldgemm.errors import CaldgemmError, ThreadStartError
+from caldgemm.execution.kept import KeptArray
 from caldgemm.system.lifecycle import RUNTIME, leak
 from caldgemm.system.threads import ThreadPool
 
@@ -53,6 +54,10 @@ class EngineResources:
         except ThreadStartError:
             pending.discard(future)
             fulfil()
+
+    def release(self, kept: KeptArray) -> None:
+        """End a `kept` block. A forked child has a new scheduler, and leaves the old buffers."""
+        self.scheduler.device_set.release(kept)
 
     def close(self) -> None:
         self.closed = True

@@ -1,6 +1,6 @@
 """This module takes one product from its plan to its result."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from caldgemm.config import Config
@@ -19,6 +19,7 @@ from caldgemm.errors import (
 )
 from caldgemm.execution.blas_worker import BlasWorker
 from caldgemm.execution.device_worker import DeviceWorker
+from caldgemm.execution.kept import KeptArray
 from caldgemm.execution.problem import Problem
 from caldgemm.execution.tile_queue import TileQueue, Worker, run_workers
 from caldgemm.execution.watch import current_watch
@@ -129,20 +130,29 @@ class Scheduler:
             # Holding the pins keeps another thread from unpinning in the middle of a copy.
             small, arrays = self.planner.is_small(problem.flops), (problem.a, problem.b, problem.c)
             pins = [None if small else self.device_set.pin_of(array) for array in arrays]
-            shape = shape_of(problem, [pin is not None for pin in pins])
+            kept = {} if small else self.device_set.kept_arrays(problem)
+            shares = [self.device_set.kept_share(kept.get(side)) for side in "ab"]
+            shape = shape_of(problem, [pin is not None for pin in pins], shares)
+            preparation.kept = list(kept.values())
             plan = preparation.plan(shape, data=problem.matrices(0, 1))
         if not plan.devices:
-            return self._run(problem, plan, {}, log, runs)
+            return self._run(problem, plan, {}, log, runs, {})
         with self._devices_free:
             with log.setting_up():
                 plan, ready = preparation.allocate(plan)
             try:
-                return self._run(problem, plan, ready, log, runs)
+                return self._run(problem, plan, ready, log, runs, kept)
             finally:
                 ready.clear()  # a traceback that the caller keeps must not keep the buffers
 
     def _run(
-        self, problem: Problem, plan: Plan, ready: ReadyDevices, log: CallLog, runs: list[_Run]
+        self,
+        problem: Problem,
+        plan: Plan,
+        ready: ReadyDevices,
+        log: CallLog,
+        runs: list[_Run],
+        kept: Mapping[str, KeptArray],
     ) -> bool:
         watch = current_watch()
         queue = TileQueue(plan, watch.progress if watch else None)
@@ -151,7 +161,8 @@ class Scheduler:
             watch.plans.append(plan)
         workers: list[tuple[Worker, ThreadPool | None]] = []
         for state, device, load in zip(ready, plan.devices, queue.loads, strict=False):
-            worker = DeviceWorker(problem, plan, device, ready[state], queue, load, watch)
+            copies = {side: copy for side, one in kept.items() if (copy := state.kept.get(one))}
+            worker = DeviceWorker(problem, plan, device, ready[state], queue, load, watch, copies)
             workers.append((worker, state.feeder))
         if (load := queue.loads[-1]).plan.kind == "blas":
             # BLAS alone needs no thread: Ctrl-C arrives between its pieces.

@@ -13,6 +13,7 @@ from caldgemm.arrays import DOUBLE_BYTES, Matrix
 from caldgemm.config import Config, Placement
 from caldgemm.cpu.copiers import Copiers
 from caldgemm.execution.buffers import BufferPools, Kind
+from caldgemm.execution.kept import KeptArray, KeptCopy
 from caldgemm.execution.staging import Direction, StagingThreads
 from caldgemm.execution.standalone import StandaloneProduct
 from caldgemm.interfaces.device import Buffer, Device, Link
@@ -29,6 +30,7 @@ _PACKING_PATCH = 32  # panels that are whole patches have a packing kernel of th
 # Another process may free the device's memory again, so a reduced budget expires.
 _SHORTAGE_SECONDS = 60.0
 _GPU_MEMORY_SHARE = 0.85
+_KEPT_SHARE = 0.75  # of the budget; the rest is left for the products' own buffers
 # Memory that is really the host's also has to hold the caller's matrices.
 _SHARED_MEMORY_BYTES = 1 << 30
 
@@ -79,8 +81,9 @@ class DeviceState:
         self.emulating_kernel: EmulatingKernel | None = None  # built before a plan needs it
         self._links: dict[tuple[bool, bool], Link] = {}
         self._pools = BufferPools()
+        self.kept: dict[KeptArray, KeptCopy] = {}  # outside the pools, so they outlast idleness
         self._staging: Matrix = np.empty(0)
-        self._staging_allocations = 0
+        self._other_allocations = 0
         self._ready: tuple[DevicePlan, bool, RunResources] | None = None  # last plan, timed
 
     @property
@@ -95,12 +98,21 @@ class DeviceState:
 
     @property
     def budget_bytes(self) -> int:
+        """This is the memory that a plan may use."""
+        return self._whole_budget_bytes - self.kept_bytes
+
+    @property
+    def kept_bytes(self) -> int:
+        return sum(copy.size_bytes for copy in list(self.kept.values()))
+
+    @property
+    def _whole_budget_bytes(self) -> int:
         budget, until = self._shortage
         return budget if time.monotonic() < until else self.full_budget_bytes
 
     @property
     def allocations(self) -> int:
-        return self._pools.allocations + self._staging_allocations
+        return self._pools.allocations + self._other_allocations
 
     @property
     def held_bytes(self) -> int:
@@ -143,13 +155,27 @@ class DeviceState:
             self._ready = ready = plan, timed, resources
         return ready[2]
 
+    def kept_rows(self, array: KeptArray) -> int:
+        """Count the rows of a kept array that the device holds, or else has room for."""
+        if copy := self.kept.get(array):
+            return copy.rows
+        if array.row_bytes > self.device.max_allocation_bytes:
+            return 0
+        room_bytes = int(_KEPT_SHARE * self._whole_budget_bytes) - self.kept_bytes
+        return max(0, min(len(array.rows), room_bytes // array.row_bytes))
+
+    def keep(self, array: KeptArray) -> None:
+        """Allocate a kept array's copy, if there is none yet. Its first run fills it."""
+        if array not in self.kept and (rows := self.kept_rows(array)):
+            self.feeder.call(partial(self._keep, array, rows))
+
     def free_when_idle(self, seconds: float) -> None:
         """Free the device's buffers whenever it has had no work for this long."""
         self.feeder.when_idle = seconds, self.free_buffers
 
     def shrink(self, failed_bytes: int) -> int:
         """Halve the budget for a while, and return it."""
-        budget = min(failed_bytes, self.budget_bytes) // 2
+        budget = min(failed_bytes, self._whole_budget_bytes) // 2
         self._shortage = budget, time.monotonic() + _SHORTAGE_SECONDS
         self._reset()
         return budget
@@ -171,7 +197,7 @@ class DeviceState:
         kernel = (plan.emulates and self.emulating_kernel) or self.kernel()
         if plan.sizes.group > 1:
             kernel = RUNTIME.without_fork(cast(StackingKernel, kernel).for_panel_groups)
-        buffers = self._pools.provide(link, kernel, plan, self.full_budget_bytes)
+        buffers = self._pools.provide(link, kernel, plan, self.full_budget_bytes - self.kept_bytes)
         if worker.threads and worker.threads != self._stagers.copiers.threads:
             self._stagers.close()
             self._stagers = StagingThreads(worker.threads, self._merge_cores(worker.threads))
@@ -179,8 +205,23 @@ class DeviceState:
         (up, down), copiers = self._stagers.directions(chunks), self._stagers.copiers
         return RunResources(link, kernel, buffers, up, down, copiers, self._retirer, self._finisher)
 
+    def _keep(self, array: KeptArray, rows: int) -> None:
+        if array in self.kept:
+            return  # by a call that Ctrl-C cut short
+        if isinstance(kernel := self.kernel(), StackingKernel):
+            RUNTIME.without_fork(kernel.for_panel_groups)  # which packs straight from the copy
+        if self.held_bytes + rows * array.row_bytes > self.budget_bytes:
+            self._ready = None
+            self._pools.release()
+        band_rows = self.device.max_allocation_bytes // array.row_bytes
+        self.kept[array] = copy = KeptCopy.allocate(self.link(), array, rows, band_rows)
+        self._other_allocations += len(copy.bands)
+        if array.is_released:  # by another thread, meanwhile
+            self.kept.pop(array, None)
+
     def _reset(self) -> None:
         """Drop the device's queues and buffers, which a failure may have left unusable."""
+        self.kept.clear()
         self._ready = None
         self.feeder.afterwards(self.free_buffers)
 
@@ -193,6 +234,7 @@ class DeviceState:
         for threads in (self._retirer, self._finisher, self._stagers):
             threads.close()
         self.free_buffers()
+        self.kept.clear()
         self.built_kernel, self.emulating_kernel, self._staging = None, None, np.empty(0)
 
     def _merge_cores(self, threads: int) -> Sequence[int]:
@@ -207,7 +249,7 @@ class DeviceState:
             with topology.running_on(self._allocation_core):
                 self._staging = self.pinned(count * elements)
                 self._staging.fill(0)
-            self._staging_allocations += 1
+            self._other_allocations += 1
         return [self._staging[i * elements : (i + 1) * elements] for i in range(count)]
 
 

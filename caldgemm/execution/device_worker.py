@@ -17,14 +17,24 @@ from typing import cast
 from caldgemm.arrays import DOUBLE_BYTES, Matrix, as_stored, round_up, runs_along_rows
 from caldgemm.errors import OutOfDeviceMemoryError
 from caldgemm.execution.device_state import RunResources
+from caldgemm.execution.kept import KeptCopy
 from caldgemm.execution.problem import Problem
 from caldgemm.execution.steps import Accumulator, Operand, PanelSlot, Step
 from caldgemm.execution.tile_queue import TileQueue
-from caldgemm.execution.transfers import Transfers, Writeback
+from caldgemm.execution.transfers import Transfers, Upload, Writeback
 from caldgemm.execution.watch import Recorder, Watch
 from caldgemm.interfaces.device import Buffer, Events
 from caldgemm.interfaces.emulation import EmulatingKernel
-from caldgemm.interfaces.kernel import Kernel, Panel, PanelGroup, Product, RawPanel, Side
+from caldgemm.interfaces.kernel import (
+    Kernel,
+    Panel,
+    PanelGroup,
+    Product,
+    RawPanel,
+    RawWindow,
+    Side,
+    StackingKernel,
+)
 from caldgemm.planning.dispatch import WorkerLoad
 from caldgemm.planning.memory import total_bytes
 from caldgemm.planning.panel_cache import PanelCache, steps
@@ -49,6 +59,7 @@ class DeviceWorker:
         queue: TileQueue,
         load: WorkerLoad,
         watch: Watch | None,
+        kept: dict[str, KeptCopy],
     ) -> None:
         self._problem, self._tiling, self._plan = problem, whole.tiling, plan
         self._shape = whole.shape
@@ -57,6 +68,12 @@ class DeviceWorker:
         self._kernel, self._copiers = resources.kernel, resources.copiers
         self._recorder = Recorder(load.plan.name, watch)
         self._transfers = Transfers(resources, self._recorder, lambda: queue.cancelled)
+
+        self._direct = {"a": plan.routes.direct_a, "b": plan.routes.direct_b}
+        self._kept = kept  # by side
+        self._kept_bytes = sum(copy.size_bytes for copy in set(self._kept.values()))
+        # A built-in kernel packs straight from a kept array. Any other needs a dense raw panel.
+        self._packs_windows = bool(self._kept) and isinstance(self._kernel, StackingKernel)
 
         buffers = resources.buffers
         self._caches = {"a": PanelCache(plan.slots.a), "b": PanelCache(plan.slots.b)}
@@ -82,6 +99,8 @@ class DeviceWorker:
         try:
             retiring = self._retirer.start([self._retire_steps])
             with self._paging_in():
+                for side in self._kept:
+                    self._transfers.fill(self._kept[side], self._direct[side])
                 self._feed()
         except BaseException as error:
             self._fail(error)
@@ -117,7 +136,8 @@ class DeviceWorker:
             bytes_mapped=transfers.bytes_mapped,
             bytes_staged=transfers.bytes_staged_up + transfers.bytes_staged_down,
             copy_seconds=transfers.copy_seconds,
-            peak_device_bytes=total_bytes(Slots(*panels, c_slots, raw_slots), plan.sizes),
+            peak_device_bytes=self._kept_bytes
+            + total_bytes(Slots(*panels, c_slots, raw_slots), plan.sizes),
             peak_host_bytes=load.plan.peak_host_bytes,
             peak_steps_in_flight=self._peak_in_flight,
             host_waits=self._host_waits,
@@ -135,7 +155,7 @@ class DeviceWorker:
     def _drop_buffers(self) -> None:
         """Let go of the device's memory, since a traceback may keep this worker for long."""
         in_use = self._unpacked, self._unlaunched, self._accumulators, self._panel_slots
-        for holder in (*in_use, self._free_raw, self._free_c_buffers, self._scratch):
+        for holder in (*in_use, self._free_raw, self._free_c_buffers, self._scratch, self._kept):
             holder.clear()
 
     def _paging_in(self) -> AbstractContextManager[None]:
@@ -206,7 +226,7 @@ class DeviceWorker:
         return Accumulator(buffer, ordinal % plan.lanes, pitch, on_host, Counter())
 
     def _fetch_panel(self, side: Side, tile: Tile, slice_index: int) -> Operand:
-        kernel, routes = self._plan.kernel, self._plan.routes
+        kernel = self._plan.kernel
         if side == "a":
             extent, multiple = tile.rows, kernel.row_multiple
         else:
@@ -226,11 +246,18 @@ class DeviceWorker:
             return Operand(side, slot, panel)
 
         window, depth_contiguous = self._panel_window(side, tile, slice_index, count)
+        layout, kept = (extent, depth, depth_contiguous), self._kept.get(side)
+        parts, pitch = (list(kept.parts_of(window)), kept.pitch) if kept else ([], 0)
+        if self._packs_windows and parts and parts[0].rows.stop == len(window):
+            in_place = RawWindow(parts[0].buffer, *layout, parts[0].offset, pitch)
+            return Operand(side, slot, panel, in_place, Upload())
         buffer, last_use = self._free_raw.popleft()
-        direct = routes.direct_a if side == "a" else routes.direct_b
-        raw, after = RawPanel(buffer, extent, depth, depth_contiguous), self._after(last_use)
-        upload = self._transfers.upload(tile, window, buffer, window.shape[1], direct, after)
-        return Operand(side, slot, panel, raw, upload)
+        direct, after = self._direct[side], self._after(last_use)
+        if parts:
+            upload = self._transfers.assemble(tile, window, parts, pitch, buffer, direct, after)
+        else:
+            upload = self._transfers.upload(tile, window, buffer, window.shape[1], direct, after)
+        return Operand(side, slot, panel, RawPanel(buffer, *layout), upload)
 
     def _panel_window(
         self, side: Side, tile: Tile, slice_index: int, count: int
@@ -341,13 +368,17 @@ class DeviceWorker:
         while any(slot is used.slot for earlier in self._unlaunched for used in earlier.operands):
             self._launch()  # the slot's last panel must have all its readers first
         after = self._after([*upload.events, *slot.readers.values()])
-        slot.packed, slot.readers = [self._link.pack(self._kernel, side, raw, panel, after)], {}
+        is_in_place = isinstance(raw, RawWindow)
+        kernel = (
+            cast(StackingKernel, self._kernel).for_panel_groups() if is_in_place else self._kernel
+        )
+        slot.packed, slot.readers = [self._link.pack(kernel, side, raw, panel, after)], {}
         size_bytes = (
             self._tiling.panel_of(side, step.tile)[1] * raw.extent * raw.depth * DOUBLE_BYTES
         )
         self._recorder.on_device("pack", step.tile, slot.packed[0], size_bytes)
         step.events += slot.packed
-        if not self._plan.emulates:
+        if not (self._plan.emulates or is_in_place):
             self._free_raw.append((raw.buffer, slot.packed))
 
     def _after(self, events: Events) -> Events:

@@ -7,21 +7,24 @@ fill or merge that chunk together.
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from caldgemm.arrays import DOUBLE_BYTES, Matrix
+from caldgemm.arrays import DOUBLE_BYTES, Matrix, ceil_div
 from caldgemm.execution.device_state import RunResources
+from caldgemm.execution.kept import KeptCopy, Part
 from caldgemm.execution.watch import Recorder, Stage
 from caldgemm.interfaces.device import Buffer, Event, Events
 from caldgemm.planning.tiling import Tile
 from caldgemm.system.threads import Jobs
 
+_FILL_BYTES = 1 << 30  # of a kept array go up between two checks for Ctrl-C
+
 
 @dataclass(frozen=True)
 class Upload:
-    """An upload in progress is an event if it is direct, and host jobs if it is staged."""
+    """An upload in progress has events for direct copies, and host jobs for staged ones."""
 
     events: Events = ()
     staging: Jobs | None = None
@@ -55,21 +58,65 @@ class Transfers:
         self.bytes_staged_up = self.bytes_staged_down = 0
 
     def upload(
-        self, tile: Tile, window: Matrix, buffer: Buffer, pitch: int, direct: bool, after: Events
+        self,
+        tile: Tile,
+        window: Matrix,
+        buffer: Buffer,
+        pitch: int,
+        direct: bool,
+        after: Events,
+        start: int = 0,
     ) -> Upload:
         """Start copying a window into a buffer, once `after` has finished with that buffer."""
         size_bytes = window.size * DOUBLE_BYTES
         self.bytes_up += size_bytes
         if direct:
-            event = self._link.upload(window, buffer, 0, pitch, after)
+            event = self._link.upload(window, buffer, start, pitch, after)
             self._recorder.on_device("upload", tile, event, size_bytes)
             return Upload([event])
         self.bytes_staged_up += size_bytes
         jobs = [
-            partial(self._stage_up, tile, part, buffer, offset, pitch, after)
+            partial(self._stage_up, tile, part, buffer, start + offset, pitch, after)
             for part, offset in self._up.parts_of(window, pitch)
         ]
         return Upload(staging=self._up.movers.start(jobs))
+
+    def fill(self, copy: KeptCopy, direct: bool) -> None:
+        """Upload what a kept array's copy still lacks, and wait for it."""
+        most_rows = ceil_div(_FILL_BYTES, copy.array.row_bytes)
+        while (top := copy.filled_rows) < copy.rows:
+            self._check_running()
+            window = copy.array.rows[top : top + most_rows]
+            rows, buffer, start = next(copy.parts_of(window))
+            tile = Tile(0, 0, top, 0, rows.stop, copy.pitch)
+            upload = self.upload(tile, window[rows], buffer, copy.pitch, direct, (), start)
+            if upload.staging is not None:
+                upload.staging.wait()
+            self._link.wait(upload.events)
+            copy.filled_rows += rows.stop
+
+    def assemble(
+        self,
+        tile: Tile,
+        window: Matrix,
+        parts: Sequence[Part],
+        pitch: int,
+        buffer: Buffer,
+        direct: bool,
+        after: Events,
+    ) -> Upload:
+        """Start to make a window dense in a buffer, from its kept parts and then from the host."""
+        height, width = window.shape
+        events = [
+            self._link.copy(
+                source, start, pitch, window[rows].shape, buffer, rows.start * width, after
+            )
+            for rows, source, start in parts
+        ]
+        if (top := parts[-1].rows.stop) == height:
+            return Upload(events)
+        rest = self.upload(tile, window[top:], buffer, width, direct, after, top * width)
+        return Upload([*events, *rest.events], rest.staging)
 
     def download(self, writeback: Writeback, in_turn: bool) -> None:
         """Download a tile straight into C, by the device's copy engine.

@@ -139,6 +139,7 @@ def compute_capability(device: cl.Device) -> tuple[int, int] | None:
 class _BuiltinKernel(PackedBuffers, StackingKernel):
     def __init__(self, variant: Variant, target: Target, grouped: bool = False) -> None:
         self._variant, self._target = variant, target
+        self._is_grouped = grouped
         self._grouped: Kernel | None = None
         defines = {name.upper(): value for name, value in asdict(variant).items()}
         program = build_builtin(target, f"{variant.family}.cl", defines | group_macro(grouped))
@@ -151,6 +152,8 @@ class _BuiltinKernel(PackedBuffers, StackingKernel):
         self.facts, self.nominal_flops_per_unit = variant.facts, variant.nominal_flops_per_unit
 
     def for_panel_groups(self) -> Kernel:
+        if self._is_grouped:
+            return self
         self._grouped = self._grouped or _BuiltinKernel(self._variant, self._target, grouped=True)
         return self._grouped
 

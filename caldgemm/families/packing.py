@@ -8,7 +8,7 @@ import pyopencl as cl
 
 from caldgemm.arrays import DOUBLE_BYTES, ceil_div
 from caldgemm.backends.opencl.programs import build_builtin, max_work_items, typed_kernel
-from caldgemm.interfaces.kernel import Panel, PanelGroup, RawPanel, Side, Target
+from caldgemm.interfaces.kernel import Panel, PanelGroup, RawPanel, RawWindow, Side, Target
 
 PATCH = 32
 _ARGUMENT_TYPES = (None, None, *[np.uint32] * 5)
@@ -30,7 +30,7 @@ class Packer:
     """A packer writes panels in one layout, transposing and padding as needed."""
 
     def __init__(self, target: Target, layout: Layout, grouped: bool = False) -> None:
-        self._rounding = target.range_rounding
+        self._rounding, self._is_grouped = target.range_rounding, grouped
         self._group_rows = next(
             (rows for rows in (8, 4, 2) if PATCH * rows <= target.device.max_work_group_size), 1
         )
@@ -41,7 +41,8 @@ class Packer:
             "off": ({"EXACT_RANGE": 1}, ("pack_unrounded",)),
         }[self._rounding]
         program = build_builtin(target, "pack.cl", defines | switches | group_macro(grouped))
-        self._kernels = {name: typed_kernel(program, name, _ARGUMENT_TYPES) for name in names}
+        types = _ARGUMENT_TYPES + (np.uint64, np.uint32) * grouped
+        self._kernels = {name: typed_kernel(program, name, types) for name in names}
         self._max_items = min(256, max_work_items(self._kernels[names[0]], target.device))
 
     def __call__(
@@ -53,10 +54,12 @@ class Packer:
             panel_bytes = count * panel.extent * panel.depth * DOUBLE_BYTES
             cl.enqueue_fill_buffer(queue, panel.memory, np.zeros(1), 0, panel_bytes, wait_for)
         sizes = (raw.extent, raw.depth, panel.extent, panel.depth, raw.depth_contiguous)
-        ranges = ((*size, count), (*group, 1)) if isinstance(panel, PanelGroup) else (size, group)
-        return self._kernels[name](
-            queue, *ranges, raw.buffer, panel.memory, *sizes, wait_for=wait_for
-        )
+        kernel, arguments = self._kernels[name], (raw.buffer, panel.memory, *sizes)
+        if not self._is_grouped:
+            return kernel(queue, size, group, *arguments, wait_for=wait_for)
+        width = raw.depth if raw.depth_contiguous else raw.extent
+        place = (raw.offset, raw.pitch) if isinstance(raw, RawWindow) else (0, width)
+        return kernel(queue, (*size, count), (*group, 1), *arguments, *place, wait_for=wait_for)
 
     def launch_geometry(
         self, raw: RawPanel, panel: Panel

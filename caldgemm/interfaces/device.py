@@ -40,6 +40,18 @@ class Link(Protocol):
     ) -> Event:
         """Copy a row-major window to `offset`, with its rows `pitch` apart."""
 
+    def copy(
+        self,
+        source: Buffer,
+        start: int,
+        pitch: int,
+        shape: tuple[int, int],
+        target: Buffer,
+        offset: int,
+        wait_for: Events = (),
+    ) -> Event:
+        """Copy a window of one buffer to dense rows at `offset` in another, among the uploads."""
+
     def download(self, target: Matrix, buffer: Buffer, offset: int, pitch: int) -> Event:
         """Start a copy to the host. If this raises, the target has not changed."""
 

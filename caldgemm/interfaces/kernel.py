@@ -70,6 +70,14 @@ class RawPanel:
 
 
 @dataclass(frozen=True)
+class RawWindow(RawPanel):
+    """This raw panel lies within a larger matrix, at `offset`, with its rows `pitch` apart."""
+
+    offset: int
+    pitch: int
+
+
+@dataclass(frozen=True)
 class Panel:
     """This is a packed panel and its padded size. Packing must fill k's padding with zeros."""
 
@@ -140,9 +148,10 @@ class StackingKernel(ABC):
 
     @abstractmethod
     def for_panel_groups(self) -> Kernel:
-        """Build that form, whose panels are all `PanelGroup`s. A group of one is broadcast.
+        """Build that form, which multiplies `PanelGroup`s. A group of one is broadcast.
 
-        The products follow one another in c without their padding rows.
+        The products follow one another in c without their padding rows. This form also packs a
+        `RawWindow`, into a panel that either form can multiply.
         """
 
 

@@ -12,6 +12,7 @@ class Storage:
     row_major: bool = True
     window: bool = True  # native doubles that a pointer and a pitch describe
     pinned: bool = False
+    kept: float = 0.0  # the share that stays on the devices from call to call
     broadcast: bool = False  # one matrix serves the whole stack
     joins: bool = False  # the stack's matrices follow one another, so one copy moves many
 

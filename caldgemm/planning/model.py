@@ -68,7 +68,9 @@ def least_seconds(model: DeviceModel) -> float:
     shape, rates = model.shape, model.device.rates
     staging = _LEAST_HANDOVERS * STAGED_SECONDS * model.routes.stages
     fixed = CALL_SECONDS + _LEAST_COMMANDS * STEP_SECONDS + staging
-    return fixed + max(shape.flops / rates.kernel_flops, _matrix_bytes(shape) / rates.duplex)
+    a, b, c = shape.elements
+    link_bytes = (a * (1 - shape.a.kept) + b * (1 - shape.b.kept) + c) * DOUBLE_BYTES
+    return fixed + max(shape.flops / rates.kernel_flops, link_bytes / rates.duplex)
 
 
 def chunks_each_way(copy_threads: int) -> int:
@@ -124,6 +126,7 @@ class Pipeline:
         self._a = _copy_bytes((height, depth), (shape.m, shape.k), shape.a, routes.direct_a)
         self._b = _copy_bytes((depth, width), (shape.k, shape.n), shape.b, routes.direct_b)
         self._c = _copy_bytes((height, width), (shape.m, shape.n), shape.c, routes.direct_c)
+        self._a, self._b = self._a * (1 - shape.a.kept), self._b * (1 - shape.b.kept)
         if tiling.group > 1:
             self._a *= 1 if shape.a.broadcast else group
             self._b *= 1 if shape.b.broadcast else group
@@ -198,9 +201,10 @@ class Pipeline:
 
     def _python_seconds(self, phases: list[Phase], tiles: int, slices: int) -> float:
         """Return Python's time to enqueue every command and hand over every staged copy."""
-        routes = self._model.routes
+        routes, shape = self._model.routes, self._model.shape
         a, b = sum(phase.a_panels for phase in phases), sum(phase.b_panels for phase in phases)
-        staged = a * (not routes.direct_a) + b * (not routes.direct_b)
+        a_sent, b_sent = a * (1 - shape.a.kept), b * (1 - shape.b.kept)
+        staged = a_sent * (not routes.direct_a) + b_sent * (not routes.direct_b)
         launches = _EMULATED_LAUNCHES if self._model.device.emulation else 1
         commands = launches * (tiles * slices + a + b) + a + b + tiles * (1 + bool(self._c_up))
         return commands * STEP_SECONDS + (staged + tiles * bool(self._c_merged)) * STAGED_SECONDS

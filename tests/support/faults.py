@@ -11,7 +11,7 @@ from caldgemm.backends.opencl.link import OpenCLLink
 from caldgemm.execution.watch import Watch, watching
 
 COMMANDS = ("allocate", "commit", "upload", "pack", "multiply", "download", "mapped", "wait")
-COMMANDS += ("certify", "multiply_certified")
+COMMANDS += ("certify", "multiply_certified", "copy")
 
 
 class Saboteur:
@@ -41,7 +41,7 @@ class Saboteur:
         return sabotaged
 
 
-def counted_commands(monkeypatch, names=("upload", "pack", "multiply", "download")):
+def counted_commands(monkeypatch, names=("upload", "pack", "multiply", "download", "copy")):
     """Return a counter of the commands that are enqueued from now on."""
     counts, lock = Counter(), threading.Lock()
 

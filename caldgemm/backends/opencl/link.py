@@ -99,6 +99,28 @@ class OpenCLLink:
         return _flushed(self._upload, event)
 
     @raising_device_errors
+    def copy(
+        self,
+        source: cl.Buffer,
+        start: int,
+        pitch: int,
+        shape: tuple[int, int],
+        target: cl.Buffer,
+        offset: int,
+        wait_for: Events = (),
+    ) -> cl.Event:
+        rows, columns = shape
+        where: dict[str, Any] = {
+            "src_origin": (start % pitch * DOUBLE_BYTES, start // pitch),
+            "dst_origin": (0, offset // columns),
+            "region": (columns * DOUBLE_BYTES, rows),
+            "src_pitches": (pitch * DOUBLE_BYTES,),
+            "dst_pitches": (columns * DOUBLE_BYTES,),
+        }
+        event = cl.enqueue_copy(self._upload, target, source, wait_for=_unfailed(wait_for), **where)
+        return _flushed(self._upload, event)
+
+    @raising_device_errors
     def download(self, target: Matrix, buffer: cl.Buffer, offset: int, pitch: int) -> cl.Event:
         span, where = _copy_arguments(target, offset, pitch, "src_offset")
         event = cl.enqueue_copy(self._download, span, buffer, **where)
