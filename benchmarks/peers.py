@@ -50,7 +50,7 @@ def share_pin(memory: Matrix) -> None:
 
 
 class OnDevice:
-    """Device arrays for one product of C-ordered matrices, and the ways to use them."""
+    """Device arrays for one C-ordered product or stack, and the ways to use them."""
 
     def __init__(self, operands: Operands) -> None:
         self._operands, self._torch = operands, library("torch")
@@ -65,8 +65,9 @@ class OnDevice:
 
     def multiply(self, repeats: int = 1) -> None:
         a, b, c = self._device
+        update = c.addmm_ if c.ndim == 2 else c.baddbmm_
         for _ in range(repeats):
-            c.addmm_(a, b, beta=self._operands.beta, alpha=self._operands.alpha)
+            update(a, b, beta=self._operands.beta, alpha=self._operands.alpha)
         self._torch.cuda.synchronize()
 
     def download(self) -> Matrix:
@@ -85,9 +86,11 @@ class OnDevice:
         b.set(operands.b)
         if operands.beta:
             c.set(operands.c)
-        # CuPy's wrapper is column-major, so it is given the transposed product.
-        gemm = importlib.import_module("cupy.cublas").gemm
-        gemm("N", "N", b.T, a.T, out=c.T, alpha=operands.alpha, beta=operands.beta)
+        if c.ndim > 2:  # a stack has alpha 1 and beta 0
+            cupy.matmul(a, b, out=c)
+        else:  # CuPy's wrapper is column-major, so it is given the transposed product
+            gemm = importlib.import_module("cupy.cublas").gemm
+            gemm("N", "N", b.T, a.T, out=c.T, alpha=operands.alpha, beta=operands.beta)
         c.get(out=operands.c)
         return operands.c
 
