@@ -14,7 +14,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import cast
 
-from caldgemm.arrays import DOUBLE_BYTES, Matrix, as_stored, round_up, runs_along_rows
+from caldgemm.arrays import DOUBLE_BYTES, round_up
 from caldgemm.errors import OutOfDeviceMemoryError
 from caldgemm.execution.device_state import RunResources
 from caldgemm.execution.kept import KeptCopy
@@ -23,6 +23,7 @@ from caldgemm.execution.steps import Accumulator, Operand, PanelSlot, Step
 from caldgemm.execution.tile_queue import TileQueue
 from caldgemm.execution.transfers import Transfers, Upload, Writeback
 from caldgemm.execution.watch import Recorder, Watch
+from caldgemm.execution.windows import panel_window, tile_window
 from caldgemm.interfaces.device import Buffer, Events
 from caldgemm.interfaces.emulation import EmulatingKernel
 from caldgemm.interfaces.kernel import (
@@ -62,7 +63,7 @@ class DeviceWorker:
         kept: dict[str, KeptCopy],
     ) -> None:
         self._problem, self._tiling, self._plan = problem, whole.tiling, plan
-        self._shape = whole.shape
+        self._whole = whole
         self._queue, self._load = queue, load
         self._link, self._retirer = resources.link, resources.retirer
         self._kernel, self._copiers = resources.kernel, resources.copiers
@@ -213,7 +214,7 @@ class DeviceWorker:
         for side in ("a", "b"):
             step.operands.append(self._fetch_panel(side, tile, slice_index))
         if slice_index == 0 and self._problem.beta != 0 and not accumulator.merged_on_host:
-            window, direct = self._tile_window(tile), self._plan.routes.direct_c
+            window, direct = tile_window(self._problem, tile), self._plan.routes.direct_c
             buffer, pitch = accumulator.buffer, accumulator.pitch
             step.c_upload = self._transfers.upload(tile, window, buffer, pitch, direct, after=())
 
@@ -245,7 +246,7 @@ class DeviceWorker:
         if not missing:
             return Operand(side, slot, panel)
 
-        window, depth_contiguous = self._panel_window(side, tile, slice_index, count)
+        window, depth_contiguous = panel_window(self._problem, self._whole, side, tile, slice_index)
         layout, kept = (extent, depth, depth_contiguous), self._kept.get(side)
         parts, pitch = (list(kept.parts_of(window)), kept.pitch) if kept else ([], 0)
         if self._packs_windows and parts and parts[0].rows.stop == len(window):
@@ -258,28 +259,6 @@ class DeviceWorker:
         else:
             upload = self._transfers.upload(tile, window, buffer, window.shape[1], direct, after)
         return Operand(side, slot, panel, RawPanel(buffer, *layout), upload)
-
-    def _panel_window(
-        self, side: Side, tile: Tile, slice_index: int, count: int
-    ) -> tuple[Matrix, bool]:
-        """Return a panel as the rows in which the host stores it, and whether those run along k."""
-        whole = self._problem.a if side == "a" else self._problem.b
-        if count > 1:
-            row_major = (self._shape.a if side == "a" else self._shape.b).row_major
-            window = as_stored(whole[tile.matrix : tile.matrix + count], row_major)
-            return cast(Matrix, window), row_major == (side == "a")
-        whole = whole[tile.matrix] if whole.ndim > 2 else whole
-        whole, cut = (whole, tile.block[0]) if side == "a" else (whole.T, tile.block[1])
-        first = slice_index * self._tiling.k_tile
-        window = whole[cut, first : first + self._tiling.depth_of(slice_index)]
-        return (window, True) if runs_along_rows(whole) else (window.T, False)
-
-    def _tile_window(self, tile: Tile) -> Matrix:
-        c = self._problem.c
-        if c.ndim == 2:
-            return c[tile.block]
-        part = c[tile.matrix : tile.matrix + tile.matrices, tile.block[0], tile.block[1]]
-        return cast(Matrix, as_stored(part, row_major=True))
 
     def _advance(self, may_wait: bool = True) -> bool:
         """Take one step to its next stage, and tell whether there was one to take."""
@@ -422,7 +401,7 @@ class DeviceWorker:
         buffer, _, pitch, merged_on_host, _ = accumulator
         beta = self._problem.beta if merged_on_host else 0.0
         then = partial(self._written, accumulator)
-        writeback = Writeback(tile, self._tile_window(tile), buffer, pitch, beta, then)
+        writeback = Writeback(tile, tile_window(self._problem, tile), buffer, pitch, beta, then)
         with self._changed:
             self._writing += 1
         try:
