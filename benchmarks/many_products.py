@@ -146,8 +146,10 @@ def main() -> None:
     with caldgemm.Engine(caldgemm.Config(devices=options.devices)) as engine:
         if parts:
             print_header(["Case", "Memory", "caldgemm, ms", "Against", "Its ms", "Ratio"])
-        for pinned in (True, False) if parts else ():
-            memory = Memory([one for cases in parts.values() for one in cases.values()], pinned)
+        # Both blocks live throughout: CUDA's pin of the first would outlast its memory.
+        every_case = [one for cases in parts.values() for one in cases.values()]
+        blocks = {pinned: Memory(every_case, pinned) for pinned in (True, False) if parts}
+        for pinned, memory in blocks.items():
             for part, cases in parts.items():
                 for name, shapes in cases.items():
                     race = against_not_keeping if part == "kept" else against_peers
@@ -155,7 +157,6 @@ def main() -> None:
                     ratio = against(its_seconds / seconds, TARGETS[part][not pinned])
                     times = f"{1e3 * seconds:.1f}", other, f"{1e3 * its_seconds:.1f}"
                     print_row([name, "pinned" if pinned else "plain", *times, ratio])
-            del memory
         if "numpy" in options.only:
             cases = cubes([*((n,) for n in SMALL_SIZES), *SMALL_STACKS])
             n = scaled(512)
