@@ -94,7 +94,8 @@ class _ThreadLimit:
     """This is BLAS's limit on its threads.
 
     MKL and OpenMP keep one for each calling thread. Any other is process-wide, so the first of
-    overlapping calls sets it and the last restores it.
+    overlapping calls sets it and the last restores it. A fork waits for both: setting the limit
+    restarts the threads that OpenBLAS stops for a fork, and the child would wait for them for ever.
     """
 
     def __init__(self) -> None:
@@ -116,12 +117,7 @@ class _ThreadLimit:
         user = object()
         own: list[tuple[Any, int]] = []
         try:
-            with self._lock:
-                self._users.add(user)
-                counts = self._counts() if len(self._users) == 1 else []
-                if counts and threads != max(counts):
-                    self._originals = self._originals or counts
-                    self._set([threads] * len(counts))
+            RUNTIME.without_fork(self._enter, user, threads)
             for library in self._libraries(per_thread=True):
                 if (count := _limit_of_this_thread(library)) != threads:
                     own.append((library, count))  # in case Ctrl-C loses the next line's result
@@ -129,9 +125,17 @@ class _ThreadLimit:
             return function(*arguments)
         finally:
             try:
-                self._leave(user, own)
-            finally:
-                self._leave(user, own)  # changes nothing, unless Ctrl-C cut the first one short
+                RUNTIME.without_fork(self._leave, user, own)
+            finally:  # changes nothing, unless Ctrl-C cut the first one short
+                RUNTIME.without_fork(self._leave, user, own)
+
+    def _enter(self, user: object, threads: int) -> None:
+        with self._lock:
+            self._users.add(user)
+            counts = self._counts() if len(self._users) == 1 else []
+            if counts and threads != max(counts):
+                self._originals = self._originals or counts
+                self._set([threads] * len(counts))
 
     def _leave(self, user: object, own: list[tuple[Any, int]]) -> None:
         for library, before in reversed(own):

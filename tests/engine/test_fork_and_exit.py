@@ -63,6 +63,37 @@ def test_fork_while_another_thread_multiplies(engine):
     )
 
 
+def test_fork_waits_while_another_thread_sets_or_restores_the_blas_limit():
+    run_python(
+        """
+        import os, threading, time, warnings
+        from caldgemm.cpu.blas import BLAS_THREADS
+        warnings.simplefilter("ignore")
+
+        class SlowBlas:
+            internal_api, num_threads, changing = "openblas", 2, False
+
+            def set_num_threads(self, count):
+                if os.getpid() == parent:
+                    self.changing = True
+                    started.release()
+                    time.sleep(0.2)
+                    self.num_threads, self.changing = count, False
+
+        parent, started, forked = os.getpid(), threading.Semaphore(0), threading.Event()
+        BLAS_THREADS._known_libraries = [blas := SlowBlas()]
+        threading.Thread(target=BLAS_THREADS.call_with, args=(1, forked.wait), daemon=True).start()
+        for change in ("set", "restore"):
+            started.acquire()
+            if not (child := os.fork()):
+                os._exit(blas.changing)
+            assert os.waitpid(child, 0)[1] == 0, change
+            forked.set()
+        """,
+        timeout=60,
+    )
+
+
 def test_fork_during_another_threads_first_call():
     child = run_python(
         """
