@@ -56,7 +56,7 @@ class OzakiKernel:
         programs: tuple[cl.Program, cl.Program],
     ) -> None:
         self.facts, self.block = facts, block
-        self._native = native
+        self._native, self._last_moduli = native, COUNTS[0]
         self._context = target.context
         self._groups_at_once = target.device.max_compute_units * block.groups_per_unit
         panels, blocks = programs
@@ -82,7 +82,7 @@ class OzakiKernel:
     def pack(
         self, queue: cl.CommandQueue, side: Side, raw: RawPanel, panel: Panel, wait_for: Events
     ) -> cl.Event:
-        """Make the copy, the statistics, the levels, and the residues that most data needs."""
+        """Make the copy, the statistics, the levels, and the form that the last step needed."""
         memory = _memory(panel)
         memory.side, memory.raw_depth = side, raw.depth
         self._copy(queue, raw, replace(panel, memory=memory.copy), wait_for)
@@ -90,7 +90,7 @@ class OzakiKernel:
         self._statistics(queue, (panel.extent * ITEMS,), (ITEMS,), *buffers, panel.depth, raw.depth)
         size = round_up(panel.extent, ITEMS)
         self._summarise(queue, (size,), (ITEMS,), memory.rows, panel.extent)
-        return self._convert(queue, panel, COUNTS[0], ())
+        return self._convert(queue, panel, self._last_moduli, ())
 
     def certify(self, queue: cl.CommandQueue, a: Panel, b: Panel, wait_for: Events) -> Certificate:
         """Start the verdict on the product of two panels, whose packing is in `wait_for`."""
@@ -117,6 +117,7 @@ class OzakiKernel:
     ) -> cl.Event:
         """Run the step as its certificate says."""
         a, b, moduli = product.a, product.b, certificate.moduli
+        self._last_moduli = moduli
         for panel in (a, b):
             if _memory(panel).moduli != moduli:
                 self._convert(queue, panel, moduli, wait_for)
