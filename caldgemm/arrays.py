@@ -12,6 +12,8 @@ Matrix = NDArray[Any]
 DOUBLE_BYTES = 8
 # BLAS takes 32-bit leading dimensions, and copy engines take 32-bit pitches.
 INT32_MAX = 2**31 - 1
+# This much work lets NumPy prove that two blocks of one array are disjoint.
+_OVERLAP_SEARCH_LIMIT = 100_000
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -79,6 +81,13 @@ def byte_span(array: Matrix) -> tuple[int, int]:
         low += min(0, (length - 1) * stride)
         high += max(0, (length - 1) * stride)
     return low, high + array.itemsize
+
+
+def may_overlap(one: Matrix, other: Matrix) -> bool:
+    try:
+        return bool(np.shares_memory(one, other, max_work=_OVERLAP_SEARCH_LIMIT))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
 
 
 def array_at(address: int, dtype: type, owners: object = None, **layout: tuple[int, ...]) -> Matrix:

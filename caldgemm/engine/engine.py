@@ -1,14 +1,12 @@
 """An Engine takes each call through four stages: validate, plan, execute and report."""
 
-import contextvars
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from time import perf_counter
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -22,9 +20,10 @@ from caldgemm.engine.device_set import Internals
 from caldgemm.engine.profiles import Profile
 from caldgemm.engine.read_only import read_only
 from caldgemm.engine.resources import EngineResources
+from caldgemm.engine.submissions import DgemmFuture
 from caldgemm.execution.device_state import DeviceState
 from caldgemm.execution.kept import KeptArray
-from caldgemm.execution.problem import DgemmCall, Problem, check_dgemm, imagined_problem
+from caldgemm.execution.problem import Problem, check_dgemm, imagined_problem
 from caldgemm.planning import unused_settings
 from caldgemm.planning.blas_pieces import PIECE_FLOPS_PER_THREAD
 from caldgemm.planning.facts import Shape
@@ -32,11 +31,7 @@ from caldgemm.planning.plan import Plan
 from caldgemm.report import BLAS_NAME, Report, WorkerReport
 from caldgemm.system.lifecycle import RUNTIME
 
-
-class DgemmFuture(Future[Matrix]):
-    """This future stands for a submitted product. `report` is set before its result is."""
-
-    report: Report | None = None
+T = TypeVar("T")
 
 
 class Engine:
@@ -134,10 +129,7 @@ class Engine:
     ) -> DgemmFuture:
         """Run dgemm in the background, after those submitted before. Bad arguments raise here."""
         call = check_dgemm(alpha, a, b, beta, c, trans_a, trans_b, overwrite_c)
-        future = DgemmFuture()
-        run = partial(contextvars.copy_context().run, self._fulfil, future, call)
-        self._resources.admit(self._resources.submit, future, run)
-        return future
+        return self._resources.admit(self._resources.submissions.add, call)
 
     @contextmanager
     def kept(self, *arrays: Matrix) -> Iterator[None]:
@@ -237,19 +229,6 @@ class Engine:
         for problem in problems:
             self._resources.scheduler.compute(problem, log)
 
-    def _fulfil(self, future: DgemmFuture, call: DgemmCall) -> None:
-        if not future.set_running_or_notify_cancel():
-            return
-        try:
-            log = CallLog()
-            problem, result = call.start(self._resources.scheduler.planner.cores)
-            self._compute([problem], log)
-            future.report = log.finish()
-        except BaseException as error:
-            future.set_exception(error)
-        else:
-            future.set_result(result)
-
 
 class TrialEngine(Engine):
     """A trial engine takes a given profile in place of the stored one, for the tuner."""
@@ -277,6 +256,15 @@ def _with_numpy(a: Matrix, b: Matrix, out: Any, flops_each: int, count: int) -> 
     multiply = np.matmul if out is None else partial(np.matmul, out=out)
     product: Matrix = RUNTIME.without_fork(multiply, a, b)
     return product
+
+
+def run_routine(engine: Engine, routine: Callable[[Callable[[Problem], None]], T]) -> T:
+    """Run a routine as one call with one report. It gets a function that computes a product."""
+    engine._begin_call()
+    log, resources = CallLog(), engine._resources
+    result = resources.admit(routine, partial(resources.scheduler.compute, log=log))
+    engine._last.call = log.finish()
+    return result
 
 
 def device_states_of(engine: Engine) -> list[DeviceState]:

@@ -2,17 +2,16 @@
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from caldgemm.config import Config
 from caldgemm.engine.device_set import Internals
 from caldgemm.engine.scheduler import Scheduler
-from caldgemm.errors import CaldgemmError, ThreadStartError
+from caldgemm.engine.submissions import Submissions
+from caldgemm.errors import CaldgemmError
 from caldgemm.execution.kept import KeptArray
 from caldgemm.system.lifecycle import RUNTIME, leak
-from caldgemm.system.threads import ThreadPool
 
 T = TypeVar("T")
 
@@ -45,23 +44,14 @@ class EngineResources:
         finally:
             calls.pop(call, None)
 
-    def submit(self, future: Future[Any], fulfil: Callable[[], object]) -> None:
-        """Queue a job, from an admitted call. If no thread can start, run it now."""
-        pending = self._pending
-        pending.add(future)
-        try:
-            self._submitter.start([fulfil], then=lambda error: pending.discard(future))
-        except ThreadStartError:
-            pending.discard(future)
-            fulfil()
-
     def release(self, kept: KeptArray) -> None:
         """End a `kept` block. A forked child has a new scheduler, and leaves the old buffers."""
         self.scheduler.device_set.release(kept)
 
     def close(self) -> None:
         self.closed = True
-        if self._submitter.is_current or threading.get_ident() in list(self._calls.values()):
+        is_caller = threading.get_ident() in list(self._calls.values())
+        if is_caller or self.submissions.threads.is_current:
             self.close_in_background()  # a callback or a signal handler cannot wait for its caller
             return
         try:
@@ -83,8 +73,8 @@ class EngineResources:
                 threading.Thread(target=self._drain, name="caldgemm-close", daemon=True).start()
 
     def after_fork(self) -> None:
-        leak((self.scheduler, self._submitter))
-        inherited = self._pending
+        leak((self.scheduler, self.submissions))
+        inherited = self.submissions.pending
         self._start()
         for future in inherited:
             if not future.done():
@@ -96,17 +86,16 @@ class EngineResources:
 
     def _start(self) -> None:
         self.scheduler = Scheduler(self._config, self._internals)
-        self._submitter = ThreadPool("caldgemm-submit", cores=self.scheduler.planner.cores)
+        self.submissions = Submissions(self.scheduler)
         self._calls: dict[object, int] = {}  # the thread of each
-        self._pending: set[Future[Any]] = set()
 
     def _cancel(self) -> None:
         self.scheduler.abort()
-        for future in list(self._pending):
+        for future in list(self.submissions.pending):
             future.cancel()
 
     def _drain(self) -> None:
-        calls, submitter, scheduler = self._calls, self._submitter, self.scheduler
+        calls, submitter, scheduler = self._calls, self.submissions.threads, self.scheduler
         RUNTIME.wait_until(lambda: not calls)
         submitter.close()
         scheduler.close()

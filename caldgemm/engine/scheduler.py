@@ -1,6 +1,6 @@
 """This module takes one product from its plan to its result."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from caldgemm.config import Config
@@ -65,7 +65,9 @@ class Scheduler:
         if devices := self.preparation(log).build():
             self.reserve(self.planner.preallocated_shape(devices), log, devices_only=True)
 
-    def compute(self, problem: Problem, log: CallLog) -> None:
+    def compute(
+        self, problem: Problem, log: CallLog, on_queued: Callable[[], None] | None = None
+    ) -> None:
         """Compute the product. An error, even a signal handler's, tells what has become of C."""
         if problem.alpha == 0 or not problem.flops:
             for index in range(problem.count):

@@ -276,7 +276,7 @@ class DeviceWorker:
         return True
 
     def _can_pack(self, step: Step) -> bool:
-        is_staged = all(up.staging is None or up.staging.done for up in step.uploads)
+        is_staged = all(up.staging is None or up.staging.ended.is_set for up in step.uploads)
         return is_staged and all(map(self._link.is_complete, self._awaited_uploads(step)))
 
     def _awaited_uploads(self, step: Step) -> Events:
@@ -373,7 +373,7 @@ class DeviceWorker:
         for step in self._unpacked:
             for upload in step.uploads:
                 if upload.staging is not None:
-                    upload.staging.settle()
+                    upload.staging.ended.wait()
         if self._stopped():
             self._link.drain()
 

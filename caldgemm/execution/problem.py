@@ -11,13 +11,10 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import ArrayLike
 
-from caldgemm.arrays import DOUBLE_BYTES, Matrix, first_matrix, runs_along_rows
+from caldgemm.arrays import DOUBLE_BYTES, Matrix, first_matrix, may_overlap, runs_along_rows
 from caldgemm.cpu.elementwise import copy_into
 from caldgemm.errors import Block
 from caldgemm.planning.tiling import Tile
-
-# This much work lets NumPy prove that two blocks of one array are disjoint.
-_OVERLAP_SEARCH_LIMIT = 100_000
 
 
 @dataclass(frozen=True)
@@ -204,11 +201,7 @@ def _interleaves(array: Matrix) -> bool:
 
 def apart_from(output: Matrix, operand: Matrix) -> Matrix:
     """Return the operand, copied only if writing the output could change it."""
-    try:
-        shared = np.shares_memory(output, operand, max_work=_OVERLAP_SEARCH_LIMIT)  # type: ignore[arg-type]
-    except np.exceptions.TooHardError:
-        shared = True
-    return operand.copy(order="K") if shared else operand
+    return operand.copy(order="K") if may_overlap(output, operand) else operand
 
 
 def real_matrix(name: str, value: ArrayLike) -> Matrix:

@@ -52,7 +52,9 @@ class Link(Protocol):
     ) -> Event:
         """Copy a window of one buffer to dense rows at `offset` in another, among the uploads."""
 
-    def download(self, target: Matrix, buffer: Buffer, offset: int, pitch: int) -> Event:
+    def download(
+        self, target: Matrix, buffer: Buffer, offset: int, pitch: int, wait_for: Events = ()
+    ) -> Event:
         """Start a copy to the host. If this raises, the target has not changed."""
 
     def pack(

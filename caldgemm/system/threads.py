@@ -7,6 +7,7 @@ before the interpreter may exit, and refuse new ones from atexit handlers.
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
@@ -20,27 +21,38 @@ T = TypeVar("T")
 _SIGNAL_CHECK_SECONDS = 0.2
 
 
+class Latch:
+    """A latch is set once, for good. Ctrl-C inside an Event's wait can leave the Event locked."""
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self._wakeups: SimpleQueue[None] = SimpleQueue()
+
+    def set(self) -> None:
+        self.is_set = True
+        self._wakeups.put(None)
+
+    def wait(self) -> None:
+        # A signal that lands on another thread is noticed only when this one wakes.
+        while not self.is_set:
+            with suppress(Empty):
+                self._wakeups.get(timeout=_SIGNAL_CHECK_SECONDS)
+                self._wakeups.put(None)  # for any other thread that waits
+
+
 class Jobs:
     """Jobs are functions that were handed to a pool together."""
 
     def __init__(self, count: int, then: Callable[[BaseException | None], None] | None) -> None:
         self.error: BaseException | None = None
+        self.ended = Latch()
         self._left = count
         self._then = then
         self._counting = threading.Lock()
-        self.done = False
-        # The latch is a bare lock, since Ctrl-C inside an Event's wait can leave the Event locked.
-        self._latch = threading.Lock()
-        self._latch.acquire()
-
-    def settle(self) -> None:
-        # A signal that lands on another thread is noticed only when this one wakes.
-        while not self.done:
-            self._latch.acquire(timeout=_SIGNAL_CHECK_SECONDS)
 
     def wait(self) -> None:
         """Wait until all have ended, and raise the first error among them."""
-        self.settle()
+        self.ended.wait()
         if self.error is not None:
             raise self.error
 
@@ -58,8 +70,8 @@ class Jobs:
                 self._then(self.error)
                 self.error = None  # its traceback refers back to us, and holds the job's memory
         finally:
-            self._then, self.done = None, True
-            self._latch.release()
+            self._then = None
+            self.ended.set()
 
 
 class ThreadPool:

@@ -121,9 +121,11 @@ class OpenCLLink:
         return _flushed(self._upload, event)
 
     @raising_device_errors
-    def download(self, target: Matrix, buffer: cl.Buffer, offset: int, pitch: int) -> cl.Event:
+    def download(
+        self, target: Matrix, buffer: cl.Buffer, offset: int, pitch: int, wait_for: Events = ()
+    ) -> cl.Event:
         span, where = _copy_arguments(target, offset, pitch, "src_offset")
-        event = cl.enqueue_copy(self._download, span, buffer, **where)
+        event = cl.enqueue_copy(self._download, span, buffer, wait_for=_unfailed(wait_for), **where)
         # From here on the target may change, so any failure is left for `wait` to report.
         with suppress(cl.Error):
             self._download.flush()
