@@ -1,0 +1,114 @@
+"""This module calls LAPACK in place on windows, without the GIL.
+
+It takes the library that NumPy uses, as cpu/blas.py does, so that panels and CPU tiles share one
+pool of threads. A symbol that is found through a library's handle is never the drop-in's.
+"""
+
+import ctypes
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from caldgemm.arrays import Matrix, row_pitch
+from caldgemm.errors import CaldgemmError
+
+# Row i was swapped with row pivots[i], counting from 0.
+Pivots = NDArray[np.signedinteger[Any]]
+
+# SciPy's is for a NumPy that was built without LAPACK.
+_LINKED_MODULES = "numpy.linalg._umath_linalg", "scipy.linalg.cython_lapack"
+_NAME_FORMS = {
+    np.int64: ("scipy_{}_64_", "{}_64_", "{}_64", "{}_"),
+    np.int32: ("scipy_{}_", "{}_"),
+}
+
+
+class _Library(NamedTuple):
+    handle: ctypes.CDLL
+    name_form: str
+    integer: type[np.signedinteger[Any]]
+
+
+@functools.cache
+def _library() -> _Library:
+    for module in map(importlib.import_module, _LINKED_MODULES):
+        handle = ctypes.CDLL(module.__file__)
+        integer = np.int64 if getattr(module, "_ilp64", False) else np.int32
+        for form in _NAME_FORMS[integer]:
+            if all(hasattr(handle, form.format(name)) for name in ("dgetrf", "dlacn2", "dtrsm")):
+                return _Library(handle, form, integer)
+    raise CaldgemmError("neither NumPy nor SciPy is linked to a LAPACK that can be called")
+
+
+def _call(name: str, *arguments: str | float | NDArray[Any]) -> None:
+    """Call as Fortran does: everything by reference, and then the length of each string."""
+    handle, form, integer = _library()
+    types: dict[type, Any] = {str: "S1", int: integer, float: np.float64}
+    arrays = [np.asarray(argument, types.get(type(argument))) for argument in arguments]
+    lengths = [ctypes.c_size_t(1) for argument in arguments if isinstance(argument, str)]
+    handle[form.format(name)](*(ctypes.c_void_p(array.ctypes.data) for array in arrays), *lengths)
+
+
+def _integers(count: int) -> Pivots:
+    return np.zeros(count, _library().integer)
+
+
+def _is_fortran(matrix: Matrix) -> bool:
+    return row_pitch(matrix.T) is not None
+
+
+def _window(matrix: Matrix) -> tuple[Matrix, int]:
+    """Return a column-major window with its leading dimension."""
+    pitch = row_pitch(matrix.T)
+    # LAPACK answers a bad argument by printing, and may stop the program.
+    if pitch is None or max(pitch, *matrix.shape) > np.iinfo(_library().integer).max:
+        raise ValueError(f"LAPACK cannot take a {matrix.shape} matrix of strides {matrix.strides}")
+    return matrix, pitch
+
+
+def getrf(a: Matrix) -> tuple[Pivots, int]:
+    """Factor a column-major a = P L U, and return the pivots and LAPACK's info."""
+    pivots, info = _integers(min(a.shape)), _integers(1)
+    _call("dgetrf", *a.shape, *_window(a), pivots, info)
+    return pivots - 1, int(info[0])
+
+
+def potrf(a: Matrix) -> int:
+    """Factor a = L L' in its lower triangle, and return LAPACK's info."""
+    triangle, stored = ("L", a) if _is_fortran(a) else ("U", a.T)
+    _call("dpotrf", triangle, len(a), *_window(stored), info := _integers(1))
+    return int(info[0])
+
+
+def trsm(t: Matrix, b: Matrix, lower: bool, unit: bool) -> None:
+    """Set b = inverse(t) b, for a triangular t."""
+    side = "L"
+    if not _is_fortran(b):  # X' T' = B'
+        side, t, b, lower = "R", t.T, b.T, not lower
+    trans = "N"
+    if not _is_fortran(t):
+        trans, t, lower = "T", t.T, not lower
+    flags = side, "L" if lower else "U", trans, "U" if unit else "N"
+    _call("dtrsm", *flags, *b.shape, 1.0, *_window(t), *_window(b))
+
+
+def laswp(a: Matrix, pivots: Pivots, rows: slice, backwards: bool = False) -> None:
+    """Swap each of these rows of a column-major `a` with its pivot, in turn."""
+    from_one = (pivots[: rows.stop] + 1).astype(_library().integer)
+    step = -1 if backwards else 1
+    _call("dlaswp", a.shape[1], *_window(a), rows.start + 1, rows.stop, from_one, step)
+
+
+def estimate_norm(order: int, apply: Callable[[Matrix, bool], object]) -> float:
+    """Estimate the 1-norm of M, given `apply(x, transposed)`, which sets x = M x or x = M' x."""
+    x, work, estimate = np.zeros((order, 1)), np.zeros(order), np.zeros(1)
+    signs, request, state = _integers(order), _integers(1), _integers(3)
+    while True:
+        _call("dlacn2", order, work, x, signs, estimate, request, state)
+        if not request[0]:
+            return float(estimate[0])
+        apply(x, bool(request[0] == 2))

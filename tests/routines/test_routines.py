@@ -1,0 +1,138 @@
+"""The in-place routines, on windows of larger arrays, against LAPACK."""
+
+import itertools
+from functools import partial
+
+import numpy as np
+import pytest
+from scipy.linalg import blas, lapack
+from support import integers, opencl_engine
+from support.solvers import definite, device_flops, random
+
+from caldgemm import Config, Engine
+from caldgemm.routines import lapack as panels
+from caldgemm.routines.call import run
+from caldgemm.routines.cholesky import potrf, potrs
+from caldgemm.routines.lu import getrf, getrs
+from caldgemm.routines.triangular import trsm, trtrs
+
+close = partial(np.testing.assert_allclose, rtol=1e-9, atol=1e-10)
+
+
+@pytest.fixture(scope="module")
+def engine():
+    with opencl_engine() as engine:
+        yield engine
+
+
+class Framed:
+    """A matrix as a window of a larger array, whose border must not change."""
+
+    def __init__(self, matrix, order="F"):
+        self._whole = np.full(np.add(matrix.shape, (3, 5)), 7.0, order=order)
+        self.window = self._whole[1:-2, 2:-3]
+        self.window[:] = matrix
+
+    def result(self):
+        result = self.window.copy()
+        self.window[:] = 7.0
+        assert (self._whole == 7.0).all()
+        return result
+
+
+@pytest.mark.parametrize(("order", "sides"), [(1, 1), (2, 1), (7, 3), (131, 40), (5, 0), (0, 5)])
+def test_trsm_reads_one_triangle_in_any_layout(engine, order, sides):
+    full, b = random(order, order) / max(order, 1) + 2 * np.eye(order), random(order, sides)
+    for lower, unit, t_order, b_order in itertools.product((0, 1), (0, 1), "CF", "CF"):
+        read = np.tri(order, k=-unit, dtype=bool)
+        t = Framed(np.where(read if lower else read.T, full, np.nan), t_order).window
+        x = Framed(b, b_order)
+        run(engine, partial(trsm, t=t, b=x.window, lower=lower, unit=unit, alpha=-0.5))
+        close(x.result(), blas.dtrsm(-0.5, full, b, lower=lower, diag=unit) if b.size else b)
+        assert bool(device_flops(engine)) == (order > 1 and sides > 0)
+
+
+def test_trsm_with_alpha_zero_reads_nothing(engine):
+    t, b = np.full((2, 9, 9), np.nan)
+    run(engine, partial(trsm, t=t, b=b, lower=True, alpha=0.0))
+    assert (b == 0).all()
+
+
+def test_trtrs_names_the_first_zero_and_leaves_b(engine):
+    t, b = np.triu(random(50, 50)), random(50, 2)
+    t[[20, 44], [20, 44]] = 0
+    assert run(engine, partial(trtrs, t=t, b=b, lower=False)) == 21
+    np.testing.assert_array_equal(b, random(50, 2))
+    assert run(engine, partial(trtrs, t=t, b=b, lower=False, unit=True)) == 0
+
+
+@pytest.mark.parametrize("layout", "CF")
+@pytest.mark.parametrize("order", [1, 2, 3, 50, 131])
+def test_potrf_and_potrs_keep_to_the_lower_triangle(engine, order, layout):
+    a, b, lower = definite(order), random(order, 3), np.tri(order, dtype=bool)
+    factor, x = Framed(np.where(lower, a, -9.0), layout), Framed(b)
+    assert run(engine, partial(potrf, a=factor.window)) == 0
+    assert bool(device_flops(engine)) == (order > 1)
+    run(engine, partial(potrs, factor=factor.window, b=x.window))
+    close(factor.result(), np.where(lower, np.linalg.cholesky(a), -9.0))
+    close(a @ x.result(), b)
+
+
+@pytest.mark.parametrize("place", [0, 32, 33, 70, 130])
+def test_potrf_stops_at_the_minor_that_lapack_names(engine, place):
+    a = definite(131)
+    a[place, place] = -1
+    expected = lapack.dpotrf(a, lower=True)[1]
+    assert run(engine, partial(potrf, a=a)) == expected == place + 1
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 1), (2, 2), (1, 9), (9, 1), (131, 131), (200, 67), (67, 200), (130, 131)]
+)
+def test_getrf_has_lapacks_pivots_and_factors(engine, shape):
+    a = Framed(random(*shape))
+    pivots, info = run(engine, partial(getrf, a=a.window))
+    factors, expected_pivots, _ = lapack.dgetrf(random(*shape))
+    np.testing.assert_array_equal(pivots, expected_pivots)
+    close(a.result(), factors)
+    assert info == 0
+    assert bool(device_flops(engine)) == (min(shape) > 1)
+
+
+@pytest.mark.parametrize("zeros", [[0], [33], [70, 100], [130]])
+def test_getrf_goes_on_past_a_zero_pivot(engine, zeros):
+    a = np.asfortranarray(random(131, 131))
+    a[:, zeros] = 0
+    factors, expected_pivots, expected_info = lapack.dgetrf(a)
+    pivots, info = run(engine, partial(getrf, a=a))
+    assert info == expected_info == zeros[0] + 1
+    np.testing.assert_array_equal(pivots, expected_pivots)
+    close(a, factors)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_getrs_solves_with_lapacks_factors(engine, transposed):
+    a, b = random(131, 131), random(131, 5)
+    factors, pivots, _ = lapack.dgetrf(a)
+    x = Framed(b)
+    run(engine, partial(getrs, lu=factors, pivots=pivots, b=x.window, transposed=transposed))
+    close((a.T if transposed else a) @ x.result(), b)
+
+
+def test_empty_matrices_are_done_at_once(engine):
+    assert run(engine, partial(potrf, a=np.empty((0, 0)))) == 0
+    for shape in (0, 0), (0, 3), (3, 0):
+        pivots, info = run(engine, partial(getrf, a=np.empty(shape, order="F")))
+        assert (len(pivots), info) == (0, 0)
+    run(engine, partial(getrs, lu=np.empty((0, 0)), pivots=pivots, b=np.empty((0, 2))))
+
+
+def test_scipys_lapack_stands_in_for_a_numpy_without_one(monkeypatch):
+    monkeypatch.setattr(panels, "_LINKED_MODULES", ("_ctypes", "scipy.linalg.cython_lapack"))
+    monkeypatch.setattr(panels, "_library", panels.functools.cache(panels._library.__wrapped__))
+    a = np.asfortranarray(integers(70, 70))
+    factors, expected_pivots, _ = lapack.dgetrf(a)
+    with Engine(Config(devices="none")) as engine:
+        pivots, _ = run(engine, partial(getrf, a=a))
+    np.testing.assert_array_equal(pivots, expected_pivots)
+    close(a, factors)
