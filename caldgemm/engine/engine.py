@@ -20,6 +20,7 @@ from caldgemm.engine.device_set import Internals
 from caldgemm.engine.profiles import Profile
 from caldgemm.engine.read_only import read_only
 from caldgemm.engine.resources import EngineResources
+from caldgemm.engine.scheduler import Scheduler
 from caldgemm.engine.submissions import DgemmFuture
 from caldgemm.execution.device_state import DeviceState
 from caldgemm.execution.kept import KeptArray
@@ -258,11 +259,11 @@ def _with_numpy(a: Matrix, b: Matrix, out: Any, flops_each: int, count: int) -> 
     return product
 
 
-def run_routine(engine: Engine, routine: Callable[[Callable[[Problem], None]], T]) -> T:
-    """Run a routine as one call with one report. It gets a function that computes a product."""
+def run_routine(engine: Engine, routine: Callable[[Scheduler, CallLog], T]) -> T:
+    """Run a routine, which may compute many products, as one call with one report."""
     engine._begin_call()
     log, resources = CallLog(), engine._resources
-    result = resources.admit(routine, partial(resources.scheduler.compute, log=log))
+    result = resources.admit(routine, resources.scheduler, log)
     engine._last.call = log.finish()
     return result
 

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -164,7 +164,4 @@ def run(engine: Engine, routine: Callable[[Call], T], recover: Recover | None = 
         finally:
             call.end()
 
-    def with_log(compute: Any) -> T:
-        return admitted(compute.func.__self__, compute.keywords["log"])
-
-    return run_routine(engine, with_log)
+    return run_routine(engine, admitted)
