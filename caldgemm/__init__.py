@@ -4,7 +4,7 @@ import importlib
 import logging
 from types import ModuleType
 
-from caldgemm.api import devices, dgemm, empty, kept, matmul, pinned
+from caldgemm.api import devices, dgemm, dsyrk, empty, kept, matmul, pinned, zgemm
 from caldgemm.config import Config, Placement
 from caldgemm.engine import Engine
 from caldgemm.errors import (
@@ -30,17 +30,19 @@ __all__ = [
     "PluginError",
     "devices",
     "dgemm",
+    "dsyrk",
     "empty",
     "kept",
     "matmul",
     "pinned",
+    "zgemm",
 ]
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())
 
 
 def __getattr__(name: str) -> ModuleType:
-    """Load `caldgemm.plugins` and `caldgemm.tuning` at first use, with no import of their own."""
-    if name not in ("plugins", "tuning"):
+    """Load `linalg`, `plugins` and `tuning` at first use, with no import of their own."""
+    if name not in ("linalg", "plugins", "tuning"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return importlib.import_module(f"{__name__}.{name}")

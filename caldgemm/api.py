@@ -29,7 +29,7 @@ def default_engine() -> Engine:
 
 
 def matmul(a: ArrayLike, b: ArrayLike, out: Matrix | None = None, **keywords: Any) -> Any:
-    """Compute numpy.matmul, with large float64 products on the GPUs."""
+    """Compute numpy.matmul, with large float64 and complex128 products on the GPUs."""
     engine = _engine or default_engine()
     # Passing on even no keywords would slow a small product.
     return engine.matmul(a, b, out, **keywords) if keywords else engine.matmul(a, b, out)
@@ -47,6 +47,33 @@ def dgemm(
 ) -> Matrix:
     """Return alpha * op(a) @ op(b) + beta * c. With `overwrite_c`, c itself is updated."""
     return default_engine().dgemm(alpha, a, b, beta, c, trans_a, trans_b, overwrite_c)
+
+
+def zgemm(
+    alpha: complex,
+    a: ArrayLike,
+    b: ArrayLike,
+    beta: complex = 0.0,
+    c: ArrayLike | None = None,
+    trans_a: int = 0,
+    trans_b: int = 0,
+    overwrite_c: int = False,
+) -> Matrix:
+    """Do as `dgemm` does, in complex128. A `trans` of 2 asks for the conjugate transpose."""
+    return default_engine().zgemm(alpha, a, b, beta, c, trans_a, trans_b, overwrite_c)
+
+
+def dsyrk(
+    alpha: float,
+    a: ArrayLike,
+    beta: float = 0.0,
+    c: ArrayLike | None = None,
+    trans: int = False,
+    lower: int = False,
+    overwrite_c: int = False,
+) -> Matrix:
+    """Return alpha * op(a) @ op(a).T + beta * c in one triangle. The other is as in c."""
+    return default_engine().dsyrk(alpha, a, beta, c, trans, lower, overwrite_c)
 
 
 def empty(shape: int | Sequence[int], order: Literal["C", "F"] = "C") -> Matrix:

@@ -2,16 +2,38 @@
 
 from collections.abc import Iterator
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 Matrix = NDArray[Any]
+Uplo = Literal["lower", "upper"]
 
 DOUBLE_BYTES = 8
 # BLAS takes 32-bit leading dimensions, and copy engines take 32-bit pitches.
 INT32_MAX = 2**31 - 1
+_STRIP_ROWS = 128  # of a triangle, which then needs only a small mask
+
+
+class Triangle(NamedTuple):
+    """A triangle is the elements on a diagonal, and on one side of it."""
+
+    uplo: Uplo
+    diagonal: int = 0  # column minus row
+
+    def transposed(self) -> "Triangle":
+        return Triangle("upper" if self.uplo == "lower" else "lower", -self.diagonal)
+
+    def from_corner(self, top: int, left: int) -> "Triangle":
+        """Return the same elements, as a block that starts here sees them."""
+        return Triangle(self.uplo, self.diagonal + top - left)
+
+    def holds(self, row: Any, column: Any) -> Any:
+        beyond = column - row - self.diagonal
+        return beyond <= 0 if self.uplo == "lower" else beyond >= 0
+
+
 # This much work lets NumPy prove that two blocks of one array are disjoint.
 _OVERLAP_SEARCH_LIMIT = 100_000
 
@@ -32,27 +54,41 @@ def runs_along_rows(matrix: Matrix) -> bool:
     """Tell whether neighbours in a row lie closer in memory than neighbours in a column."""
     down, across = (abs(stride) for stride in matrix.strides)
     if 1 in matrix.shape:
-        return across == DOUBLE_BYTES if matrix.shape[0] == 1 else down != DOUBLE_BYTES
+        return across == matrix.itemsize if matrix.shape[0] == 1 else down != matrix.itemsize
     return across <= down
 
 
-def row_pitch(matrix: Matrix) -> int | None:
-    """Return the elements from row to row, if this is a row-major window of native doubles."""
+def row_pitch(matrix: Matrix, dtype: type = np.float64) -> int | None:
+    """Return the elements from row to row, if this is a row-major window of that native type."""
     rows, columns = map(int, matrix.shape)
     down, across = map(int, matrix.strides)
-    if matrix.dtype != np.float64 or not matrix.flags.aligned:
+    if matrix.dtype != dtype or not matrix.flags.aligned:
         return None
-    if columns > 1 and across != DOUBLE_BYTES:
+    if columns > 1 and across != matrix.itemsize:
         return None
     if rows == 1:
         return columns
-    return down // DOUBLE_BYTES if down >= columns * DOUBLE_BYTES else None
+    pitch, misalignment = divmod(down, matrix.itemsize)
+    return pitch if pitch >= columns and not misalignment else None
 
 
-def is_window(matrix: Matrix, max_pitch: int) -> bool:
+def is_window(matrix: Matrix, max_pitch: int, dtype: type = np.float64) -> bool:
     """Tell whether a pointer and a pitch of at most `max_pitch` elements describe the matrix."""
-    pitch = row_pitch(matrix if runs_along_rows(matrix) else matrix.T)
+    pitch = row_pitch(matrix if runs_along_rows(matrix) else matrix.T, dtype)
     return pitch is not None and pitch <= max_pitch
+
+
+def is_transpose(a: Matrix, b: Matrix) -> bool:
+    """Tell whether b views a's own memory as its transpose, or a stack as its transposes."""
+    turned = a.swapaxes(-1, -2)
+    return (
+        b.shape == turned.shape
+        and b.dtype == a.dtype
+        and all(
+            n == 1 or x == y for n, x, y in zip(b.shape, b.strides, turned.strides, strict=True)
+        )
+        and b.ctypes.data == a.ctypes.data
+    )
 
 
 def joined(stack: Matrix) -> Matrix | None:
@@ -96,12 +132,28 @@ def array_at(address: int, dtype: type, owners: object = None, **layout: tuple[i
     return np.asarray(SimpleNamespace(__array_interface__=interface, owners=owners))
 
 
-def merge(c: Matrix, product: Matrix, beta: float) -> None:
-    """Set c = beta * c + product. With beta 0, c is never read."""
-    if beta == 0:
-        np.copyto(c, product, casting="unsafe")
+def strips(c: Matrix, triangle: Triangle | None) -> Iterator[tuple[Any, Any]]:
+    """Cover a triangle of c, or else all of it, with blocks that each come with their mask."""
+    if triangle is None:
+        yield ..., True
         return
-    with np.errstate(all="ignore"):
-        if beta != 1:
-            np.multiply(c, beta, out=c)
-        np.add(c, product, out=c)
+    height, width = c.shape
+    for rows in cuts(height, _STRIP_ROWS):
+        first, end = (
+            min(max(row + triangle.diagonal, 0), width) for row in (rows.start, rows.stop)
+        )
+        yield (rows, slice(0, first) if triangle.uplo == "lower" else slice(end, width)), True
+        yield (rows, slice(first, end)), triangle.holds(*np.ogrid[rows, first:end])
+
+
+def merge(c: Matrix, product: Matrix, beta: complex, triangle: Triangle | None = None) -> None:
+    """Set c = beta * c + product, in all of c or in a triangle. With beta 0, c is never read."""
+    for block, mask in strips(c, triangle):
+        part = c[block]
+        if beta == 0:
+            np.copyto(part, product[block], casting="unsafe", where=mask)
+            continue
+        with np.errstate(all="ignore"):
+            if beta != 1:
+                np.multiply(part, beta, out=part, where=mask)
+            np.add(part, product[block], out=part, where=mask)

@@ -9,20 +9,21 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from caldgemm.arrays import Matrix, merge, row_pitch, runs_along_rows
+from caldgemm.arrays import Matrix, Triangle, Uplo, merge, row_pitch, runs_along_rows
 from caldgemm.system import topology
 from caldgemm.system.lifecycle import RUNTIME
 from caldgemm.system.locks import SignalSafeLock
 
 T = TypeVar("T")
 
-# These are cblas_dgemm's names in NumPy 2's wheels, in NumPy 1's, in MKL, and everywhere else.
-_DGEMM_NAMES = "scipy_cblas_dgemm64_", "cblas_dgemm64_", "cblas_dgemm_64", "cblas_dgemm"
+# These are a routine's names in NumPy 2's wheels, in NumPy 1's, in MKL, and everywhere else.
+_SYMBOLS = "scipy_cblas_{}64_", "cblas_{}64_", "cblas_{}_64", "cblas_{}"
 _ROW_MAJOR, _NO_TRANS, _TRANS = 101, 111, 112
+_UPLO = {"upper": 121, "lower": 122}
 
 
-def gemm(alpha: float, a: Matrix, b: Matrix, beta: float, c: Matrix) -> None:
-    """Set c = alpha * a @ b + beta * c, for windows whose sizes and pitches fit 32 bits.
+def gemm(alpha: complex, a: Matrix, b: Matrix, beta: complex, c: Matrix) -> None:
+    """Set c = alpha * a @ b + beta * c, for windows of one type whose sizes fit 32 bits.
 
     Stacks need alpha 1 and beta 0.
     """
@@ -31,25 +32,46 @@ def gemm(alpha: float, a: Matrix, b: Matrix, beta: float, c: Matrix) -> None:
         with np.errstate(all="ignore"):
             np.matmul(a, b, out=c)
         return
-    if (dgemm := _numpy_dgemm()) is None:
+    if (routine := _numpy_routine("zgemm" if c.dtype.kind == "c" else "dgemm")) is None:
         with np.errstate(all="ignore"):
             merge(c, alpha * (a @ b), beta)
         return
     if not runs_along_rows(c):
         a, b, c = b.T, a.T, c.T
-    (a_flag, a_pitch), (b_flag, b_pitch) = _orientation(a), _orientation(b)
-    a_start, b_start, c_start = (ctypes.c_void_p(matrix.ctypes.data) for matrix in (a, b, c))
-    dgemm(
-        *(_ROW_MAJOR, a_flag, b_flag, *map(_size, (*c.shape, a.shape[1]))),
-        *(ctypes.c_double(alpha), a_start, _size(a_pitch), b_start, _size(b_pitch)),
-        *(ctypes.c_double(beta), c_start, _size(row_pitch(c))),
+    routine(
+        *(_ROW_MAJOR, _flag(a), _flag(b), *map(_size, (*c.shape, a.shape[1]))),
+        *(_scalar(alpha, c), *_window(a), *_window(b), _scalar(beta, c), *_window(c)),
     )
 
 
-def _orientation(matrix: Matrix) -> tuple[int, int | None]:
-    if runs_along_rows(matrix):
-        return _NO_TRANS, row_pitch(matrix)
-    return _TRANS, row_pitch(matrix.T)
+def syrk(alpha: float, a: Matrix, beta: float, c: Matrix, uplo: Uplo) -> None:
+    """Set one triangle of c = alpha * a @ a.T + beta * c, for real windows as `gemm` takes them."""
+    triangle = Triangle(uplo)
+    if (routine := _numpy_routine("dsyrk")) is None:
+        with np.errstate(all="ignore"):
+            merge(c, alpha * (a @ a.T), beta, triangle)
+        return
+    stored = triangle if runs_along_rows(c) else triangle.transposed()
+    routine(
+        *(_ROW_MAJOR, _UPLO[stored.uplo], _flag(a), *map(_size, a.shape)),
+        *(_scalar(alpha, c), *_window(a), _scalar(beta, c), *_window(c)),
+    )
+
+
+def _flag(matrix: Matrix) -> int:
+    return _NO_TRANS if runs_along_rows(matrix) else _TRANS
+
+
+def _window(matrix: Matrix) -> tuple[ctypes.c_void_p, ctypes.c_ssize_t]:
+    pitch = row_pitch(matrix if runs_along_rows(matrix) else matrix.T, matrix.dtype.type)
+    return ctypes.c_void_p(matrix.ctypes.data), _size(pitch)
+
+
+def _scalar(value: complex, c: Matrix) -> object:
+    """Return a scalar of c's type. CBLAS takes a complex one by its address."""
+    if c.dtype.kind == "c":
+        return (ctypes.c_double * 2)(value.real, value.imag)
+    return ctypes.c_double(value.real)
 
 
 def _size(value: int | None) -> ctypes.c_ssize_t:
@@ -61,11 +83,12 @@ def _size(value: int | None) -> ctypes.c_ssize_t:
 
 
 @functools.cache
-def _numpy_dgemm() -> Callable[..., object] | None:
-    """Return the dgemm of NumPy's BLAS. SciPy's would load a second BLAS, with its own threads."""
+def _numpy_routine(name: str) -> Callable[..., object] | None:
+    """Return a routine of NumPy's BLAS. SciPy's would load a second BLAS, with its own threads."""
     package = "numpy.core" if np.__version__.startswith("1.") else "numpy._core"
     library = ctypes.CDLL(sys.modules[f"{package}._multiarray_umath"].__file__)
-    return next((library[name] for name in _DGEMM_NAMES if hasattr(library, name)), None)
+    symbols = (symbol.format(name) for symbol in _SYMBOLS)
+    return next((library[symbol] for symbol in symbols if hasattr(library, symbol)), None)
 
 
 def _limits_each_thread(library: Any) -> bool:

@@ -9,7 +9,7 @@
 #include <sys/mman.h>
 #include <time.h>
 
-#include "merge.h"
+#include "gather.h"
 
 #define EXPORTED __attribute__((visibility("default")))
 
@@ -27,6 +27,7 @@ struct effort {
 struct job {
     double *target;
     const double *source;
+    const struct gathering *gathering; /* takes the source's place, unless it is null */
     size_t target_pitch, source_pitch, rows, columns;
     double beta;
     bool urgent;
@@ -54,9 +55,14 @@ static double now(void)
 static double timed_merge(const struct job *job, size_t first, size_t rows)
 {
     double start = now();
-    merge_rows(job->target + first * job->target_pitch, job->target_pitch,
-               job->source + first * job->source_pitch, job->source_pitch, rows, job->columns,
-               job->beta);
+    if (job->gathering)
+        merge_gathered(job->target, job->target_pitch, job->gathering, first, first + rows,
+                       job->columns, job->beta);
+    else
+        merge_rows(job->target + first * job->target_pitch, job->target_pitch,
+                   job->source + first * job->source_pitch, job->source_pitch, rows, job->columns,
+                   job->beta);
+    _mm_sfence(); /* before a device or another thread reads what was streamed */
     return now() - start;
 }
 
@@ -65,6 +71,8 @@ static void merge_next_piece(struct pool *pool)
 {
     struct job *job = pool->queue;
     size_t first = job->rows_taken, rows = (PIECE + job->columns - 1) / job->columns;
+    if (job->gathering)
+        rows = ((rows - 1) / block_rows(job->gathering) + 1) * block_rows(job->gathering);
     if (first == 0)
         job->started = now();
     if (rows >= job->rows - first) {
@@ -135,11 +143,12 @@ EXPORTED void pool_page_in(struct pool *pool, uintptr_t start, uintptr_t end)
 /* Queue a merge, and wait until the target is written. Urgent merges go ahead of the others. */
 EXPORTED struct effort pool_merge(struct pool *pool, double *target, size_t target_pitch,
                                   const double *source, size_t source_pitch, size_t rows,
-                                  size_t columns, double beta, bool urgent)
+                                  size_t columns, double beta, bool urgent,
+                                  const struct gathering *gathering)
 {
     struct job job = {
         .target = target, .target_pitch = target_pitch,
-        .source = source, .source_pitch = source_pitch,
+        .source = source, .source_pitch = source_pitch, .gathering = gathering,
         .rows = rows, .columns = columns, .beta = beta, .urgent = urgent,
         .done = PTHREAD_COND_INITIALIZER,
     };

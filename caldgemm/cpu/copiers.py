@@ -12,14 +12,15 @@ import threading
 import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from ctypes import c_bool, c_double, c_size_t, c_void_p
+from ctypes import c_bool, c_double, c_size_t, c_ssize_t, c_void_p
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from caldgemm.arrays import Matrix, byte_span, ceil_div, cuts, merge, row_pitch
+from caldgemm.arrays import Matrix, Triangle, byte_span, ceil_div, cuts, merge, round_up, row_pitch
+from caldgemm.cpu.views import Destination, Interleaved
 from caldgemm.errors import CaldgemmError, ThreadStartError
 from caldgemm.system.c_compiler import CLibrary
 from caldgemm.system.threads import ThreadPool
@@ -42,6 +43,35 @@ class Effort(ctypes.Structure):
     _fields_ = (("seconds", c_double), ("thread_seconds", c_double))
 
 
+class _Part(ctypes.Structure):
+    _fields_ = (("start", c_void_p), ("pitch", c_ssize_t), ("step", c_ssize_t), ("sign", c_double))
+
+
+class _Gathering(ctypes.Structure):
+    """This describes a source to gather.h."""
+
+    _fields_ = (
+        *((name, c_ssize_t) for name in ("high", "wide", "lowest", "highest")),
+        ("parts", _Part * 2 * 2),
+    )
+
+    @classmethod
+    def of(cls, source: Matrix | Interleaved, triangle: Triangle | None) -> "_Gathering | None":
+        """Return None unless the source is made of native doubles."""
+        if not isinstance(source, Interleaved):
+            source = Interleaved([[source]], np.ones((1, 1)))
+        band = {"upper": -source.shape[0], "lower": source.shape[1]}
+        band |= {triangle.uplo: triangle.diagonal} if triangle else {}
+        gathering = cls(*source.signs.shape, band["upper"], band["lower"])
+        for (i, j), sign in np.ndenumerate(source.signs):
+            part = source.parts[i][j]
+            if part.dtype != np.float64 or not part.flags.aligned:
+                return None
+            pitch, step = (stride // part.itemsize for stride in part.strides)
+            gathering.parts[i][j] = _Part(part.ctypes.data, pitch, step, sign)
+        return gathering
+
+
 class Compiled(NamedTuple):
     library: ctypes.CDLL | None = None
     problem: str | None = None  # why there is none, if the user can do something about it
@@ -57,7 +87,8 @@ def compiled() -> Compiled:
     except CaldgemmError as error:
         return Compiled(problem=f"unpinned arrays are copied more slowly, because {error}")
     window = c_void_p, c_size_t
-    library.pool_merge.argtypes = c_void_p, *window, *window, c_size_t, c_size_t, c_double, c_bool
+    job = *window, *window, c_size_t, c_size_t, c_double, c_bool, ctypes.POINTER(_Gathering)
+    library.pool_merge.argtypes = c_void_p, *job
     library.pool_merge.restype = Effort
     library.pool_page_in.argtypes = c_void_p, c_size_t, c_size_t
     return Compiled(library)
@@ -73,19 +104,29 @@ class Copiers:
         library = compiled().library if threads else None
         self._native = _NativeCopiers(library, threads, cores) if library else None
 
-    def merge(self, target: Matrix, source: Matrix, beta: float, urgent: bool = False) -> Effort:
-        """Set target = beta * target + source, for matrices of one shape that do not overlap."""
+    def merge(
+        self,
+        target: Matrix | Destination,
+        source: Matrix | Interleaved,
+        beta: float,
+        urgent: bool = False,
+    ) -> Effort:
+        """Set target = beta * target + source, for matrices of one shape that do not overlap.
+
+        An interleaved source needs a plain target, and beta 0.
+        """
+        c = target.c if isinstance(target, Destination) else target
         # The C checks nothing, so a mistake here would corrupt memory.
-        if target.shape != source.shape or not target.flags.writeable:
+        if target.shape != source.shape or not c.flags.writeable:
             raise ValueError(f"cannot merge {source.shape} into {target.shape}, or it is read-only")
-        windows = target.ctypes.data, row_pitch(target), source.ctypes.data, row_pitch(source)
+        size = source.size
         try:
-            if self._native is not None and all(windows):
-                return self._native.merge(*windows, *target.shape, beta, urgent)
-            share = min(max(target.size // self.threads, _SMALLEST_JOB), _LARGEST_JOB)
+            if (effort := self._merge_in_c(target, source, beta, urgent)) is not None:
+                return effort
+            share = min(max(size // self.threads, _SMALLEST_JOB), _LARGEST_JOB)
             return self._merge_by_numpy(target, source, beta, urgent, job_elements=share)
         except ThreadStartError:  # nothing is written yet
-            return self._merge_by_numpy(target, source, beta, urgent, job_elements=target.size)
+            return self._merge_by_numpy(target, source, beta, urgent, job_elements=size)
 
     @contextmanager
     def paging_in(self, array: Matrix) -> Iterator[None]:
@@ -106,24 +147,67 @@ class Copiers:
             self._native.close()
         self._numpy_pool.close()
 
+    def _merge_in_c(
+        self,
+        target: Matrix | Destination,
+        source: Matrix | Interleaved,
+        beta: float,
+        urgent: bool,
+        triangle: Triangle | None = None,
+    ) -> Effort | None:
+        """Return None for what only NumPy can merge."""
+        if isinstance(target, Destination):
+            c, triangle, mirror = target.c, target.triangle, target.mirror
+            effort = self._merge_in_c(c, source, beta, urgent, triangle)
+            if effort is None or mirror is None:
+                return effort
+            turned = triangle and triangle.transposed()
+            more = self._merge_in_c(mirror.T, source.T, 0.0, urgent, turned)
+            return more and Effort(
+                effort.seconds + more.seconds, effort.thread_seconds + more.thread_seconds
+            )
+        if self._native is None or not (pitch := row_pitch(target)):
+            return None
+        window, job = (target.ctypes.data, pitch), (*target.shape, beta, urgent)
+        if triangle is None and isinstance(source, np.ndarray) and (pitch := row_pitch(source)):
+            return self._native.merge(*window, source.ctypes.data, pitch, *job, None)
+        if (gathering := _Gathering.of(source, triangle)) is None:
+            return None
+        return self._native.merge(*window, None, 0, *job, gathering)
+
     def _merge_by_numpy(
-        self, target: Matrix, source: Matrix, beta: float, urgent: bool, job_elements: int
+        self,
+        target: Matrix | Destination,
+        source: Matrix | Interleaved,
+        beta: float,
+        urgent: bool,
+        job_elements: int,
     ) -> Effort:
         spans: list[tuple[float, float]] = []
+        height, width = target.shape
 
         def merge_rows(rows: slice) -> None:
-            start = time.perf_counter()
-            merge(target[rows], source[rows], beta)
+            start, cut = time.perf_counter(), (rows, slice(0, width))
+            _merge(target[cut], source[cut], beta)
             spans.append((start, time.perf_counter()))
 
-        height, width = target.shape
-        jobs = [partial(merge_rows, rows) for rows in cuts(height, ceil_div(job_elements, width))]
+        job_rows = round_up(ceil_div(job_elements, width), 2)
+        jobs = [partial(merge_rows, rows) for rows in cuts(height, job_rows)]
         if len(jobs) == 1:
             jobs[0]()
         else:
             self._numpy_pool.start(jobs, urgent).wait()
         starts, ends = zip(*spans, strict=True)
         return Effort(max(ends) - min(starts), sum(ends) - sum(starts))
+
+
+def _merge(target: Any, source: Any, beta: float) -> None:
+    if isinstance(source, Interleaved):
+        source.copy_to(target)
+    elif isinstance(target, Destination):
+        target.merge(source, beta)
+    else:
+        merge(target, source, beta)
 
 
 class _NativeCopiers:
@@ -135,7 +219,7 @@ class _NativeCopiers:
         library.pool_init(self._state)
         self._starting, self._started = threading.Lock(), False
 
-    def merge(self, *arguments: float | None) -> Effort:
+    def merge(self, *arguments: object) -> Effort:
         self._start()
         effort: Effort = self._library.pool_merge(self._state, *arguments)
         return effort

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from caldgemm.arrays import Matrix, cuts, runs_along_rows
+from caldgemm.arrays import Matrix, Triangle, cuts, runs_along_rows, strips
 from caldgemm.system import topology
 from caldgemm.system.threads import run_in_parallel
 
@@ -34,15 +34,19 @@ def copy_into(target: Matrix, source: Matrix, cores: Collection[int] = ()) -> No
     for_row_chunks(target, lambda rows: np.copyto(target[rows], source[rows]), cores)
 
 
-def scale(c: Matrix, beta: float, cores: Collection[int]) -> None:
+def scale(
+    c: Matrix, beta: complex, cores: Collection[int], triangle: Triangle | None = None
+) -> None:
     """Set c = beta * c, which is the whole product when alpha or k is 0."""
 
     def scale_rows(rows: slice) -> None:
-        with np.errstate(all="ignore"):
+        for block, mask in strips(c[rows], triangle and triangle.from_corner(rows.start, 0)):
+            part = c[rows][block]
             if beta == 0:
-                c[rows] = 0.0
+                np.copyto(part, 0.0, where=mask)
             else:
-                c[rows] *= beta
+                with np.errstate(all="ignore"):
+                    np.multiply(part, beta, out=part, where=mask)
 
     if beta != 1 and c.size:
         for_row_chunks(c, scale_rows, cores)

@@ -37,7 +37,7 @@ static inline void add_line(double *target, const double *source, double beta)
     }
 }
 
-/* Pitches count doubles. With beta 0, the target is never read. */
+/* Pitches count doubles. With beta 0, the target is never read. A store fence must follow. */
 static void merge_rows(double *target, size_t target_pitch, const double *source,
                        size_t source_pitch, size_t rows, size_t columns, double beta)
 {
@@ -66,5 +66,4 @@ static void merge_rows(double *target, size_t target_pitch, const double *source
         target = next_target;
         source = next_source;
     }
-    _mm_sfence(); /* before a device or another thread reads what was streamed */
 }

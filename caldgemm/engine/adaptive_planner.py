@@ -46,13 +46,25 @@ _Factors = tuple[tuple[str, float], ...]  # speed factors by worker, in a form t
 
 
 def shape_of(problem: Problem, pinned: Sequence[bool], kept: Sequence[float] = (0.0, 0.0)) -> Shape:
-    a, b, c = map(_storage_of, (problem.a, problem.b, problem.c), pinned, (*kept, 0.0))
-    return Shape(*problem.sizes, problem.beta != 0, a, b, c, problem.swapped, count=problem.count)
+    arrays, dtypes = (problem.a, problem.b, problem.c), [problem.c.dtype.type] * 3
+    a, b, c = map(_storage_of, arrays, dtypes, pinned, (*kept, 0.0))
+    if problem.is_complex:  # BLAS gets a copy of what it must conjugate, and a device no groups
+        a = replace(a, window=a.window and not problem.conjugates[0])
+        b = replace(b, window=b.window and not problem.conjugates[1], kept=0.0)
+        c = replace(c, joins=False)
+    return Shape(
+        *(*problem.sizes, problem.beta != 0, a, b, c, problem.swapped),
+        count=problem.count,
+        triangle=problem.triangle,
+        is_gram=problem.is_gram,
+        is_mirrored=problem.mirror is not None,
+        is_complex=problem.is_complex,
+    )
 
 
-def _storage_of(array: Matrix, pinned: bool, kept: float) -> Storage:
+def _storage_of(array: Matrix, dtype: type, pinned: bool, kept: float) -> Storage:
     matrix, max_pitch = first_matrix(array), INT32_MAX // DOUBLE_BYTES
-    row_major, window = runs_along_rows(matrix), is_window(matrix, max_pitch)
+    row_major, window = runs_along_rows(matrix), is_window(matrix, max_pitch, dtype)
     if array.ndim == 2:
         return Storage(row_major, window, pinned, kept)
     tall = as_stored(array, row_major)

@@ -22,6 +22,7 @@ class CallLog:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)  # notes that also warrant a warning
     lost: dict[str, str] = field(default_factory=dict)  # why, by the name of the device
+    frames: int = 1  # of the engine's, between the user's call and `finish`
 
     @contextmanager
     def setting_up(self) -> Iterator[None]:
@@ -53,4 +54,4 @@ class CallLog:
     def warn(self) -> None:
         """Issue the warnings, but only once C is whole, since a warning may be set to raise."""
         if self.warnings:
-            warnings.warn("; ".join(self.warnings), CaldgemmWarning, stacklevel=4)
+            warnings.warn("; ".join(self.warnings), CaldgemmWarning, stacklevel=3 + self.frames)

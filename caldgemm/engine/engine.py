@@ -24,7 +24,14 @@ from caldgemm.engine.scheduler import Scheduler
 from caldgemm.engine.submissions import DgemmFuture
 from caldgemm.execution.device_state import DeviceState
 from caldgemm.execution.kept import KeptArray
-from caldgemm.execution.problem import Problem, check_dgemm, imagined_problem
+from caldgemm.execution.problem import (
+    DgemmCall,
+    Problem,
+    check_dgemm,
+    check_dsyrk,
+    check_zgemm,
+    imagined_problem,
+)
 from caldgemm.planning import unused_settings
 from caldgemm.planning.blas_pieces import PIECE_FLOPS_PER_THREAD
 from caldgemm.planning.facts import Shape
@@ -63,7 +70,7 @@ class Engine:
 
     @property
     def last_report(self) -> Report | None:
-        """This reports the thread's last call; None if it failed or was no float64 GEMM."""
+        """This reports the thread's last call; None if it failed or was no GEMM of our types."""
         last: Report | tuple[int, float] | None = getattr(self._last, "call", None)
         if not isinstance(last, tuple):
             return last
@@ -73,7 +80,7 @@ class Engine:
         return Report(seconds=seconds, workers=(blas,), notes=notes)
 
     def matmul(self, a: ArrayLike, b: ArrayLike, out: Matrix | None = None, **keywords: Any) -> Any:
-        """Multiply as numpy.matmul does, with large float64 products on the engine."""
+        """Do as numpy.matmul does, with large float64 or complex128 products on the engine."""
         self._begin_call()
         left: Any = a
         right: Any = b
@@ -94,7 +101,8 @@ class Engine:
                 return result
         product = _with_numpy(left, right, out, flops, count)
         # A Report takes longer to make than a small product, so it is made on demand.
-        self._last.call = 2 * product.size * left.shape[-1], perf_counter() - start
+        each = 8 if product.dtype.kind == "c" else 2
+        self._last.call = each * product.size * left.shape[-1], perf_counter() - start
         return product
 
     def dgemm(
@@ -109,13 +117,34 @@ class Engine:
         overwrite_c: int = False,
     ) -> Matrix:
         """Return alpha * op(a) @ op(b) + beta * c. With `overwrite_c`, c itself is updated."""
-        self._begin_call()
-        log = CallLog()
-        call = check_dgemm(alpha, a, b, beta, c, trans_a, trans_b, overwrite_c)
-        problem, result = call.start(self._resources.scheduler.planner.cores)
-        self._resources.admit(self._compute, [problem], log)
-        self._last.call = log.finish()
-        return result
+        return self._call(check_dgemm, alpha, a, b, beta, c, trans_a, trans_b, overwrite_c)
+
+    def zgemm(
+        self,
+        alpha: complex,
+        a: ArrayLike,
+        b: ArrayLike,
+        beta: complex = 0.0,
+        c: ArrayLike | None = None,
+        trans_a: int = 0,
+        trans_b: int = 0,
+        overwrite_c: int = False,
+    ) -> Matrix:
+        """Do as `dgemm` does, in complex128. A `trans` of 2 asks for the conjugate transpose."""
+        return self._call(check_zgemm, alpha, a, b, beta, c, trans_a, trans_b, overwrite_c)
+
+    def dsyrk(
+        self,
+        alpha: float,
+        a: ArrayLike,
+        beta: float = 0.0,
+        c: ArrayLike | None = None,
+        trans: int = False,
+        lower: int = False,
+        overwrite_c: int = False,
+    ) -> Matrix:
+        """Return alpha * op(a) @ op(a).T + beta * c in one triangle. The other is as in c."""
+        return self._call(check_dsyrk, alpha, a, beta, c, trans, lower, overwrite_c)
 
     def submit(
         self,
@@ -226,9 +255,24 @@ class Engine:
         self._resources.check_open()
         self._last.call = None
 
+    def _call(self, check: Callable[..., DgemmCall], *arguments: object) -> Matrix:
+        self._begin_call()
+        log = CallLog(frames=2)
+        problem, result = check(*arguments).start(self._resources.scheduler.planner.cores)
+        self._resources.admit(self._compute, [problem], log)
+        self._last.call = log.finish()
+        return result
+
     def _compute(self, problems: Iterable[Problem], log: CallLog) -> None:
         for problem in problems:
-            self._resources.scheduler.compute(problem, log)
+            if (
+                problem.c.ndim == 2
+                and not (problem.alpha and problem.flops)
+                and (problem.triangle or problem.is_complex)
+            ):
+                problem.scale(self._resources.scheduler.planner.cores)
+            else:
+                self._resources.scheduler.compute(problem, log)
 
 
 class TrialEngine(Engine):

@@ -22,7 +22,8 @@ def may_signal(a: Matrix, b: Matrix) -> bool:
     if not sees_underflow and {modes["over"], modes["invalid"]} <= {"ignore", "warn"}:
         return False
     (a_least, a_most), (b_least, b_most) = _magnitudes(a), _magnitudes(b)
-    stays_finite = a_most * b_most * a.shape[-1] < sys.float_info.max / 2  # not if either is NaN
+    terms = a.shape[-1] * (1 + np.iscomplexobj(a))
+    stays_finite = a_most * b_most * terms < sys.float_info.max / 2  # not if either is NaN
     return not stays_finite or (sees_underflow and a_least * b_least < _SMALLEST_SAFE_PRODUCT)
 
 
@@ -32,7 +33,8 @@ def _magnitudes(stack: Matrix) -> tuple[float, float]:
 
     def scan(matrix: Matrix) -> None:
         def scan_rows(rows: slice) -> None:
-            values = np.abs(matrix[rows], dtype=np.float64)
+            part = matrix[rows]
+            values = np.abs([part.real, part.imag] if np.iscomplexobj(part) else part, dtype=float)
             most.append(values.max(initial=0.0))
             values[values == 0] = np.inf
             least.append(values.min(initial=np.inf))

@@ -20,12 +20,15 @@ def defies_emulation(a: Matrix, b: Matrix) -> bool:
     (m, k), n = a.shape, b.shape[1]
     depth = min(k, _DEPTH)
     places = np.outer(_PLACES, (m, n, k - depth)).astype(int)
+    places[:, 1] = np.roll(places[:, 1], 1)  # a Gram matrix's diagonal would always pass
     passed = sum(_passes(a[i, p : p + depth], b[p : p + depth, j]) for i, j, p in places)
     return 2 * passed < len(places)
 
 
 def _passes(row: Matrix, column: Matrix) -> bool:
     """Apply the product bound of docs/accuracy.md to one element. NaN and Inf fail it."""
+    if np.iscomplexobj(row) or np.iscomplexobj(column):  # its real part stands for both
+        row, column = (np.concatenate([one.real, one.imag]) for one in (row, column))
     with np.errstate(all="ignore"):
         given = np.abs([row, column], dtype=np.float64)
         terms = np.count_nonzero(given, axis=1, keepdims=True)

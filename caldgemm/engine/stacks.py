@@ -1,4 +1,4 @@
-"""This module finds the float64 matrix products among numpy.matmul's many inputs.
+"""This module finds the float64 and complex128 products among numpy.matmul's many inputs.
 
 A stack becomes one problem with three axes. Where its axes cannot be merged without copying, each
 index of the outer ones is a problem of its own.
@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from caldgemm.arrays import Matrix, cuts, joined
+from caldgemm.arrays import Matrix, cuts, is_transpose, joined
 from caldgemm.execution.problem import Problem, apart_from, is_double, overlaps_itself
 
 # Any other subclass may have its own idea of a product.
@@ -20,13 +20,13 @@ _PLAIN_TYPES = (np.ndarray, np.memmap)
 
 
 def matrix_flops(a: Any, b: Any) -> int | None:
-    """Return the flops of each product, for matrices or stacks whose result is float64."""
+    """Return the flops of each product, for matrices or stacks whose result the engine has."""
     if not (_is_stack(a) and _is_stack(b)) or a.shape[-1] != b.shape[-2]:
         return None
-    if not (is_double(a) and is_double(b)) and not _promote_to_double(a.dtype, b.dtype):
-        return None
     flops: int = 2 * a.shape[-2] * a.shape[-1] * b.shape[-1]
-    return flops
+    if (is_double(a) and is_double(b)) or (dtype := _result_type(a, b)) is np.float64:
+        return flops
+    return 4 * flops if dtype is np.complex128 else None
 
 
 def result_for(a: Matrix, b: Matrix, out: Any) -> Matrix | None:
@@ -35,29 +35,29 @@ def result_for(a: Matrix, b: Matrix, out: Any) -> Matrix | None:
         stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if a.ndim + b.ndim > 4 else ()
     except ValueError:
         return None
-    shape = (*stack, a.shape[-2], b.shape[-1])
+    shape, dtype = (*stack, a.shape[-2], b.shape[-1]), _result_type(a, b)
     if out is None:
-        return np.empty(shape)
-    fits = _is_stack(out) and is_double(out) and out.shape == shape and out.flags.writeable
-    return out if fits and not overlaps_itself(out) else None
+        return np.empty(shape, dtype)
+    fits = _is_stack(out) and out.dtype.type is dtype and out.shape == shape
+    return out if fits and out.flags.writeable and not overlaps_itself(out) else None
 
 
 def products(a: Matrix, b: Matrix, result: Matrix, is_new: bool) -> Iterator[Problem]:
     a, b, result = np.asarray(a), np.asarray(b), np.asarray(result)
     stack = result.shape[:-2]
     if not stack:
-        yield Problem.of(1.0, a, b, 0.0, result, is_new)
+        yield _product(a, b, result, is_new)
         return
     if not result.size:
         return
-    arrays = _stacked(a, result), _stacked(b, result), result
+    arrays = *_stacked(a, b, result), result
     outer = stack[: _outer_axes(arrays)]
     count = math.prod(stack[len(outer) :])
     for number, index in enumerate(np.ndindex(outer)):
         a, b, c = (array[index].reshape(count, *array.shape[-2:]) for array in arrays)
         rows, columns = c.shape[1:]
         a, b, c = _simplest(a, b, c)
-        problem = Problem.of(1.0, a, b, 0.0, c, is_new)
+        problem = _product(a, b, c, is_new)
         each = (columns, rows) if problem.swapped else (rows, columns)
         yield replace(problem, first=number * count, matrix_shape=each)
 
@@ -78,12 +78,19 @@ def most_matrices(a: Matrix, b: Matrix) -> int:
 def portions(a: Matrix, b: Matrix, result: Matrix, most: int) -> Iterator[tuple[Matrix, ...]]:
     """Cut a stack of small products into parts of at most `most`, so that Ctrl-C is prompt."""
     result = np.asarray(result)
-    a, b, stack = _stacked(a, result), _stacked(b, result), result.shape[:-2]
+    (a, b), stack = _stacked(a, b, result), result.shape[:-2]
     # Cut the outermost axis whose inner axes fit whole.
     axis = next(axis for axis in range(len(stack)) if math.prod(stack[axis + 1 :]) <= most)
     for outer in np.ndindex(stack[:axis]):
         for cut in cuts(stack[axis], most // max(1, math.prod(stack[axis + 1 :]))):
             yield tuple(array[outer][cut] for array in (a, b, result))
+
+
+def _product(a: Matrix, b: Matrix, c: Matrix, is_new: bool) -> Problem:
+    """Return c = a @ b. A matrix times its own transpose is one triangle and its mirror image."""
+    if c.size and is_transpose(a, b):
+        return Problem.of(1.0, a, b, 0.0, c, is_new, triangle="lower").mirrored()
+    return Problem.of(1.0, a, b, 0.0, c, is_new)
 
 
 def _outer_axes(arrays: tuple[Matrix, ...]) -> int:
@@ -98,6 +105,8 @@ def _outer_axes(arrays: tuple[Matrix, ...]) -> int:
 
 def _simplest(a: Matrix, b: Matrix, c: Matrix) -> tuple[Matrix, Matrix, Matrix]:
     """View a stack as one plain product, where a broadcast operand and the layout allow it."""
+    if len(c) > 1 and is_transpose(a, b):
+        return a, b, c
     if len(c) == 1 or not b.strides[0]:
         tall_a, tall_c = joined(a), joined(c)
         if tall_a is not None and tall_c is not None:
@@ -109,14 +118,18 @@ def _simplest(a: Matrix, b: Matrix, c: Matrix) -> tuple[Matrix, Matrix, Matrix]:
     return a, b, c
 
 
-def _stacked(operand: Matrix, result: Matrix) -> Matrix:
+def _stacked(a: Matrix, b: Matrix, result: Matrix) -> tuple[Matrix, Matrix]:
     # One matrix of the result may lie on another's input.
-    return np.broadcast_to(apart_from(result, operand), result.shape[:-2] + operand.shape[-2:])
+    left = apart_from(result, a)
+    right = left.swapaxes(-1, -2) if is_transpose(a, b) else apart_from(result, b)
+    a, b = (np.broadcast_to(one, result.shape[:-2] + one.shape[-2:]) for one in (left, right))
+    return a, b
 
 
 def _is_stack(value: Any) -> bool:
     return type(value) in _PLAIN_TYPES and value.ndim >= 2
 
 
-def _promote_to_double(a: np.dtype[Any], b: np.dtype[Any]) -> bool:
-    return a.kind in "biuf" and b.kind in "biuf" and np.promote_types(a, b).type is np.float64
+def _result_type(a: Matrix, b: Matrix) -> type | None:
+    are_numbers = a.dtype.kind in "biufc" and b.dtype.kind in "biufc"
+    return np.promote_types(a.dtype, b.dtype).type if are_numbers else None

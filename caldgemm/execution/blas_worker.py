@@ -5,8 +5,8 @@ from itertools import product
 
 import numpy as np
 
-from caldgemm.arrays import Matrix, cuts, merge
-from caldgemm.cpu.blas import BLAS_THREADS, gemm
+from caldgemm.arrays import Matrix, Triangle, cuts, merge
+from caldgemm.cpu.blas import BLAS_THREADS, gemm, syrk
 from caldgemm.errors import CaldgemmError
 from caldgemm.execution.problem import Problem
 from caldgemm.execution.tile_queue import TileQueue
@@ -38,6 +38,7 @@ class BlasWorker:
         self._problem, self._shape, self._watch = problem, shape, watch
         self._queue, self._load = queue, load
         self._piece = piece_for(shape, load.plan.threads)
+        self._flops = 0
         self._touched = False  # whether the current tile of C may have changed
 
     def run(self) -> None:
@@ -57,7 +58,7 @@ class BlasWorker:
             name=BLAS_NAME,
             kind="blas",
             tiles=load.done_tiles,
-            flops=2 * load.done_area * self._shape.k,
+            flops=self._flops,
             seconds=load.busy_seconds,
             stolen_tiles=load.stolen_tiles,
             threads=load.plan.threads,
@@ -71,15 +72,17 @@ class BlasWorker:
         part = self._problem.part_for(tile)
         try:
             rows = cuts(tile.rows, self._piece.rows)
-            columns = cuts(tile.columns, self._piece.columns)
+            columns = cuts(part.c.shape[-1], self._piece.columns // part.doubles[0])
             groups = cuts(tile.matrices, matrices_per_piece(self._shape))
             pieces = (
                 self._multiply(part.matrices(group.start, group.stop - group.start).part(*block))
                 for group, *block in product(groups, rows, columns)
+                if not part.triangle or Triangle(part.triangle).holds(*(cut.start for cut in block))
             )
             done = BLAS_THREADS.call_with(self._load.plan.threads, all, pieces)
         finally:
             damaged = not done and self._touched and part.beta != 0
+            self._flops += done * part.flops
             self._queue.end_write(self._load, tile, done, damaged)
         if done and self._watch is not None and self._watch.timed:
             end = time.perf_counter()
@@ -87,29 +90,45 @@ class BlasWorker:
 
     def _multiply(self, piece: Problem) -> bool:
         """Compute a piece, unless the run is cancelled first, and say which."""
-        shape = self._shape
-        in_scratch = needs_scratch(shape, self._piece)
-        sums = np.empty(piece.c.shape) if in_scratch else piece.c
-        beta = 0.0 if in_scratch else piece.beta
-        for depths in cuts(shape.k, self._piece.depth):
+        in_scratch = needs_scratch(self._shape, self._piece)
+        sums = np.empty(piece.c.shape, piece.c.dtype.type) if in_scratch else piece.c
+        alpha, whole_beta = piece.alpha * piece.factors[0], piece.beta * piece.factors[1]
+        beta = 0.0 if in_scratch else whole_beta
+        # NumPy computes a stack's matrices whole, and mirrors them itself.
+        triangle = Triangle(piece.triangle) if piece.triangle and sums.ndim == 2 else None
+        for depths in cuts(piece.a.shape[-1], self._piece.depth // piece.doubles[1]):
             if self._queue.cancelled:
                 return False
-            a, b = piece.a[..., depths], piece.b[..., depths, :]
-            a, b = a if shape.a.window else _dense(a), b if shape.b.window else _dense(b)
+            a, b = self._operands(piece, depths)
             # A signal handler can raise as BLAS returns, so the write is noted first.
             was_touched, self._touched = self._touched, self._touched or not in_scratch
             try:
-                RUNTIME.without_fork(gemm, piece.alpha, a, b, beta, sums)
+                if triangle and self._shape.is_gram:
+                    RUNTIME.without_fork(syrk, alpha, a, beta, sums, triangle.uplo)
+                else:
+                    RUNTIME.without_fork(gemm, alpha, a, b, beta, sums)
             except (MemoryError, ImportError, CaldgemmError):
                 self._touched = was_touched  # BLAS could not start
                 raise
             beta = 1.0
         if in_scratch:
             self._touched = True
-            merge(piece.c, sums, piece.beta)
+            merge(piece.c, sums, whole_beta, triangle)
+        if piece.mirror is not None and sums.ndim == 2:
+            merge(piece.mirror, sums, 0.0, triangle)
         return True
 
+    def _operands(self, piece: Problem, depths: slice) -> tuple[Matrix, Matrix]:
+        """Return a slice of a and of b, as BLAS can read them."""
+        a, b, shape = piece.a[..., depths], piece.b[..., depths, :], self._shape
+        dtype, (conjugate_a, conjugate_b) = piece.c.dtype.type, piece.conjugates
+        a = a if shape.a.window else _dense(a, dtype, conjugate_a)
+        if piece.triangle and (shape.is_gram or piece.mirror is not None):
+            return a, a.swapaxes(-1, -2)
+        return a, b if shape.b.window else _dense(b, dtype, conjugate_b)
 
-def _dense(matrix: Matrix) -> Matrix:
+
+def _dense(matrix: Matrix, dtype: type, conjugate: bool) -> Matrix:
     is_broadcast = matrix.ndim > 2 and not matrix.strides[0]
-    return np.array(matrix[0] if is_broadcast else matrix, dtype=np.float64, order="K")
+    copy: Matrix = np.array(matrix[0] if is_broadcast else matrix, dtype=dtype, order="K")
+    return np.conjugate(copy, out=copy) if conjugate else copy

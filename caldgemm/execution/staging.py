@@ -5,7 +5,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from queue import SimpleQueue
 
-from caldgemm.arrays import Matrix, ceil_div, cuts
+import numpy as np
+
+from caldgemm.arrays import Matrix, ceil_div, cuts, round_up
 from caldgemm.cpu.copiers import Copiers
 from caldgemm.planning.model import chunks_each_way
 from caldgemm.system.threads import ThreadPool
@@ -26,9 +28,12 @@ class Direction:
     def parts_of(self, window: Matrix, pitch: int) -> Iterator[tuple[Matrix, int]]:
         """Yield parts of the window that each fit a chunk, with their offsets on the device."""
         height, width = window.shape
-        count = ceil_div(height, max(1, self._chunk_elements // width))
-        for rows in cuts(height, ceil_div(height, count)):
-            for columns in cuts(width, self._chunk_elements):
+        unit = 1 if isinstance(window, np.ndarray) else 2  # a view is cut between complex numbers
+        most_columns = self._chunk_elements // min(unit, height)
+        most_columns = width if width <= most_columns else most_columns // unit * unit
+        count = ceil_div(height, max(unit, self._chunk_elements // width // unit * unit))
+        for rows in cuts(height, round_up(ceil_div(height, count), unit)):
+            for columns in cuts(width, most_columns):
                 yield window[rows, columns], rows.start * pitch + columns.start
 
     @contextmanager

@@ -1,11 +1,22 @@
 """These functions find panels and tiles in host memory, as the rows in which they are stored.
 
 The planner groups the matrices of a stack only where those rows join up.
+
+A complex product is one real product, as in BLIS's 1m method. A and C are read with the real and
+the imaginary part of each element side by side, and each element of B becomes a block:
+
+    [ar  ai] @ [ br  bi] = [cr  ci]
+               [-bi  br]
+
+A real A needs only the block's first row. The blocks are made only as a panel is staged.
 """
 
 from typing import cast
 
-from caldgemm.arrays import Matrix, as_stored, runs_along_rows
+import numpy as np
+
+from caldgemm.arrays import Matrix, Triangle, as_stored, runs_along_rows
+from caldgemm.cpu.views import Destination, Interleaved, real_view
 from caldgemm.execution.problem import Problem
 from caldgemm.interfaces.kernel import Side
 from caldgemm.planning.plan import Plan
@@ -22,14 +33,44 @@ def panel_window(
         window = as_stored(whole[tile.matrix : tile.matrix + count], storage.row_major)
         return cast(Matrix, window), storage.row_major == (side == "a")
     whole = whole[tile.matrix] if whole.ndim > 2 else whole
-    whole, cut = (whole, tile.block[0]) if side == "a" else (whole.T, tile.block[1])
+    along_k = runs_along_rows(whole if side == "a" else whole.T)
+    real = _real_form(problem, side, whole) if problem.is_complex else whole
+    real, cut = (real, tile.block[0]) if side == "a" else (real.T, tile.block[1])
     first = slice_index * plan.tiling.k_tile
-    window = whole[cut, first : first + plan.tiling.depth_of(slice_index)]
-    return (window, True) if runs_along_rows(whole) else (window.T, False)
+    panel = real[cut, first : first + plan.tiling.depth_of(slice_index)]
+    return cast(Matrix, panel if along_k else panel.T), along_k
 
 
 def tile_window(problem: Problem, tile: Tile) -> Matrix:
+    if tile.matrices == 1 and (
+        problem.is_complex or problem.triangle or problem.mirror is not None
+    ):
+        return cast(Matrix, _destination(problem.part_for(tile)))
     if problem.c.ndim == 2:
         return problem.c[tile.block]
+    # A group of Gram matrices needs no mirror: a built-in kernel sums (i, j) as it does (j, i).
     part = problem.c[tile.matrix : tile.matrix + tile.matrices, tile.block[0], tile.block[1]]
     return cast(Matrix, as_stored(part, row_major=True))
+
+
+def _real_form(problem: Problem, side: Side, operand: Matrix) -> Matrix | Interleaved:
+    is_complex = operand.dtype.kind == "c"
+    real = operand.real
+    imaginary = operand.imag if is_complex else np.broadcast_to(0.0, operand.shape)
+    if side == "a" and not is_complex:
+        return operand
+    if side == "a":
+        view = real_view(operand)
+        return Interleaved([[real, imaginary]], np.ones((1, 2))) if view is None else view
+    # B's signs conjugate both operands, so that A is copied as it is.
+    a_sign, b_sign = (-1.0 if conjugate else 1.0 for conjugate in problem.conjugates)
+    signs, rows = np.array([[1.0, b_sign], [-a_sign * b_sign, a_sign]]), problem.doubles[1]
+    return Interleaved([[real, imaginary], [imaginary, real]][:rows], signs[:rows])
+
+
+def _destination(part: Problem) -> Matrix | Destination:
+    is_plain = part.triangle is None and part.mirror is None and part.factors == (1, 1)
+    if is_plain and (view := real_view(part.c) if part.is_complex else part.c) is not None:
+        return view
+    triangle = part.triangle and Triangle(part.triangle)
+    return Destination(part.c, triangle, part.mirror, part.factors)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from caldgemm.arrays import DOUBLE_BYTES, ceil_div
+from caldgemm.arrays import DOUBLE_BYTES, ceil_div, round_up
 from caldgemm.planning.facts import Shape
 
 # A BLAS call cannot be interrupted. This is about a third of a second on a modern core.
@@ -29,8 +29,13 @@ def piece_for(shape: Shape, threads: int) -> Piece:
         longer = 0 if sizes[0] >= sizes[1] else 1
         axis = longer if sizes[longer] > _THINNEST_EDGE or sizes[2] == 1 else 2
         sizes[axis] = ceil_div(sizes[axis], 2)
-    if sizes[2] < shape.k:
+    if needs_scratch(shape, Piece(*sizes)):
         sizes[:2] = (min(size, _COPIED_EDGE) for size in sizes[:2])
+    if shape.is_complex:
+        sizes[1:] = (round_up(size, 2) for size in sizes[1:])
+    if shape.triangle:  # the diagonal runs from corner to corner of its pieces
+        sizes[0] = min(sizes[0], sizes[1] * shape.m // shape.n)
+        sizes[1] = sizes[0] * shape.n // shape.m
     return Piece(*sizes)
 
 
@@ -49,8 +54,12 @@ def _is_long(piece: Piece, threads: int) -> bool:
 
 
 def needs_scratch(shape: Shape, piece: Piece) -> bool:
-    """Say whether to sum in scratch: C takes no partial sums, and BLAS writes only windows."""
-    return piece.depth < shape.k or not shape.c.window
+    """Say whether to sum in scratch.
+
+    C takes no partial sums, and BLAS writes only windows, or the triangle of a Gram matrix.
+    """
+    is_masked = shape.triangle is not None and not shape.is_gram
+    return piece.depth < shape.k or not shape.c.window or is_masked
 
 
 def scratch_bytes(shape: Shape, threads: int) -> int:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from caldgemm.arrays import Uplo
 from caldgemm.interfaces.kernel import KernelFacts
 
 
@@ -10,7 +11,7 @@ class Storage:
     """Storage says how a matrix lies in host memory."""
 
     row_major: bool = True
-    window: bool = True  # native doubles that a pointer and a pitch describe
+    window: bool = True  # native numbers of C's type that a pointer and a pitch describe
     pinned: bool = False
     kept: float = 0.0  # the share that stays on the devices from call to call
     broadcast: bool = False  # one matrix serves the whole stack
@@ -31,10 +32,20 @@ class Shape:
     swapped: bool = False  # the caller's op(B) is this product's A
     defies_emulation: bool = False  # a sample of its data fails the certificate
     count: int = 1  # of the matrices in a stack
+    triangle: Uplo | None = None  # the only part of a square C to compute
+    is_gram: bool = False  # the triangle's B is the transpose of its real A
+    is_mirrored: bool = False  # the result also goes to another block of C, transposed
+    is_complex: bool = False  # n and k count doubles, and no cut may part a pair of them
 
     @property
     def flops(self) -> int:
-        return 2 * self.count * self.m * self.n * self.k
+        twice_rows = self.m + 1 if self.triangle else 2 * self.m
+        return self.count * twice_rows * self.n * self.k
+
+    @property
+    def needs_host_merge(self) -> bool:
+        """This says that no plain copy from a device can put a tile into C."""
+        return self.is_complex or self.is_mirrored or self.triangle is not None
 
     @property
     def elements(self) -> tuple[int, int, int]:

@@ -40,11 +40,14 @@ class Routes:
 
 def choose_routes(shape: Shape, config: Config, device: DeviceFacts, copy_rate: float) -> Routes:
     def is_direct(operand: Storage) -> bool:
-        return config.gpu_c is not False and operand.window and (operand.pinned or device.is_cpu)
+        is_reachable = operand.window and (operand.pinned or device.is_cpu)
+        return config.gpu_c is not False and is_reachable and not shape.is_complex
 
     direct = is_direct(shape.a), is_direct(shape.b), is_direct(shape.c)
     integrated = device.shares_host_memory and not device.is_cpu
     output = config.output or ("host" if integrated else "device")
+    if shape.needs_host_merge:
+        return Routes(*direct[:2], direct_c=False, host_share=1.0, output=output)
     if config.gpu_c is not None:
         return Routes(*direct, host_share=0.0 if config.gpu_c else 1.0, output=output)
     if not direct[2] or output == "host":

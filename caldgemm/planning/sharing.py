@@ -23,7 +23,7 @@ def split_off_blas(
         owner: WorkerKind = "opencl" if small_tiles else "blas"
         tiles = [tile._replace(only=owner) if tiling.is_ragged(tile) else tile for tile in tiles]
     taken = {tile for tile in tiles if tile.only == "blas"}
-    wanted = share * tiling.count * tiling.m * tiling.n - sum(tile.area for tile in taken)
+    wanted = share * sum(tile.area for tile in tiles) - sum(tile.area for tile in taken)
     free = [tile for tile in reversed(tiles) if tile.only is None]
     # Tiles of a quarter or less go first: they are mostly padding and overhead on a device.
     free.sort(key=lambda tile: 4 * tile.area > tiling.tile_area)

@@ -6,7 +6,7 @@ In a stack, every matrix is cut alike, or else a tile is a group of whole matric
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from caldgemm.arrays import DOUBLE_BYTES, ceil_div, cuts, round_up
+from caldgemm.arrays import DOUBLE_BYTES, Triangle, Uplo, ceil_div, cuts, round_up
 from caldgemm.interfaces.kernel import Side
 from caldgemm.planning.facts import DeviceFacts, Shape
 from caldgemm.report import WorkerKind
@@ -54,12 +54,19 @@ class Tiling:
     count: int = 1  # of the matrices in a stack
     group: int = 1  # matrices in a tile
     broadcast: tuple[Side, ...] = ()  # the operands that all matrices share
+    triangle: Uplo | None = None  # the only tiles of a square grid that exist
 
     @classmethod
     def of(cls, shape: Shape, rows: int, columns: int, depth: int, group: int = 1) -> "Tiling":
         sides: tuple[Side, ...] = ("a",) if shape.a.broadcast else ()
         sides += ("b",) if shape.b.broadcast else ()
-        return cls(shape.m, shape.n, shape.k, rows, columns, depth, shape.count, group, sides)
+        m, n, k = shape.m, shape.n, shape.k
+        if shape.is_complex:
+            columns, depth = round_up(columns, 2), min(round_up(depth, 2), k)
+        if shape.triangle:  # the diagonal runs from corner to corner of its tiles
+            rows = min(rows, columns * m // n)
+            columns = rows * n // m
+        return cls(m, n, k, rows, columns, depth, shape.count, group, sides, shape.triangle)
 
     @property
     def groups(self) -> int:
@@ -77,7 +84,7 @@ class Tiling:
     @property
     def tile_count(self) -> int:
         rows, columns = self.grid
-        return self.groups * rows * columns
+        return self.groups * (rows * (rows + 1) // 2 if self.triangle else rows * columns)
 
     @property
     def slices(self) -> int:
@@ -100,6 +107,7 @@ class Tiling:
             Tile(row, column, top, left, min(height, self.m - top), min(width, self.n - left))
             for row, top in enumerate(range(0, self.m, height))
             for column, left in enumerate(range(0, self.n, width))
+            if not self.triangle or Triangle(self.triangle).holds(row, column)
         ]
         return [
             Tile(*tile[:6], None, cut.start, cut.stop - cut.start)

@@ -89,7 +89,7 @@ def test_a_limit_for_each_thread_is_set_where_blas_runs(monkeypatch, gpu_ratio):
 
 
 def test_a_numpy_without_a_known_blas_still_multiplies(monkeypatch):
-    monkeypatch.setattr(blas, "_numpy_dgemm", lambda: None)
+    monkeypatch.setattr(blas, "_numpy_routine", lambda name: None)
     assert checked_run(Engine(Config(devices="none")), 20, 30, 10).flops == 12000
 
 
