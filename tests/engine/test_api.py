@@ -190,7 +190,7 @@ def test_mixed_types_with_a_float64_result_are_offloaded(device, types):
     np.testing.assert_array_equal(result, a @ b)
 
 
-@pytest.mark.parametrize("types", ["i2 f4", "i8 i8", "g f8", "c8 f8", "O f8"])
+@pytest.mark.parametrize("types", ["i2 f4", "i8 i8", "g f8", "c8 f4", "O f8"])
 def test_mixed_types_with_another_result_go_to_numpy(types):
     a, b = (ONES.astype(kind) for kind in types.split())
     with opencl_engine() as engine:
