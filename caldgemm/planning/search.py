@@ -234,9 +234,6 @@ def _tile_shapes(models: Sequence[DeviceModel], config: Config) -> Iterator[tupl
     if not preferred:
         limits += [(longest // aspect, 2 * longest) for aspect in _WIDE_ASPECTS]
     limits += [(edge, edge) for edge in _halvings(longest)][1:]
-    if shape.triangle:
-        limits = [(edge, edge) for edge in _halvings(longest)]
-        row_multiple = column_multiple = math.lcm(row_multiple, column_multiple)
     seen = set()
     for most_rows, most_columns in limits:
         if not preferred:  # where C is thin one way, a tile grows the other way and keeps its area
