@@ -21,7 +21,7 @@ import caldgemm
 from caldgemm import linalg
 from caldgemm.arrays import Matrix, cuts
 from caldgemm.diagnostics.verification import fill_random
-from caldgemm.routines.passes import mirror
+from caldgemm.routines.passes import mirror_lower
 from caldgemm.system.topology import allowed_cores
 
 FULL_SIZE = 16384
@@ -80,7 +80,7 @@ class Residual:
 def definite(size: int) -> Matrix:
     """Return a random symmetric matrix, shifted until its condition number is about 20."""
     a = fill_random(np.empty((size, size)), 0)
-    mirror(a, allowed_cores())
+    mirror_lower(a, allowed_cores())
     a.flat[:: size + 1] += 1.1 * 2 * np.sqrt(size / 3) + 2
     return a
 

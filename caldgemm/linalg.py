@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.linalg import LinAlgError, LinAlgWarning
 
 from caldgemm.api import default_engine
-from caldgemm.arrays import INT32_MAX, Matrix, is_window, may_overlap, runs_along_rows
+from caldgemm.arrays import INT32_MAX, Matrix, Triangle, is_window, may_overlap, runs_along_rows
 from caldgemm.engine import Engine
 from caldgemm.errors import PartialResultError
 from caldgemm.execution.problem import is_double
@@ -62,7 +62,7 @@ def solve_triangular(
             flops = len(t) * sides.size
             return cast(Matrix, _with_scipy(call, flops, "solve_triangular", a, b, *options))
         x = _working(call, sides, overwrite_b and not may_overlap(t, sides), "K")
-        t = t if is_window(t, INT32_MAX) else passes.copied(t, "K", call.cores)
+        t = t if is_window(t, INT32_MAX) else _working(call, t, False, "K")
         t, is_lower = (t.T, not lower) if _TRANSPOSES[trans] else (t, bool(lower))
         with _naming_losses("b", sides, x):
             if info := trtrs(call, t, x, is_lower, bool(unit_diagonal)):
@@ -87,12 +87,13 @@ def cholesky(
         if not (call.pays_to_factor(*matrix.shape) and _are_finite(call, check_finite, matrix)):
             options = lower, overwrite_a, check_finite
             return cast(Matrix, _with_scipy(call, len(matrix) ** 3 // 3, "cholesky", a, *options))
-        result = _working(call, matrix, overwrite_a, "K")
+        result = _working(call, matrix, overwrite_a, "K", Triangle("lower" if lower else "upper"))
         factor = result if lower else result.T
         with _naming_losses("a", matrix, result):
             if info := potrf(call, factor):
                 raise LinAlgError(f"{info}-th leading minor of the array is not positive definite")
-        passes.clear_upper(factor, call.cores)
+        if result is matrix:
+            passes.clear_upper(factor, call.cores)
         return result
 
     return _run(engine, routine)
@@ -161,7 +162,7 @@ def solve(
         flips = not is_general and runs_along_rows(matrix)
         factors = _working(call, matrix.T if flips else matrix, overwrite_a and is_apart, "F")
         if not is_general:
-            passes.mirror(factors if bool(lower) != flips else factors.T, call.cores)
+            passes.mirror_lower(factors if bool(lower) != flips else factors.T, call.cores)
         norm = passes.one_norm(factors.T if transposed else factors, call.cores)
         with _naming_losses("a", matrix, factors):
             divide = _factored(call, factors, assume_a in _DEFINITE, bool(transposed))
@@ -231,12 +232,20 @@ def _are_finite(call: Call, check_finite: bool, *matrices: Matrix) -> bool:
     return not check_finite or all(passes.is_finite(matrix, call.cores) for matrix in matrices)
 
 
-def _working(call: Call, matrix: Matrix, overwrite: bool, order: Literal["F", "K"]) -> Matrix:
-    """Return the matrix itself if it may and can be overwritten, or else a copy."""
+def _working(
+    call: Call,
+    matrix: Matrix,
+    overwrite: bool,
+    order: Literal["F", "K"],
+    triangle: Triangle | None = None,
+) -> Matrix:
+    """Return the matrix itself if it may and can be overwritten, or else a copy of what is read."""
     fits = is_window(matrix, INT32_MAX) and (order == "K" or not runs_along_rows(matrix))
     if overwrite and fits and matrix.flags.writeable:
         return matrix
-    return passes.copied(matrix, order, call.cores)
+    copy = np.zeros(matrix.shape, order="C" if order == "K" and runs_along_rows(matrix) else "F")
+    passes.copy(copy, matrix, call.cores, triangle)
+    return copy
 
 
 @contextmanager

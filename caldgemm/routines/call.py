@@ -3,11 +3,9 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from typing import Literal, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
-import numpy as np
-
-from caldgemm.arrays import Matrix, ceil_div, cuts
+from caldgemm.arrays import Matrix, Uplo, ceil_div, cuts
 from caldgemm.cpu.blas import BLAS_THREADS
 from caldgemm.engine import Engine
 from caldgemm.engine.adaptive_planner import shape_of
@@ -55,15 +53,21 @@ class Call:
         self._look_ahead = ThreadPool("caldgemm-panel", cores=self.cores)
         self._is_over = False
 
+    def pays_to_multiply(self, problem: Problem) -> bool:
+        """Say whether a device would take part in a product. Settings that cannot work raise."""
+        with self._log.setting_up():
+            plan = self._scheduler.preparation(self._log).plan(shape_of(problem, [False] * 3))
+        return bool(plan.devices)
+
     def pays_to_factor(self, rows: int, columns: int) -> bool:
         """Say whether a device would still take the update halfway through a factorisation."""
         order = min(rows, columns)
         half = ceil_div(order, 2)
-        return self._uses_a_device(rows - half, columns - half, self._width(order, rows))
+        return self._pays_to_update(rows - half, columns - half, self._width(order, rows))
 
     def pays_to_solve(self, order: int, right_sides: int) -> bool:
         """Say the same of a triangular solve."""
-        return self._uses_a_device(order // 2, right_sides, self._width(order, order))
+        return self._pays_to_update(order // 2, right_sides, self._width(order, order))
 
     def steps(self, order: int, rows: int = 0, backwards: bool = False) -> list[Step]:
         """Cut the diagonal into panels, which are `rows` high if they are not square."""
@@ -95,17 +99,7 @@ class Call:
         )
         return result
 
-    def subtract(
-        self, c: Matrix, a: Matrix, b: Matrix, triangle: Literal["lower"] | None = None
-    ) -> None:
-        """Set c = c - a b on the engine, in one triangle of c or in all of it."""
-        if not c.size:
-            return
-        if triangle:
-            self.subtract(whole := np.tril(c), a, b)
-            np.copyto(c, whole, where=np.tri(len(c), dtype=bool))
-            return
-        problem = Problem.of(-1.0, a, b, 1.0, c)
+    def multiply(self, problem: Problem) -> None:
         try:
             self._scheduler.compute(problem, self._log)
         except Exception as error:
@@ -113,13 +107,18 @@ class Call:
                 raise
             self._recover(error, problem)
 
+    def subtract(self, c: Matrix, a: Matrix, b: Matrix, triangle: Uplo | None = None) -> None:
+        """Set c = c - a b on the engine, in one triangle of c or in all of it."""
+        if c.size:
+            self.multiply(Problem.of(-1.0, a, b, 1.0, c, triangle=triangle))
+
     def subtract_during(
         self,
         panel: Callable[[], T],
         c: Matrix,
         a: Matrix,
         b: Matrix,
-        triangle: Literal["lower"] | None = None,
+        triangle: Uplo | None = None,
     ) -> T:
         """Subtract while the next panel runs on another thread, and return the panel's result."""
         results: list[T] = []
@@ -146,12 +145,10 @@ class Call:
         prompt = math.isqrt(self._threads * _LAPACK_FLOPS_PER_THREAD // max(1, rows))
         return max(1, min(wanted, prompt, _WIDEST_PANEL))
 
-    def _uses_a_device(self, m: int, n: int, k: int) -> bool:
-        if not m * n or self._scheduler.planner.is_small(2 * m * n * k):
+    def _pays_to_update(self, m: int, n: int, k: int) -> bool:
+        if self._scheduler.planner.is_small(2 * m * n * k):
             return False
-        shape = shape_of(imagined_problem(m, n, k, 1.0, False, False, "F"), [False] * 3)
-        with self._log.setting_up():
-            return bool(self._scheduler.preparation(self._log).plan(shape).devices)
+        return self.pays_to_multiply(imagined_problem(m, n, k, 1.0, False, False, "F"))
 
 
 def run(engine: Engine, routine: Callable[[Call], T], recover: Recover | None = None) -> T:

@@ -34,7 +34,7 @@ class _Library(NamedTuple):
 
 
 @functools.cache
-def _library() -> _Library:
+def library() -> _Library:
     for module in map(importlib.import_module, _LINKED_MODULES):
         handle = ctypes.CDLL(module.__file__)
         integer = np.int64 if getattr(module, "_ilp64", False) else np.int32
@@ -46,7 +46,7 @@ def _library() -> _Library:
 
 def _call(name: str, *arguments: str | float | NDArray[Any]) -> None:
     """Call as Fortran does: everything by reference, and then the length of each string."""
-    handle, form, integer = _library()
+    handle, form, integer = library()
     types: dict[type, Any] = {str: "S1", int: integer, float: np.float64}
     arrays = [np.asarray(argument, types.get(type(argument))) for argument in arguments]
     lengths = [ctypes.c_size_t(1) for argument in arguments if isinstance(argument, str)]
@@ -54,7 +54,7 @@ def _call(name: str, *arguments: str | float | NDArray[Any]) -> None:
 
 
 def _integers(count: int) -> Pivots:
-    return np.zeros(count, _library().integer)
+    return np.zeros(count, library().integer)
 
 
 def _is_fortran(matrix: Matrix) -> bool:
@@ -65,7 +65,7 @@ def _window(matrix: Matrix) -> tuple[Matrix, int]:
     """Return a column-major window with its leading dimension."""
     pitch = row_pitch(matrix.T)
     # LAPACK answers a bad argument by printing, and may stop the program.
-    if pitch is None or max(pitch, *matrix.shape) > np.iinfo(_library().integer).max:
+    if pitch is None or max(pitch, *matrix.shape) > np.iinfo(library().integer).max:
         raise ValueError(f"LAPACK cannot take a {matrix.shape} matrix of strides {matrix.strides}")
     return matrix, pitch
 
@@ -98,7 +98,7 @@ def trsm(t: Matrix, b: Matrix, lower: bool, unit: bool) -> None:
 
 def laswp(a: Matrix, pivots: Pivots, rows: slice, backwards: bool = False) -> None:
     """Swap each of these rows of a column-major `a` with its pivot, in turn."""
-    from_one = (pivots[: rows.stop] + 1).astype(_library().integer)
+    from_one = (pivots[: rows.stop] + 1).astype(library().integer)
     step = -1 if backwards else 1
     _call("dlaswp", a.shape[1], *_window(a), rows.start + 1, rows.stop, from_one, step)
 

@@ -1,55 +1,42 @@
 """These functions make the solvers' passes over whole matrices, on several cores."""
 
-from collections.abc import Callable, Collection
-from functools import partial
-from typing import Literal
+from collections.abc import Collection
+from contextlib import closing
 
 import numpy as np
 
-from caldgemm.arrays import Matrix, cuts, runs_along_rows
-from caldgemm.cpu.elementwise import copy_into, for_row_chunks
+from caldgemm.arrays import Matrix, Triangle, cuts, runs_along_rows
+from caldgemm.cpu.copiers import Copiers
+from caldgemm.cpu.elementwise import for_row_chunks, scale
+from caldgemm.cpu.views import Destination
 from caldgemm.system import topology
-from caldgemm.system.threads import run_in_parallel
 
-# A square of this edge stays in a core's cache while it is transposed.
-_EDGE = 256
-# Rows of a power of two in length would all fall into the same few sets of the cache.
-_PADDING = 8
+# A merge cannot be interrupted, so a copy goes in pieces.
+_PIECE_ELEMENTS = 1 << 26
+_ABOVE_DIAGONAL = Triangle("upper", 1)
 
 
-def copied(source: Matrix, order: Literal["F", "K"], cores: Collection[int]) -> Matrix:
-    """Return a float64 copy."""
-    target = np.empty_like(source, np.float64, order)
-    if runs_along_rows(target) == runs_along_rows(source) or min(source.shape) < _EDGE:
-        copy_into(target, source, cores)
-        return target
-
-    def copy_columns(columns: slice) -> None:
-        for rows in cuts(len(source), _EDGE):
-            target[rows, columns] = _padded(source[rows, columns])
-
-    _for_each_strip(source.shape[1], copy_columns, cores)
-    return target
+def copy(
+    target: Matrix, source: Matrix, cores: Collection[int], triangle: Triangle | None = None
+) -> None:
+    """Copy all of a matrix or one triangle. Unlike NumPy, the copiers transpose at full speed."""
+    if not runs_along_rows(target):
+        target, source, triangle = target.T, source.T, triangle and triangle.transposed()
+    (height, width), destination = target.shape, Destination(target, triangle)
+    with closing(Copiers(topology.thread_budget(cores), cores)) as copiers:
+        for rows in cuts(height, max(1, _PIECE_ELEMENTS // width)):
+            copiers.merge(destination[rows, slice(0, width)], source[rows], 0.0)
 
 
-def mirror(a: Matrix, cores: Collection[int]) -> None:
-    """Copy the lower triangle into the upper one."""
-
-    def mirror_rows(rows: slice) -> None:
-        for columns in cuts(rows.start, _EDGE):
-            a[columns, rows] = _padded(a[rows, columns]).T
-        square = a[rows, rows]
-        np.copyto(square, square.T, where=~np.tri(len(square), dtype=bool))
-
-    _for_each_strip(len(a), mirror_rows, cores)
+def mirror_lower(a: Matrix, cores: Collection[int]) -> None:
+    copy(a, a.T, cores, _ABOVE_DIAGONAL)
 
 
 def clear_upper(a: Matrix, cores: Collection[int]) -> None:
-    def clear_columns(columns: slice) -> None:
-        a[: columns.start, columns] = 0.0
-        a[columns, columns] = np.tril(a[columns, columns])
-
-    _for_each_strip(len(a), clear_columns, cores)
+    if runs_along_rows(a):
+        scale(a, 0.0, cores, _ABOVE_DIAGONAL)
+    else:
+        scale(a.T, 0.0, cores, _ABOVE_DIAGONAL.transposed())
 
 
 def is_finite(a: Matrix, cores: Collection[int]) -> bool:
@@ -61,25 +48,11 @@ def is_finite(a: Matrix, cores: Collection[int]) -> bool:
 
 def one_norm(a: Matrix, cores: Collection[int]) -> float:
     """Return the largest sum of magnitudes in a column."""
-    sums = np.zeros(a.shape[1])
+    sums = np.empty(a.shape[1])
 
-    def sum_columns(columns: slice) -> None:
+    def add_up(columns: slice) -> None:
         with np.errstate(all="ignore"):
-            for rows in cuts(len(a), 2 * _EDGE):
-                sums[columns] += np.abs(a[rows, columns]).sum(axis=0)
+            sums[columns] = np.abs(a[:, columns]).sum(axis=0)
 
-    _for_each_strip(a.shape[1], sum_columns, cores)
+    for_row_chunks(a.T, add_up, cores)
     return float(sums.max())
-
-
-def _padded(square: Matrix) -> Matrix:
-    if not runs_along_rows(square):
-        return _padded(square.T).T
-    copy = np.empty((_EDGE, _EDGE + _PADDING))[: square.shape[0], : square.shape[1]]
-    copy[:] = square
-    return copy
-
-
-def _for_each_strip(length: int, function: Callable[[slice], None], cores: Collection[int]) -> None:
-    jobs = [partial(function, strip) for strip in cuts(length, _EDGE)]
-    run_in_parallel(jobs[::-1], topology.thread_budget(cores), cores)

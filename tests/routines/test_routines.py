@@ -129,7 +129,7 @@ def test_empty_matrices_are_done_at_once(engine):
 
 def test_scipys_lapack_stands_in_for_a_numpy_without_one(monkeypatch):
     monkeypatch.setattr(panels, "_LINKED_MODULES", ("_ctypes", "scipy.linalg.cython_lapack"))
-    monkeypatch.setattr(panels, "_library", panels.functools.cache(panels._library.__wrapped__))
+    monkeypatch.setattr(panels, "library", panels.functools.cache(panels.library.__wrapped__))
     a = np.asfortranarray(integers(70, 70))
     factors, expected_pivots, _ = lapack.dgetrf(a)
     with Engine(Config(devices="none")) as engine:
