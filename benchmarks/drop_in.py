@@ -87,7 +87,7 @@ def main() -> int:
     launcher = [sys.executable, "-m", "caldgemm", "run", "--stats", *run_options, "--"]
     (first, *warm), messages = time_script(launcher, size, 1 + repeats)
     print(messages, end="")
-    offloaded = re.search(r"offloaded (\d+) of", messages)
+    offloaded = re.search(r"offloaded (\d+) of \d+ dgemm", messages)
     if not offloaded or int(offloaded[1]) <= repeats:
         sys.exit("not every product was offloaded; without a GPU, try --min-size 512 --no-blas")
     show("caldgemm run, first product", size, first)

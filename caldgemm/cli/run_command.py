@@ -1,4 +1,4 @@
-"""`caldgemm run` executes a program, with its large DGEMM calls on the engine."""
+"""`caldgemm run` executes a program, with its large BLAS and LAPACK calls on the engine."""
 
 import argparse
 import os
@@ -21,13 +21,7 @@ def main(arguments: Sequence[str]) -> int:
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
     if not command or not command[0]:
         parser.error("name a program to run, as in: caldgemm run -- python script.py")
-    try:
-        use_blas, emulation = False if options.no_blas else None, EMULATION_WORDS[options.emulation]
-        config = Config(devices=options.devices, use_blas=use_blas, emulation=emulation)
-        config = with_environment(config)
-    except ConfigError as error:
-        parser.error(str(error))
-    environment = preloading_environment(config, options.min_size, options.stats)
+    environment = program_environment(parser, options)
     # Python ignores these two, and the program would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
@@ -38,18 +32,37 @@ def main(arguments: Sequence[str]) -> int:
         return _NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_RUN
 
 
+def program_environment(
+    parser: argparse.ArgumentParser, options: argparse.Namespace
+) -> dict[str, str]:
+    """Check the options of `add_options`, build the shim, and return what preloads it."""
+    try:
+        use_blas, emulation = False if options.no_blas else None, EMULATION_WORDS[options.emulation]
+        config = Config(devices=options.devices, use_blas=use_blas, emulation=emulation)
+        config = with_environment(config)
+    except ConfigError as error:
+        parser.error(str(error))
+    return preloading_environment(config, options.min_size, options.stats)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="caldgemm run",
         usage="%(prog)s [options] -- PROGRAM [ARGUMENT ...]",
-        description="Run a C, Fortran or Python program with its large DGEMM calls on the engine.",
+        description="Run a program with its large BLAS and LAPACK calls on the engine.",
         allow_abbrev=False,
     )
+    add_options(parser)
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    return parser
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--min-size",
         type=_size,
         metavar="N",
-        help="offload when m, n and k are all at least N (default: when the model uses a device)",
+        help="offload calls whose sizes are all at least N (default: when the model uses a device)",
     )
     parser.add_argument(
         "--devices", metavar="FILTER", help="such as gpu, nvidia:gpu:0,2 or cpu (default: all GPUs)"
@@ -67,8 +80,6 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--stats", action="store_true", help="print what was offloaded on stderr, at exit"
     )
-    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-    return parser
 
 
 def _size(text: str) -> int:

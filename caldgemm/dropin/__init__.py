@@ -1,5 +1,5 @@
-"""The drop-in BLAS of `caldgemm run` sends a program's own DGEMM calls to the engine.
+"""The drop-in BLAS of `caldgemm run` sends a program's BLAS and LAPACK calls to the engine.
 
 Before the program starts, `launch` compiles the C library in shim/ and preloads it. Inside the
-program, the shim runs `bootstrap` at the first large call, which gives products to `offload`.
+program, the shim runs `bootstrap` at the first large call, which gives requests to `offload`.
 """

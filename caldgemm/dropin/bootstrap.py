@@ -1,4 +1,4 @@
-"""This loop runs inside the program, and takes products from the shim.
+"""This loop runs inside the program, and takes requests from the shim.
 
 The shim runs this file by its path, in a Python that may lack caldgemm. So it imports only the
 standard library until it can turn a failure into a warning.
@@ -55,7 +55,7 @@ class _Service:
     def _serve(self, address: int) -> bool:
         try:
             self._offloader = self._offloader or self._load()
-            return self._offloader.multiply(address)
+            return self._offloader.serve(address)
         except BaseException as error:
             self._disable(str(error) or repr(error))
             return False
@@ -72,7 +72,7 @@ class _Service:
         self._shim.caldgemm_disable(" ".join(reason.split()).encode(errors="replace"))
 
     def _stop(self) -> None:
-        """Let a daemon thread's product finish, and take no more."""
+        """Let a daemon thread's call finish, and take no more."""
         if os.getpid() == self._process:
             self._shim.caldgemm_disable(None)
             with self._serving:

@@ -17,13 +17,13 @@ from caldgemm.system.c_compiler import CLibrary
 SHIM = CLibrary(
     name="shim",
     sources=tuple(Path(__file__).with_name("shim").glob("*.[ch]")),
-    options=("-pthread", "-ldl", "-lm"),
+    options=("-O1", "-pthread", "-ldl", "-lm"),  # -O2 doubles the wait, and gains nothing
     preloaded=True,
 )
 # AddressSanitizer would refuse to start after a preload, though ours hides nothing from it, and its
 # leak check can crash on the thread-local storage of libraries that load late.
 _ASAN_OPTIONS = "verify_asan_link_order=0:intercept_tls_get_addr=0"
-_DGEMM_NAMES = "dgemm_", "cblas_dgemm", "dgemm_64_", "cblas_dgemm64_"
+_BLAS_NAMES = "dgemm_", "cblas_dgemm", "dgemm_64_", "cblas_dgemm64_", "dgetrf_", "dgetrf_64_"
 
 
 def preloading_environment(config: Config, min_size: int | None, stats: bool) -> dict[str, str]:
@@ -68,12 +68,12 @@ def libpython() -> Path:
 
 
 def _is_blas(preload: str) -> bool:
-    """Tell whether a library that was preloaded into this process too defines DGEMM."""
+    """Tell whether a library that was preloaded into this process too is a BLAS or a LAPACK."""
     try:
         library = ctypes.CDLL(preload, os.RTLD_NOLOAD)
     except OSError:
         return False
-    return any(hasattr(library, name) for name in _DGEMM_NAMES)
+    return any(hasattr(library, name) for name in _BLAS_NAMES)
 
 
 def _environment_as_given() -> dict[str, str]:

@@ -1,34 +1,24 @@
-"""This module runs a program's DGEMM call on the engine. BLAS has no way to return an error."""
+"""This module runs a program's calls on the engine. BLAS and LAPACK cannot report its failures."""
 
-import ctypes
 import os
 import sys
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NoReturn
 
-import numpy as np
-
-from caldgemm.arrays import DOUBLE_BYTES, Matrix, array_at
+from caldgemm.arrays import INT32_MAX
 from caldgemm.backends.selection import chosen_devices
 from caldgemm.config import Config
+from caldgemm.dropin.request import Request
+from caldgemm.dropin.routines import job_for
 from caldgemm.engine import Engine
 from caldgemm.engine.engine import ImplicitEngine
 from caldgemm.engine.node_share import launcher_rank, share_of_node
 from caldgemm.errors import CaldgemmWarning, DeviceError, PartialResultError
-from caldgemm.execution.watch import Watch, watching
-
-
-class BlasCall(ctypes.Structure):
-    """This holds the arguments of one call, laid out as `Product` in shim.h."""
-
-    _fields_ = (
-        *((name, ctypes.c_int64) for name in ("m", "n", "k", "lda", "ldb", "ldc")),
-        *((name, ctypes.c_double) for name in ("alpha", "beta")),
-        *((name, ctypes.c_void_p) for name in ("a", "b", "c")),
-        *((name, ctypes.c_int) for name in ("trans_a", "trans_b")),
-        ("thread", ctypes.c_ulong),
-        *((name, ctypes.c_double) for name in ("device_flops", "emulated_flops")),
-    )
+from caldgemm.execution.problem import Problem
+from caldgemm.report import Report
+from caldgemm.routines import lapack
+from caldgemm.routines.call import Call, run
 
 
 class Offloader:
@@ -43,76 +33,79 @@ class Offloader:
             raise DeviceError("there is no GPU to offload to; see `caldgemm devices`")
         self._engine = ImplicitEngine(config)
 
-    def multiply(self, address: int) -> bool:
-        """Return whether C holds the result. If not, or if this raises, BLAS can start afresh."""
-        call = BlasCall.from_address(address)
-        if _comes_from_an_engine(call) or (self._by_model and not self._uses_a_device(call)):
+    def serve(self, address: int) -> bool:
+        """Return whether the call is done. If not, or if this raises, it can start afresh."""
+        request = Request.from_address(address)
+        if _comes_from_an_engine(request) or (job := job_for(request)) is None:
             return False
-        a, b, c = _operands(call)
+        if job.product is None and not _suits_lapack(request):
+            return False
+        has_begun = is_done = False
+
+        def routine(call: Call) -> None:
+            nonlocal has_begun, is_done
+            if self._by_model and not job.pays(call):
+                return
+            has_begun = True
+            info = job.run(call)
+            if request.arguments.info:
+                request.integers("info", 1)[0] = info or 0
+            is_done = True
+
+        # The program's BLAS can do all of a product again if it does not read C.
+        can_restart = job.product is not None and job.product.beta == 0
         try:
-            with watching(watch := Watch()):
-                self._engine.dgemm(call.alpha, a, b, call.beta, c, overwrite_c=True)
-            if report := self._engine.last_report:
-                call.device_flops = sum(one.flops for one in report.workers if one.kind != "blas")
-                call.emulated_flops = sum(one.emulated_flops for one in report.workers)
-        except CaldgemmWarning:
-            pass  # the program turns warnings into errors; this one comes once C is whole
+            run(self._engine, routine, None if can_restart else self._finish_on_cpu)
         except BaseException as error:
-            # A device's failure that changed any of C is a PartialResultError.
-            untouched = not watch.plans or isinstance(error, DeviceError)
-            if call.beta == 0 or (untouched and not isinstance(error, PartialResultError)):
+            if has_begun and not is_done and not can_restart:
+                _abort(request, error)
+            # A program may turn warnings into errors, and the engine's come at the very end.
+            if not is_done and not isinstance(error, CaldgemmWarning):
                 raise
-            _finish(error, call.alpha, a, b, call.beta, c)
-            self._disable(str(error.__cause__ or error))
-        return True
+        if is_done and (report := self._engine.last_report):
+            _count(request, report)
+        return is_done
 
-    def _uses_a_device(self, call: BlasCall) -> bool:
-        plan = self._engine.plan(call.m, call.n, call.k, call.beta, call.trans_a, call.trans_b)
-        return bool(plan.devices)
+    def _finish_on_cpu(self, error: Exception, product: Problem) -> None:
+        """Compute only what is missing: starting again would apply beta twice to the rest."""
+        parts = [product]  # any other error leaves C untouched
+        if isinstance(error, PartialResultError):
+            if error.damaged:
+                raise error
+            blocks = error.untouched
+            parts = [product.part(*block[::-1] if product.swapped else block) for block in blocks]
+        with Engine(Config(devices="none")) as cpu:
+            for part in parts:
+                run(cpu, partial(Call.multiply, problem=part))
+        self._disable(str(error.__cause__ or error))
 
 
-def _comes_from_an_engine(call: BlasCall) -> bool:
+def _comes_from_an_engine(request: Request) -> bool:
     """Tell whether the caller is caldgemm, whose CPU tiles and calibration belong on the CPU."""
-    frame = sys._current_frames().get(call.thread)
+    frame = sys._current_frames().get(request.thread)
     return frame is not None and str(frame.f_globals.get("__name__")).startswith("caldgemm.")
 
 
-def _operands(call: BlasCall) -> tuple[Matrix, Matrix, Matrix]:
-    """Return op(A), op(B) and C, as views of the program's memory."""
-    depth = call.k if call.alpha != 0 else 0  # A and B need not exist then
-    return (
-        _view(call.a, call.m, depth, call.lda, call.trans_a),
-        _view(call.b, depth, call.n, call.ldb, call.trans_b),
-        _view(call.c, call.m, call.n, call.ldc, transposed=False),
-    )
-
-
-def _view(address: int, rows: int, columns: int, pitch: int, transposed: bool) -> Matrix:
-    if transposed:
-        return _view(address, columns, rows, pitch, transposed=False).T
-    if not rows or not columns:
-        return np.empty((rows, columns))
-    strides = pitch * DOUBLE_BYTES, DOUBLE_BYTES
-    return array_at(address, np.float64, shape=(rows, columns), strides=strides)
-
-
-def _finish(
-    error: BaseException, alpha: float, a: Matrix, b: Matrix, beta: float, c: Matrix
-) -> None:
-    """Compute only what is missing: starting again would apply beta twice to the rest."""
-    if not isinstance(error, PartialResultError) or error.damaged:
-        _abort(error)
+def _suits_lapack(request: Request) -> bool:
+    """Tell whether the engine has a LAPACK for the panels, and one that takes these pitches."""
     try:
-        with Engine(Config(devices="none")) as cpu:
-            for rows, columns in error.untouched:
-                cpu.dgemm(alpha, a[rows], b[:, columns], beta, c[rows, columns], overwrite_c=True)
-    except BaseException as second_error:
-        _abort(second_error)
+        lapack.library()
+    except Exception:
+        return False
+    return bool(max(request.arguments.lda, request.arguments.ldc) <= INT32_MAX)
 
 
-def _abort(error: BaseException) -> NoReturn:
+def _count(request: Request, report: Report) -> None:
+    # A report also counts what tiles on a diagonal compute beyond the triangle.
+    scale = request.work.flops / max(report.flops, request.work.flops, 1)
+    request.device_flops = scale * sum(one.flops for one in report.workers if one.kind != "blas")
+    request.emulated_flops = scale * sum(one.emulated_flops for one in report.workers)
+
+
+def _abort(request: Request, error: BaseException) -> NoReturn:
     """Abort the process, since the program must not go on with wrong numbers."""
     try:
-        os.write(2, f"caldgemm: aborting, since dgemm lost part of C: {error!r}\n".encode())
+        reason = f"{request.routine.decode()} lost part of its result: {error!r}"
+        os.write(2, f"caldgemm: aborting, since {reason}\n".encode())
     finally:
         os.abort()

@@ -1,4 +1,4 @@
-"""Netlib's tests and HPL under `caldgemm run`. They exit 0 even on wrong results."""
+"""Netlib's tests of BLAS and LAPACK, and HPL, under `caldgemm run`. All exit 0 on wrong results."""
 
 import re
 import shutil
@@ -6,19 +6,23 @@ from pathlib import Path
 
 import pytest
 from support import require
-from support.dropin import counts, netlib_file, on_opencl, run, warnings
+from support.dropin import (
+    BLAS,
+    LAPACK,
+    counts,
+    device_percent,
+    netlib_file,
+    on_blas,
+    on_opencl,
+    run,
+    warnings,
+)
 
 HPCC_EXAMPLE = Path("/usr/share/doc/hpcc/examples/_hpccinf.txt")
 ON_THIS_MACHINE = (
     "--allow-run-as-root --oversubscribe --mca pml ob1 --mca btl self,vader "
     "--mca oob_tcp_if_include lo"
 )
-
-
-def dgemm_alone(input_name):
-    return re.sub(
-        r"(?im)^((?:cblas_)?d(?:sy|tr)\w+ +)T", r"\1F", netlib_file(input_name).read_text()
-    )
 
 
 def with_values(text, values):
@@ -29,25 +33,82 @@ def with_values(text, values):
     return text
 
 
-def test_netlib_level_3(tmp_path):
-    result = run(on_opencl(0), netlib_file("xblat3d"), input=dgemm_alone("dblat3.in"), cwd=tmp_path)
-    summary = (tmp_path / "dblat3.out").read_text()
-    assert "DGEMM  PASSED THE TESTS OF ERROR-EXITS" in summary
-    assert "DGEMM  PASSED THE COMPUTATIONAL TESTS ( 17496 CALLS)" in summary
-    [(offloaded, calls)] = counts(result)
-    assert offloaded == 17496 < calls
+def passes_on_a_device(result, routine, valid_calls):
+    """Every valid call was offloaded, and the others, which test the error exits, were not."""
+    [(offloaded, calls)] = counts(result, routine)
+    assert offloaded == valid_calls < calls
+    assert device_percent(result, None if routine == "dgemm" else routine) > 0
 
 
-def test_netlib_cblas(tmp_path):
-    program = netlib_file("xdcblat3")
-    sizes = {"NUMBER OF VALUES OF N": 2, "VALUES OF N": "2 9"}
-    text = with_values(dgemm_alone("din3"), sizes)
+def blas_input(name, sizes):
+    """Return the stock input with these sizes, and with only the routines that the shim takes."""
+    text = netlib_file(name).read_text()
+    text = re.sub(rf"(?im)^((?:cblas_)?(?!{'|'.join(BLAS)})[dz]\w+ +)T", r"\1F", text)
+    return with_values(text, {"NUMBER OF VALUES OF N": len(sizes.split()), "VALUES OF N": sizes})
+
+
+def blas_calls(precision, sizes):
+    """Count the shapes times the options times the three values of each scalar."""
+    calls = {
+        "dgemm": sizes**3 * 9 * 9,
+        "zgemm": sizes**3 * 9 * 9,
+        "dsyrk": sizes**2 * 6 * 9,
+        "dtrsm": sizes**2 * 24 * 3,
+    }
+    return {routine: count for routine, count in calls.items() if routine[0] == precision}
+
+
+@pytest.mark.parametrize("precision", "dz")
+def test_netlib_level_3(tmp_path, precision):
+    program, text = netlib_file(f"xblat3{precision}"), blas_input(f"{precision}blat3.in", "0 2 9")
+    result = run(on_opencl(0), program, input=text, cwd=tmp_path)
+    summary = (tmp_path / f"{precision}blat3.out").read_text()
+    for routine, calls in blas_calls(precision, 3).items():
+        assert f"{routine.upper()}  PASSED THE TESTS OF ERROR-EXITS" in summary
+        assert f"{routine.upper()}  PASSED THE COMPUTATIONAL TESTS ({calls:6} CALLS)" in summary
+        passes_on_a_device(result, routine, calls)
+
+
+@pytest.mark.parametrize("precision", "dz")
+def test_netlib_cblas(tmp_path, precision):
+    program, text = netlib_file(f"x{precision}cblat3"), blas_input(f"{precision}in3", "1 9")
     reference_blas = {"LD_LIBRARY_PATH": str(program.parent)}
     result = run(on_opencl(0), program, input=text, cwd=tmp_path, env=reference_blas)
-    assert result.stdout.count("cblas_dgemm  PASSED") == 3
-    [(offloaded, calls)] = counts(result)
-    # Two orders, eight shapes, and nine pairs each of transposes and of scalars.
-    assert offloaded == 2 * 8 * 9 * 9 < calls
+    for routine, calls in blas_calls(precision, 2).items():
+        assert result.stdout.count(f"cblas_{routine}  PASSED") == 3
+        passes_on_a_device(result, routine, 2 * calls)  # in both orders
+
+
+def lapack_tests(options, folder, rows, columns):
+    """Run the paths DGE, DPO and DTR at these sizes, and check that all of their tests pass."""
+    program = netlib_file("xlintstd", "lapack")
+    sizes = [line for values in (rows, columns) for line in (str(len(values.split())), values)]
+    # After M and N come NRHS, NB with NX, and RANK, then the threshold and three switches.
+    lines = ["Title", *sizes, "1", "2", "1", "3", "0", "1", "50", "30.0", "T", "T", "T"]
+    text = "\n".join([*lines, "DGE   11", "DPO    9", "DTR   18", ""])
+    reference = {"LD_LIBRARY_PATH": f"{program.parent}:{netlib_file('libblas.so.3').parent}"}
+    result = run(options, program, input=text, cwd=folder, env=reference)
+    for group in ("DGE routines", "DGE drivers", "DPO routines", "DPO drivers", "DTR routines"):
+        assert f"{group} passed the tests of the error exits" in result.stdout
+        assert re.search(rf"All tests for {group} +passed the threshold", result.stdout)
+    assert warnings(result) == []
+    return result
+
+
+def test_lapacks_tests_on_a_device(tmp_path):
+    # Iterative refinement makes thousands of solves with one right-hand side, which would be slow.
+    result = lapack_tests(on_opencl(2), tmp_path, rows="5 9", columns="7")
+    for routine in LAPACK:
+        assert counts(result, routine)[0][0] > 5 and device_percent(result, routine) > 0, routine
+    # Those stay on LAPACK, whose own calls of dtrsm come to the shim in turn.
+    assert counts(result, "dtrsm")[0][1] > 1000
+
+
+def test_lapacks_tests_of_empty_matrices_and_scalars(tmp_path):
+    result = lapack_tests(on_blas(0), tmp_path, rows="0 1", columns="0 1")
+    for routine in LAPACK:
+        [(offloaded, calls)] = counts(result, routine)
+        assert 0 < calls - offloaded < 8 < offloaded, routine  # only the error exits stay
 
 
 @pytest.mark.parametrize("edge", [1, 2])
@@ -65,3 +126,4 @@ def test_hpl(tmp_path, edge):
     assert warnings(result) == []
     # HPCC's own DGEMM benchmark makes at most two calls on a rank; the rest are HPL's.
     assert [offloaded > 2 for offloaded, _ in counts(result)] == [True] * ranks
+    assert [offloaded > 0 for offloaded, _ in counts(result, "dtrsm")] == [True] * ranks

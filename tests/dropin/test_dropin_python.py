@@ -1,7 +1,6 @@
 """Python programs under `caldgemm run`, which share their interpreter with the engine."""
 
 import platform
-import signal
 import sys
 
 import pytest
@@ -57,7 +56,6 @@ def test_numpy_and_scipy(engine):
         assert (np.einsum("ik,kj->ij", a, b, optimize=True) == i @ j).all()
         assert (dgemm(2.0, a, b, -3.0, c, trans_a=1) == 2 * i.T @ j - 3 * k).all()
         assert (a[:8] @ b == i[:8] @ j).all()
-        assert (a @ a.T == i @ i.T).all()
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
         raise SystemExit(3)
     """
@@ -135,40 +133,6 @@ def test_a_programs_own_engine_keeps_its_cpu_tiles():
     """
     [(offloaded, calls)] = counts(run_script(on_blas(1), script))
     assert offloaded == 1 < calls
-
-
-FAILING_ENGINE = """
-    import numpy as np, caldgemm
-    from scipy.linalg.blas import dgemm
-
-    def fail_once(engine, alpha, a, b, beta, c, overwrite_c):
-        caldgemm.Engine.dgemm = working
-        working(engine, alpha, a[:40], b, beta, c[:40], overwrite_c=True)
-        raise caldgemm.PartialResultError("the device fell over", {}=[np.s_[40:64, 0:64]])
-
-    working, caldgemm.Engine.dgemm = caldgemm.Engine.dgemm, fail_once
-    ones = np.ones((64, 64))
-    for _ in range(2):
-        print(*np.unique(dgemm(1.0, ones, ones, {}, ones)), flush=True)
-"""
-
-
-@pytest.mark.parametrize(
-    ("state", "beta", "offloaded"), [("untouched", 3.0, 1), ("damaged", 0.0, 0)]
-)
-def test_a_product_that_fails_halfway_applies_beta_once(state, beta, offloaded):
-    result = run_script(on_blas(64), FAILING_ENGINE.format(state, beta))
-    assert result.stdout == f"{64 + beta}\n" * 2
-    assert counts(result) == [(offloaded, 2)]
-    assert warnings(result) == ["using the program's own BLAS: the device fell over"]
-
-
-def test_a_product_that_cannot_be_recovered_ends_the_program(tmp_path):
-    script = FAILING_ENGINE.format("damaged", 3.0)
-    no_core_file = "sh", "-c", 'ulimit -c 0; exec "$@"', "sh"
-    result = run_script(on_blas(64), script, status=-signal.SIGABRT, launcher=no_core_file)
-    assert result.stdout == ""
-    assert "lost part of C" in result.stderr
 
 
 def test_each_privately_loaded_library_keeps_its_own_blas(extensions):

@@ -12,6 +12,9 @@ from support import ROOT, require, require_device
 
 PROGRAMS = Path(__file__).with_name("data")
 CALDGEMM_RUN = (sys.executable, "-m", "caldgemm", "run")
+NO_CORE_FILE = "sh", "-c", 'ulimit -c 0; exec "$@"', "sh"
+BLAS = "dgemm", "zgemm", "dsyrk", "dtrsm"
+LAPACK = "dtrtrs", "dpotrf", "dpotrs", "dgetrf", "dgetrs", "dgesv"
 
 
 def on_opencl(min_size):
@@ -42,10 +45,15 @@ def run_script(options, code, **arguments):
     return run(options, sys.executable, "-c", textwrap.dedent(code), **arguments)
 
 
-def counts(result):
+def counts(result, routine="dgemm"):
     """The calls that each process offloaded, and all that it made."""
-    lines = re.findall(r"^caldgemm: offloaded (\d+) of (\d+) dgemm calls", result.stderr, re.M)
+    lines = re.findall(rf"^caldgemm: offloaded (\d+) of (\d+) {routine} calls", result.stderr, re.M)
     return [(int(offloaded), int(calls)) for offloaded, calls in lines]
+
+
+def routine_counts(result):
+    """The counts of a single process, for each routine that has a line."""
+    return {name: found[0] for name in BLAS + LAPACK if (found := counts(result, name))}
 
 
 def warnings(result):
@@ -62,10 +70,12 @@ def own_blas(folder, bias=0):
     return compiled(folder / f"libblas{bias}.so", "blas.c", "-shared", "-fPIC", f"-DBIAS={bias}")
 
 
-def netlib_file(name):
-    found = next(Path("/usr/lib").glob(f"*/blas/{name}"), None)
-    return require(found, f"netlib's BLAS: {name} is missing", "libblas-test")
+def netlib_file(name, library="blas"):
+    found = next(Path("/usr/lib").glob(f"*/{library}/{name}"), None)
+    return require(found, f"netlib's {library.upper()}: {name} is missing", f"lib{library}-test")
 
 
-def device_percent(result):
-    return int(re.search(r"^caldgemm: devices did (\d+)% of", result.stderr, re.M)[1])
+def device_percent(result, routine=None):
+    """The devices' share of one routine's offloaded flops, or of all."""
+    pattern = rf"{routine} calls .* (\d+)% on devices" if routine else r"devices did (\d+)% of"
+    return int(re.search(pattern, result.stderr)[1])

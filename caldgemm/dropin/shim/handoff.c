@@ -1,6 +1,6 @@
-/* This file passes products to the engine's thread, one at a time, and handles fork and exit.
+/* This file passes requests to the engine's thread, one at a time, and handles fork and exit.
  *
- * A caller takes its turn, posts a product and waits. The loop in bootstrap.py claims the product
+ * A caller takes its turn, posts a request and waits. The loop in bootstrap.py claims the request
  * and answers. Until it is claimed, the caller may take it back and use its own BLAS. The two sides
  * share only atomics and semaphores, so a signal handler that calls exit finds no lock in its way.
  */
@@ -21,7 +21,7 @@ static _Atomic enum { UNSTARTED, IN_PROGRAMS_PYTHON, EMBEDDED, LEFT_IN_PARENT } 
 static atomic_bool disabled, exiting, native_threads_starve;
 
 static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
-static Product *_Atomic posted;
+static Request *_Atomic posted;
 static atomic_bool computed;
 static sem_t wake, answered, stopped;
 static _Atomic Function next_fork;
@@ -35,7 +35,7 @@ static void warn_once(const char *reason)
 
 /* --- The engine's side, called from bootstrap.py --- */
 
-/* Wait until there may be a product to claim. Return false once a compiled program is exiting. */
+/* Wait until there may be a request to claim. Return false once a compiled program is exiting. */
 EXPORT bool caldgemm_wait(void)
 {
     while (sem_wait(&wake))
@@ -43,7 +43,7 @@ EXPORT bool caldgemm_wait(void)
     return !exiting;
 }
 
-EXPORT Product *caldgemm_claim(void)
+EXPORT Request *caldgemm_claim(void)
 {
     return atomic_exchange(&posted, NULL);
 }
@@ -117,14 +117,14 @@ static bool start_engine(void)
     return !disabled;
 }
 
-static bool exchange(Product *product)
+static bool exchange(Request *request)
 {
     /* An extension may hold the GIL while it waits for threads of its own, such as this one. */
     bool may_starve = engine == IN_PROGRAMS_PYTHON && !is_python_thread();
     if (may_starve && native_threads_starve)
         return false;
-    product->thread = (unsigned long)pthread_self();
-    posted = product;
+    request->thread = (unsigned long)pthread_self();
+    posted = request;
     if (disabled && caldgemm_claim())
         return false;
     sem_post(&wake);
@@ -137,8 +137,8 @@ static bool exchange(Product *product)
     return computed;
 }
 
-/* Return whether the engine computed the product. If not, BLAS can still start afresh. */
-bool offload(Product *product)
+/* Return whether the engine did the work. If not, the program's library can still start afresh. */
+bool offload(Request *request)
 {
     if (disabled)
         return false;
@@ -154,21 +154,21 @@ bool offload(Product *product)
     pthread_mutex_lock(&turn);
 
     bool is_first = engine == UNSTARTED;
-    bool done = (!is_first || start_engine()) && exchange(product);
+    bool done = (!is_first || start_engine()) && exchange(request);
     if (is_first && engine == EMBEDDED)
         atexit(stop_at_exit); /* again, to come before the handlers of the drivers just loaded */
 
-    restore_gil(gil); /* first, or the next product could be claimed and then starve */
+    restore_gil(gil); /* first, or the next request could be claimed and then starve */
     pthread_mutex_unlock(&turn);
     pthread_setcancelstate(cancel_state, NULL);
     return done;
 }
 
-/* OpenBLAS hangs in a fork while it multiplies, so ours waits for the product. In the program's
+/* OpenBLAS hangs in a fork while it multiplies, so ours waits for the request. In the program's
  * Python the engine's own hooks see to that. */
 EXPORT pid_t fork(void)
 {
-    bool waits = engine == EMBEDDED && !is_engine_thread && !in_dgemm;
+    bool waits = engine == EMBEDDED && !is_engine_thread && !in_routine;
     if (waits)
         pthread_mutex_lock(&turn);
     pid_t child = ((pid_t (*)(void))next_definition("fork", &next_fork))();

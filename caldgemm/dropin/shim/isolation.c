@@ -1,8 +1,8 @@
 /* This file tells the engine's threads from the program's, and keeps them off its signals.
  *
  * All of the engine runs on one thread of ours and on the threads that descend from it: Python's,
- * the drivers' and those of BLAS. They inherit a mark, which sends their own DGEMM calls straight
- * to BLAS, and a mask, which leaves every signal to the program's threads.
+ * the drivers' and those of BLAS. They inherit a mark, which sends their own BLAS and LAPACK calls
+ * straight on, and a mask, which leaves every signal to the program's threads.
  */
 #include "shim.h"
 

@@ -15,7 +15,7 @@
 typedef struct Binding {
     uintptr_t low, high; /* the calling code */
     Function function;
-    bool is_dgemm;
+    bool is_the_routine;
     struct Binding *next;
 } Binding;
 
@@ -83,7 +83,7 @@ static Binding bind_symbol(const char *name, const char *alias_of, uintptr_t cal
         function = defined_for(search.path, name);
     }
     if (alias_of)
-        binding.is_dgemm =
+        binding.is_the_routine =
             dladdr(function, &owner) && defined_for(owner.dli_fname, alias_of) == function;
     dlerror(); /* our failed look-ups are not the program's */
     binding.function = (Function)function;
@@ -112,7 +112,7 @@ Function own_blas(Symbol *symbol, const void *caller)
     return binding_of(symbol, caller).function;
 }
 
-bool is_dgemm(Symbol *symbol, const void *caller)
+bool is_the_routine(Symbol *symbol, const void *caller)
 {
-    return binding_of(symbol, caller).is_dgemm;
+    return binding_of(symbol, caller).is_the_routine;
 }

@@ -1,8 +1,11 @@
 /* The shim is the library that `caldgemm run` preloads.
  *
- *   blas.c         the DGEMM symbols: which calls are offloaded, and the statistics
+ *   routines.h     the table of BLAS and LAPACK routines
+ *   symbols.c      the wrappers of each routine, under all its names
+ *   calls.c        reading a call's arguments, and deciding whether it is offloaded
+ *   stats.c        counting calls, and printing the statistics
  *   own_blas.c     finding the function that the program would have called
- *   handoff.c      passing products to the engine's thread, one at a time; fork and exit
+ *   handoff.c      passing calls to the engine's thread, one at a time; fork and exit
  *   interpreter.c  starting the engine in the program's Python, or in one of our own
  *   isolation.c    marking the engine's threads, and keeping them off the program's signals
  *
@@ -23,33 +26,97 @@
 
 typedef void (*Function)(void);
 
-/* A product is C = alpha op(A) op(B) + beta C, row-major. offload.py has the same fields. */
+/* These are CBLAS's codes. */
+enum { ROW_MAJOR = 101, COLUMN_MAJOR, NO_TRANS = 111, UPPER = 121, NON_UNIT = 131, LEFT = 141 };
+
+/* These are the arguments of all the routines, as CBLAS passes them. Sizes have a register's width,
+ * since some 64-bit builds of BLAS keep the plain names. */
 typedef struct {
-    int64_t m, n, k, lda, ldb, ldc;
+    int order, trans_a, trans_b, uplo, diag, side;
+    intptr_t m, n, k, nrhs, lda, ldb, ldc;
     double alpha, beta;
-    const double *a, *b;
-    double *c;
-    int trans_a, trans_b; /* 0 or 1; -1 for a flag that BLAS does not know */
-    unsigned long thread; /* the caller, as Python names threads */
-    double device_flops;  /* the engine's answer: how much of the product its devices computed */
-    double emulated_flops; /* and how much of that they emulated */
-} Product;
+    const double *z_alpha, *z_beta; /* complex */
+    void *a, *b, *c, *ipiv, *info;
+} Arguments;
 
-/* blas.c */
-extern PER_THREAD bool in_dgemm;
-const char *setting(const char *variable);
+/* These are the same as Fortran passes them. Those that a routine lacks are NULL. */
+typedef struct {
+    void *trans_a, *trans_b, *uplo, *diag, *side, *m, *n, *k, *nrhs, *lda, *ldb, *ldc;
+    void *alpha, *beta, *z_alpha, *z_beta, *a, *b, *c, *ipiv, *info;
+} References;
 
-/* own_blas.c */
+typedef struct {
+    int64_t rows, columns;
+} Shape;
+
+/* This is what a call means, by its routine's row in routines.h. */
+typedef struct {
+    double flops;
+    int64_t size;
+    bool is_complex;
+    Shape a, b, c;
+} Work;
+
+typedef struct {
+    _Atomic double calls, flops, device_flops, emulated_flops, seconds;
+} Totals;
+
 typedef struct {
     const char *name;
-    const char *alias_of; /* for a name that only some libraries use for DGEMM; else NULL */
+    Work (*work)(const Arguments *);
+    void (*call_fortran)(Function, const References *);
+    void (*call_cblas)(Function, const Arguments *); /* NULL for a routine of LAPACK */
+    Totals on_engine, on_own_blas;
+} Routine;
+
+/* A request is a call as the engine gets it. request.py has the same fields. */
+typedef struct {
+    const char *routine;
+    Arguments arguments;
+    Work work;
+    int integer_bytes;     /* of ipiv and info */
+    unsigned long thread;  /* the caller, as Python names threads */
+    double device_flops;   /* the engine's answer: how much of the work its devices did */
+    double emulated_flops; /* and how much of that they emulated */
+} Request;
+
+/* A symbol is one name of a routine. */
+typedef struct {
+    const char *name;
+    Routine *routine;
+    int bits;             /* of its integers, by its name */
+    const char *alias_of; /* for a name that only some libraries use for the routine; else NULL */
     struct Binding *_Atomic bindings;
 } Symbol;
+
+/* A call has its arguments in one of the two forms, and NULL for the other. */
+typedef struct {
+    Symbol *symbol;
+    const void *caller;
+    const References *fortran;
+    const Arguments *cblas;
+} Call;
+
+/* symbols.c */
+extern Routine *const routines[]; /* dgemm comes first, and NULL last */
+
+/* calls.c */
+extern PER_THREAD bool in_routine;
+extern const Arguments DEFAULT_ARGUMENTS;
+void dispatch(const Call *call);
+const char *setting(const char *variable);
+long long number_setting(const char *variable, long long if_unset);
+
+/* stats.c */
+double start_timing(void);
+void count(Totals *totals, const Request *request, double start);
+
+/* own_blas.c */
 Function own_blas(Symbol *symbol, const void *caller);
-bool is_dgemm(Symbol *symbol, const void *caller);
+bool is_the_routine(Symbol *symbol, const void *caller);
 
 /* handoff.c */
-bool offload(Product *product);
+bool offload(Request *request);
 void fail_to_start(const char *what, const char *cause);
 
 /* interpreter.c */

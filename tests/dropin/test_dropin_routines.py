@@ -1,0 +1,253 @@
+"""The routines beyond DGEMM under `caldgemm run`: who calls them, by which names, and faults."""
+
+import importlib.util
+import platform
+import signal
+
+import pytest
+from support import require, require_device
+from support.dropin import (
+    BLAS,
+    LAPACK,
+    NO_CORE_FILE,
+    compiled,
+    counts,
+    device_percent,
+    on_blas,
+    on_opencl,
+    routine_counts,
+    run_script,
+    warnings,
+)
+
+OPERANDS = """
+        import numpy as np, scipy.linalg as sl
+        from functools import partial
+        from scipy.linalg import blas, lapack
+
+        same = partial(np.testing.assert_allclose, rtol=0, atol=1e-9)
+        product = partial(np.einsum, "ik,kj->ij")  # which calls no BLAS
+        rng = np.random.default_rng(0)
+        a, b, tall = (rng.standard_normal(shape) for shape in [(80, 80), (80, 70), (200, 80)])
+        definite = product(tall.T, tall)
+"""
+
+
+def test_numpy():
+    script = """
+        centred = tall - tall.mean(axis=0)
+        same(np.cov(tall, rowvar=False), product(centred.T, centred) / 199)
+        same(product(a, np.linalg.solve(a, b[:, :1])), b[:, :1])
+        same(product(a, np.linalg.inv(a)), np.eye(80))
+        factor = np.linalg.cholesky(definite)
+        same(product(factor, factor.T), definite)
+        same(np.linalg.slogdet(definite)[1], 2 * np.log(factor.diagonal()).sum())
+        z = a + 1j * a[::-1]
+        same(z @ z.conj().T, product(z, z.conj().T))
+        same(np.linalg.solve(np.eye(8), b[:8]), b[:8])
+
+        a[:, 50] = 0
+        with np.testing.assert_raises_regex(np.linalg.LinAlgError, "Singular"):
+            np.linalg.solve(a, b)
+        with np.testing.assert_raises_regex(np.linalg.LinAlgError, "not positive definite"):
+            np.linalg.cholesky(definite - 200 * np.eye(80))
+    """
+    result = run_script(on_opencl(64), OPERANDS + script)
+    expected = {"zgemm": (1, 1), "dsyrk": (1, 1), "dpotrf": (2, 2), "dgetrf": (1, 1)}
+    assert routine_counts(result) == {"dgemm": (0, 0), "dgesv": (3, 4), **expected}
+    assert all(device_percent(result, routine) > 0 for routine in ["dgesv", *expected])
+    assert warnings(result) == []
+
+
+def test_scipy():
+    script = """
+        lu, pivots = sl.lu_factor(a)
+        same(product(a.T, sl.lu_solve((lu, pivots), b, trans=1)), b)
+        same(product(definite, sl.cho_solve(sl.cho_factor(definite), b)), b)
+        t = np.tril(definite)
+        same(product(t, sl.solve_triangular(definite, b, lower=True)), b)
+        same(product(blas.dtrsm(2.0, definite, b.T, side=1, lower=1), t), 2 * b.T)
+        same(blas.dsyrk(1.0, tall, 1.0, a, trans=1, lower=1), a + t)
+        same(blas.zgemm(1j, 1j * a, b, trans_a=2), product(a.T, b))
+
+        a[:, 50] = t[60, 60] = definite[70, 70] = 0
+        *_, unsolved, info = lapack.dgesv(a, b)
+        assert info == 51 and (unsolved == b).all()
+        assert lapack.dtrtrs(t, b, lower=1)[1] == 61 and lapack.dpotrf(definite)[1] == 71
+    """
+    result = run_script(on_opencl(64), OPERANDS + script)
+    others = [routine for routine in (*BLAS, *LAPACK) if routine != "dgemm"]
+    expected = dict.fromkeys(others, (1, 1)) | dict.fromkeys(["dtrtrs", "dpotrf"], (2, 2))
+    assert routine_counts(result) == {"dgemm": (0, 0), **expected}
+    assert all(device_percent(result, routine) > 0 for routine in others)
+
+
+def test_scikit_learn():
+    require(importlib.util.find_spec("sklearn"), "scikit-learn")
+    script = """
+        from sklearn.linear_model import Ridge
+
+        targets = rng.standard_normal((200, 1))
+        weights = Ridge(alpha=2.0, fit_intercept=False).fit(tall, targets).coef_.reshape(80, 1)
+        same(product(definite, weights) + 2 * weights, product(tall.T, targets))
+    """
+    result = run_script(on_opencl(64), OPERANDS + script)
+    assert counts(result, "dsyrk") == [(1, 1)]
+    assert device_percent(result, "dsyrk") == 100
+    # Older SciPy calls dposv, whose dpotrf is inside its OpenBLAS.
+    assert counts(result, "dpotrf") in ([(1, 1)], [])
+
+
+def test_by_default_the_model_decides_for_each_routine():
+    script = """
+        import numpy as np
+        for n in (500, 1200):
+            a = np.eye(n) + 1
+            assert np.allclose(np.linalg.solve(a, np.ones(n)), 1 / (n + 1))
+            assert (a.T @ a == a + n + 1).all()
+    """
+    result = run_script(["--no-blas", "--devices", require_device("cpu:0")], script)
+    assert counts(result, "dgesv") == counts(result, "dsyrk") == [(1, 2)]
+
+
+def test_a_call_that_no_device_would_speed_up_stays():
+    script = """
+        import numpy as np
+        from caldgemm.engine.adaptive_planner import AdaptivePlanner
+
+        AdaptivePlanner.is_small = lambda planner, flops: True
+        a = np.eye(1200) + 1
+        assert np.allclose(np.linalg.solve(a, np.ones(1200)), 1 / 1201)
+        assert (a.T @ a == a + 1201).all()
+    """
+    result = run_script(["--devices", require_device("cpu:0")], script)
+    assert counts(result, "dgesv") == counts(result, "dsyrk") == [(0, 1)]
+    assert warnings(result) == []
+
+
+def test_a_programs_own_solver_keeps_its_panels():
+    script = """
+        from caldgemm import Config, Engine
+        from caldgemm.routines import call, lu
+
+        call.run(Engine(Config(devices="none")), lambda one: lu.getrf(one, a.T))
+    """
+    result = run_script(on_blas(1), OPERANDS + script)
+    assert {offloaded for offloaded, _ in routine_counts(result).values()} == {0}
+
+
+EVERY_NAME = """
+    import ctypes, numpy as np
+
+    ctypes.CDLL({library!r}, ctypes.RTLD_GLOBAL)
+    program = ctypes.CDLL(None)
+    a, t, lu = [[2, 1], [4, 10]], [[2, 4], [0, 1]], [[4, 10], [0.5, -4]]
+    x, b, ones = [[1], [2]], [[4], [24]], np.ones((2, 2))
+    calls = {{  # the arguments, with each array before and after
+        "dgemm": ["N", "N", 2, 1, 2, 1.0, (a, a), 2, (x, x), 2, 0.0, (x, b), 2],
+        "zgemm": ["N", "N", 2, 1, 2, 1 + 0j, (a, a), 2, (x, x), 2, 0j, (x, b), 2],
+        "dsyrk": ["U", "N", 2, 1, 1.0, (x, x), 2, 1.0, (ones, [[2, 3], [1, 5]]), 2],
+        "dtrsm": ["L", "U", "N", "N", 2, 1, 1.0, (t, t), 2, ([[10], [2]], x), 2],
+        "dtrtrs": ["U", "N", "N", 2, 1, (t, t), 2, ([[10], [2]], x), 2, ([-1], [0])],
+        "dpotrf": ["U", 2, ([[4, 8], [0, 17]], t), 2, ([-1], [0])],
+        "dpotrs": ["U", 2, 1, (t, t), 2, ([[20], [42]], x), 2, ([-1], [0])],
+        "dgetrf": [2, 2, (a, lu), 2, ([-1, -1], [2, 2]), ([-1], [0])],
+        "dgetrs": ["N", 2, 1, (lu, lu), 2, ([2, 2], [2, 2]), (b, x), 2, ([-1], [0])],
+        "dgesv": [2, 1, (a, lu), 2, ([-1, -1], [2, 2]), (b, x), 2, ([-1], [0])],
+    }}
+
+    def check(name, routine, integer):
+        real = complex if routine == "zgemm" else float
+        passed, results = [], []
+        for value in calls[routine]:
+            if isinstance(value, tuple):
+                array = np.array(value[0], integer if np.ndim(value[0]) == 1 else real, order="F")
+                results.append((array, value[1]))
+            else:
+                array = np.array(value, {{str: "S", int: integer}}.get(type(value)))
+            passed.append(array.ctypes.data_as(ctypes.c_void_p))
+        if "cblas" in name:
+            codes = {{"dsyrk": [121, 111], "dtrsm": [141, 121, 111, 131]}}.get(routine, [111, 111])
+            by_value = {{int: ctypes.c_ssize_t, float: ctypes.c_double}}
+            rest = zip(calls[routine][len(codes):], passed[len(codes):])
+            passed = [102, *codes, *(by_value.get(type(v), lambda _: p)(v) for v, p in rest)]
+        program[name](*passed)
+        for array, expected in results:
+            np.testing.assert_array_equal(array, expected, name)
+
+    for routine in calls:
+        for form in {forms!r}:
+            if "cblas" not in form or routine in {blas!r}:
+                name = form.format(routine, routine.upper())
+                check(name, routine, np.int64 if "64" in name or {wide} else np.int32)
+"""
+
+
+@pytest.mark.parametrize("bits", [32, 64])
+def test_every_name_with_the_librarys_own_width_of_integers(tmp_path, bits):
+    forms = ["{0}_", "scipy_{0}_", "{0}_64_", "scipy_{0}_64_"]
+    forms += ["{0}", "{1}", "{0}_64", "{1}_64"] if platform.machine() == "x86_64" else []
+    cblas = ["cblas_{0}", "scipy_cblas_{0}", "cblas_{0}_64", "cblas_{0}64_", "scipy_cblas_{0}64_"]
+    flags = "-shared", "-fPIC", f"-DINTEGER=int{bits}_t"
+    library = str(compiled(tmp_path / "libidle.so", "idle_lapack.c", *flags))
+    script = EVERY_NAME.format(library=library, forms=forms + cblas, blas=BLAS, wide=bits == 64)
+    assert routine_counts(run_script(on_blas(1), script)) == {
+        **dict.fromkeys(BLAS, (len(forms + cblas),) * 2),
+        **dict.fromkeys(LAPACK, (len(forms),) * 2),
+    }
+
+
+FAILING_DEVICE = """
+        from caldgemm import PartialResultError
+        from caldgemm.engine.scheduler import Scheduler
+
+        def fail_halfway(scheduler, problem, log):
+            if scheduler is not failing.setdefault("scheduler", scheduler):
+                return working(scheduler, problem, log)
+            rows, columns = (slice(0, size) for size in problem.c.shape)
+            top, bottom = slice(0, rows.stop // 2), slice(rows.stop // 2, rows.stop)
+            done, left = [(top, columns)], [(bottom, columns)]
+            if problem.triangle:
+                beside = (bottom, top) if problem.triangle == "lower" else (top, bottom)
+                done, left = [(top, top)], [beside, (bottom, bottom)]
+            working(scheduler, problem.part(*done[0]), log)
+            blocks = [problem.part(*block).callers_block for block in left]
+            raise PartialResultError("the device fell over", {}=blocks)
+
+        failing, working, Scheduler.compute = dict(), Scheduler.compute, fail_halfway
+        for _ in range(2):
+            {}
+"""
+
+
+@pytest.mark.parametrize(
+    ("routine", "statement"),
+    [
+        ("dgemm", "same(blas.dgemm(1.0, a, b, 3.0, b), product(a, b) + 3 * b)"),
+        ("zgemm", "same(blas.zgemm(1j, a, b, 2j, b), 1j * product(a, b) + 2j * b)"),
+        ("dsyrk", "same(blas.dsyrk(1.0, tall.T, 1.0, a), a + np.triu(definite))"),
+        ("dgesv", "same(product(a, np.linalg.solve(a, b)), b)"),
+        ("dpotrf", "u = sl.cholesky(definite); same(product(u.T, u), definite)"),
+    ],
+)
+def test_what_a_failed_device_leaves_is_finished_on_the_cpu(routine, statement):
+    result = run_script(on_blas(64), OPERANDS + FAILING_DEVICE.format("untouched", statement))
+    assert counts(result, routine) == [(1, 2)]
+    assert warnings(result) == ["using the program's own BLAS: the device fell over"]
+
+
+def test_a_damaged_product_starts_again_if_beta_is_0():
+    script = FAILING_DEVICE.format("damaged", "same(a @ b, product(a, b))")
+    result = run_script(on_blas(64), OPERANDS + script)
+    assert counts(result) == [(0, 2)]
+    assert warnings(result) == ["using the program's own BLAS: the device fell over"]
+
+
+@pytest.mark.parametrize(
+    ("routine", "call"), [("dgemm", "blas.dgemm(1.0, a, b, 3.0, b)"), ("dgetrf", "sl.lu_factor(a)")]
+)
+def test_a_result_that_cannot_be_recovered_ends_the_program(routine, call):
+    script = OPERANDS + FAILING_DEVICE.format("damaged", f"print({call}, flush=True)")
+    result = run_script(on_blas(64), script, status=-signal.SIGABRT, launcher=NO_CORE_FILE)
+    assert result.stdout == ""
+    assert f"aborting, since {routine} lost part of its result" in result.stderr
