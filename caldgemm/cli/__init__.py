@@ -9,8 +9,9 @@ from caldgemm import CaldgemmError, __version__
 
 _COMMANDS = {
     "devices": "list the OpenCL devices, and why any is skipped",
+    "jupyter": "register a Jupyter kernel that runs as under `caldgemm run`",
     "plugin": "check and time a kernel plugin",
-    "run": "run a program with its large DGEMM calls on the engine",
+    "run": "run a program with its large BLAS and LAPACK calls on the engine",
     "tune": "search for this machine's best settings and store them",
 }
 _INTERRUPTED = 130
