@@ -9,7 +9,7 @@ import numpy as np
 from caldgemm.arrays import Matrix
 
 _PLACES = (0.1, 0.3, 0.5, 0.7, 0.9)  # away from the edges, whose rows are often special
-_DEPTH = 4096
+_DEPTH = 1024  # every element of a column costs a cache miss, while the device waits
 # With the most moduli, a vector is rounded to integers whose 2-norm is at most this.
 _INTEGER_NORM = 2.0**62
 _EPSILON = 2.0**-52
