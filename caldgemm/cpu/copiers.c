@@ -2,9 +2,11 @@
  *
  * All of them take small pieces of the first merge in the queue. So merges end in order and as
  * early as they can, and a thread that loses its core holds up little. With no merge to
- * do, they fault in the pages of a new result.
+ * do, they fault in the pages of a new result. Waking a thread can take as long as a small merge,
+ * so for a few milliseconds they can be told to poll instead of sleeping.
  */
 #include <pthread.h>
+#include <sched.h>
 #include <stdbool.h>
 #include <sys/mman.h>
 #include <time.h>
@@ -14,7 +16,8 @@
 #define EXPORTED __attribute__((visibility("default")))
 
 enum {
-    PIECE = 1 << 16,     /* doubles */
+    PIECE = 1 << 16,     /* doubles, at most */
+    LEAST_PIECES = 64,   /* of a merge, so that its threads end together */
     HUGE_PAGE = 2 << 20, /* bytes */
     POPULATE_WRITE = 23, /* for madvise, since Linux 5.14; older headers lack the name */
 };
@@ -43,6 +46,8 @@ struct pool {
     struct job *queue; /* the jobs with rows left to take */
     uintptr_t unpaged, unpaged_end;
     bool closed;
+    _Atomic double awake_until; /* until then, threads poll the next field */
+    _Atomic unsigned changes;
 };
 
 static double now(void)
@@ -50,6 +55,35 @@ static double now(void)
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
     return time.tv_sec + 1e-9 * time.tv_nsec;
+}
+
+static void lock(struct pool *pool)
+{
+    while (pthread_mutex_trylock(&pool->lock))
+        if (now() >= pool->awake_until) {
+            pthread_mutex_lock(&pool->lock);
+            return;
+        }
+}
+
+/* This function and the next take the place of a condition variable's, with the lock held. */
+static void announce(struct pool *pool, pthread_cond_t *condition)
+{
+    pool->changes++;
+    pthread_cond_broadcast(condition);
+}
+
+static void await(struct pool *pool, pthread_cond_t *condition)
+{
+    if (now() >= pool->awake_until) {
+        pthread_cond_wait(condition, &pool->lock);
+        return;
+    }
+    unsigned seen = pool->changes;
+    pthread_mutex_unlock(&pool->lock);
+    while (pool->changes == seen && now() < pool->awake_until)
+        sched_yield();
+    lock(pool);
 }
 
 static double timed_merge(const struct job *job, size_t first, size_t rows)
@@ -71,6 +105,8 @@ static void merge_next_piece(struct pool *pool)
 {
     struct job *job = pool->queue;
     size_t first = job->rows_taken, rows = (PIECE + job->columns - 1) / job->columns;
+    if (rows > job->rows / LEAST_PIECES)
+        rows = (job->rows + LEAST_PIECES - 1) / LEAST_PIECES;
     if (job->gathering)
         rows = ((rows - 1) / block_rows(job->gathering) + 1) * block_rows(job->gathering);
     if (first == 0)
@@ -83,11 +119,11 @@ static void merge_next_piece(struct pool *pool)
 
     pthread_mutex_unlock(&pool->lock);
     double seconds = timed_merge(job, first, rows);
-    pthread_mutex_lock(&pool->lock);
+    lock(pool);
 
     job->thread_seconds += seconds;
     if ((job->rows_done += rows) == job->rows)
-        pthread_cond_signal(&job->done);
+        announce(pool, &job->done);
 }
 
 static void page_in_next_piece(struct pool *pool)
@@ -96,7 +132,7 @@ static void page_in_next_piece(struct pool *pool)
     pool->unpaged = end = end < pool->unpaged_end ? end : pool->unpaged_end;
     pthread_mutex_unlock(&pool->lock);
     madvise((void *)start, end - start, POPULATE_WRITE); /* changes no data, so it may fail */
-    pthread_mutex_lock(&pool->lock);
+    lock(pool);
 }
 
 /* The caller owns a pool's memory, of this many bytes. */
@@ -110,33 +146,41 @@ EXPORTED void pool_init(struct pool *pool)
 /* Work on the calling thread, until the pool is closed and its queue is empty. */
 EXPORTED void pool_serve(struct pool *pool)
 {
-    pthread_mutex_lock(&pool->lock);
+    lock(pool);
     while (pool->queue || !pool->closed) {
         if (pool->queue)
             merge_next_piece(pool);
         else if (pool->unpaged < pool->unpaged_end)
             page_in_next_piece(pool);
         else
-            pthread_cond_wait(&pool->changed, &pool->lock);
+            await(pool, &pool->changed);
     }
     pthread_mutex_unlock(&pool->lock);
 }
 
 EXPORTED void pool_close(struct pool *pool)
 {
-    pthread_mutex_lock(&pool->lock);
+    lock(pool);
     pool->closed = true;
-    pthread_cond_broadcast(&pool->changed);
+    announce(pool, &pool->changed);
     pthread_mutex_unlock(&pool->lock);
 }
 
 /* Replace the range to fault in, which starts on a page, and return at once. */
 EXPORTED void pool_page_in(struct pool *pool, uintptr_t start, uintptr_t end)
 {
-    pthread_mutex_lock(&pool->lock);
+    lock(pool);
     pool->unpaged = start;
     pool->unpaged_end = end;
-    pthread_cond_broadcast(&pool->changed);
+    announce(pool, &pool->changed);
+    pthread_mutex_unlock(&pool->lock);
+}
+
+EXPORTED void pool_stay_awake(struct pool *pool, double seconds)
+{
+    lock(pool);
+    pool->awake_until = now() + seconds;
+    announce(pool, &pool->changed);
     pthread_mutex_unlock(&pool->lock);
 }
 
@@ -152,7 +196,7 @@ EXPORTED struct effort pool_merge(struct pool *pool, double *target, size_t targ
         .rows = rows, .columns = columns, .beta = beta, .urgent = urgent,
         .done = PTHREAD_COND_INITIALIZER,
     };
-    pthread_mutex_lock(&pool->lock);
+    lock(pool);
     if (rows * columns <= PIECE || pool->closed) {
         pthread_mutex_unlock(&pool->lock);
         double seconds = timed_merge(&job, 0, rows);
@@ -163,9 +207,9 @@ EXPORTED struct effort pool_merge(struct pool *pool, double *target, size_t targ
         place = &(*place)->next;
     job.next = *place;
     *place = &job;
-    pthread_cond_broadcast(&pool->changed);
+    announce(pool, &pool->changed);
     while (job.rows_done < rows)
-        pthread_cond_wait(&job.done, &pool->lock);
+        await(pool, &job.done);
     pthread_mutex_unlock(&pool->lock);
     pthread_cond_destroy(&job.done);
     return (struct effort){now() - job.started, job.thread_seconds};

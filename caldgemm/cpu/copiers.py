@@ -8,7 +8,6 @@ import ctypes
 import functools
 import mmap
 import platform
-import threading
 import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
@@ -23,6 +22,7 @@ from caldgemm.arrays import Matrix, Triangle, byte_span, ceil_div, cuts, merge, 
 from caldgemm.cpu.views import Destination, Interleaved
 from caldgemm.errors import CaldgemmError, ThreadStartError
 from caldgemm.system.c_compiler import CLibrary
+from caldgemm.system.locks import SignalSafeLock
 from caldgemm.system.threads import ThreadPool
 
 IS_SUPPORTED = platform.machine() == "x86_64"
@@ -91,6 +91,7 @@ def compiled() -> Compiled:
     library.pool_merge.argtypes = c_void_p, *job
     library.pool_merge.restype = Effort
     library.pool_page_in.argtypes = c_void_p, c_size_t, c_size_t
+    library.pool_stay_awake.argtypes = c_void_p, c_double
     return Compiled(library)
 
 
@@ -141,6 +142,12 @@ class Copiers:
             yield
         finally:
             self._native.stop_paging()
+
+    def stay_awake(self, seconds: float) -> None:
+        """Have the threads poll for this long from now, so that a merge starts at once."""
+        if self._native is not None:
+            with suppress(ThreadStartError):
+                self._native.stay_awake(seconds)
 
     def close(self) -> None:
         if self._native is not None:
@@ -196,7 +203,11 @@ class Copiers:
         if len(jobs) == 1:
             jobs[0]()
         else:
-            self._numpy_pool.start(jobs, urgent).wait()
+            started = self._numpy_pool.start(jobs, urgent)
+            try:
+                started.wait()
+            finally:
+                started.ended.wait()  # nothing is written after Ctrl-C
         starts, ends = zip(*spans, strict=True)
         return Effort(max(ends) - min(starts), sum(ends) - sum(starts))
 
@@ -217,7 +228,7 @@ class _NativeCopiers:
         self._library, self._pool = library, ThreadPool("caldgemm-copy", threads, cores)
         self._state = ctypes.create_string_buffer(c_size_t.in_dll(library, "pool_bytes").value)
         library.pool_init(self._state)
-        self._starting, self._started = threading.Lock(), False
+        self._starting, self._started = SignalSafeLock(), False
 
     def merge(self, *arguments: object) -> Effort:
         self._start()
@@ -227,6 +238,10 @@ class _NativeCopiers:
     def page_in(self, low: int, high: int) -> None:
         self._start()
         self._library.pool_page_in(self._state, low, high)
+
+    def stay_awake(self, seconds: float) -> None:
+        self._start()
+        self._library.pool_stay_awake(self._state, seconds)
 
     def stop_paging(self) -> None:
         self._library.pool_page_in(self._state, 0, 0)

@@ -11,9 +11,10 @@ from caldgemm.engine.call_log import CallLog
 from caldgemm.engine.device_set import DeviceSet
 from caldgemm.engine.sampling import defies_emulation
 from caldgemm.errors import ConfigError, DeviceError, OutOfDeviceMemoryError
-from caldgemm.execution.device_state import DeviceState, RunResources
+from caldgemm.execution.device_state import DeviceState
 from caldgemm.execution.kept import KeptArray
 from caldgemm.execution.problem import Operands
+from caldgemm.execution.resources import RunResources
 from caldgemm.execution.watch import current_watch
 from caldgemm.planning.facts import DeviceFacts, Shape
 from caldgemm.planning.plan import Plan
@@ -32,6 +33,7 @@ class Preparation:
         self._device_set, self._planner, self._log = device_set, planner, log
         self._may_use_blas = may_use_blas
         self.kept: Sequence[KeptArray] = ()  # the arrays that `allocate` makes room for
+        self.may_overlap = False  # whether the run may start while the last one is ending
 
     def build(self, shape: Shape | None = None) -> list[DeviceFacts]:
         """Build the kernels of the devices that work, and calibrate them if `shape` needs it."""
@@ -99,7 +101,7 @@ class Preparation:
         if isinstance(error, OutOfDeviceMemoryError) and (
             budget := state.shrink(wanted_bytes + state.kept_bytes)
         ):
-            # Emulation and kept arrays take room if there is some: a shared card is no fault.
+            # Emulation, kept arrays and overlap take any room there is: a full card is no fault.
             record = self._log.notes.append if is_optional else self._log.add_warning
             record(f"{state.name} ran out of memory, so it gets {budget} bytes")
         else:
@@ -149,9 +151,13 @@ class Preparation:
             made, held_bytes = state.allocations, state.held_bytes
             if not self._keeps_and_fits(state, device.peak_device_bytes):
                 return None
-            with self.catching_device_errors(state, device.peak_device_bytes, device.emulates):
+            workspace = state.workspace_for(device, self.may_overlap and not timed)
+            other_bytes = held_bytes - workspace.pools.held_bytes
+            wanted_bytes = device.peak_device_bytes + other_bytes
+            is_optional = device.emulates or other_bytes > 0
+            with self.catching_device_errors(state, wanted_bytes, is_optional):
                 wanted = replace(device, slots=device.worst_case_slots) if worst_case else device
-                ready[state] = state.allocate(worker, wanted, timed)
+                ready[state] = state.allocate(workspace, worker, wanted, timed)
             log.allocations += state.allocations - made
             if state not in ready:
                 return None

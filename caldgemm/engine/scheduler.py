@@ -1,27 +1,33 @@
 """This module takes one product from its plan to its result."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from contextlib import nullcontext
 
 from caldgemm.config import Config
-from caldgemm.cpu.elementwise import scale
 from caldgemm.engine.adaptive_planner import AdaptivePlanner, shape_of
 from caldgemm.engine.call_log import CallLog
 from caldgemm.engine.device_set import DeviceSet, Internals
 from caldgemm.engine.preparation import Preparation, ReadyDevices
+from caldgemm.engine.short_plans import ShortPlan, ShortPlans, layout_of
+from caldgemm.engine.unfinished import (
+    Run,
+    incomplete_error,
+    incomplete_stack_error,
+    left_after,
+    left_by,
+)
 from caldgemm.errors import (
     CaldgemmError,
     DeviceError,
-    PartialResultError,
-    PluginError,
     ThreadStartError,
     TooManyTilesError,
 )
 from caldgemm.execution.blas_worker import BlasWorker
+from caldgemm.execution.device_state import DeviceState
 from caldgemm.execution.device_worker import DeviceWorker
 from caldgemm.execution.kept import KeptArray
 from caldgemm.execution.problem import Problem
-from caldgemm.execution.tile_queue import TileQueue, Worker, run_workers
+from caldgemm.execution.tile_queue import TileQueue, Worker, start_workers
 from caldgemm.execution.watch import current_watch
 from caldgemm.planning.facts import Shape
 from caldgemm.planning.plan import Plan
@@ -30,23 +36,18 @@ from caldgemm.system.locks import SignalSafeLock
 from caldgemm.system.threads import ThreadPool
 
 
-class _Run(NamedTuple):
-    """A run is one attempt at a part of the product. Its queue knows what became of each tile."""
-
-    problem: Problem
-    queue: TileQueue
-
-
 class Scheduler:
     """The scheduler plans and runs a GEMM, and replans unfinished tiles after a device fails."""
 
     def __init__(self, config: Config, internals: Internals) -> None:
         self._may_use_blas = config.use_blas is not False
+        self._may_overlap = config.overlap is not False and not config.preallocate
         self.planner = planner = AdaptivePlanner(config)
         self.device_set = DeviceSet(config, internals)
         self._blas_thread = ThreadPool("caldgemm-blas", cores=planner.cores)
-        self._devices_free = SignalSafeLock()  # one run at a time has the devices' buffers
+        self._devices_free = SignalSafeLock()  # one run at a time allocates and enqueues
         self._running: set[TileQueue] = set()
+        self._short_plans = ShortPlans()
         self._aborted = False
 
     def preparation(self, log: CallLog) -> Preparation:
@@ -68,23 +69,26 @@ class Scheduler:
     def compute(
         self, problem: Problem, log: CallLog, on_queued: Callable[[], None] | None = None
     ) -> None:
-        """Compute the product. An error, even a signal handler's, tells what has become of C."""
+        """Compute the product. An error, even a signal handler's, tells what has become of C.
+
+        With `on_queued`, it may overlap the last product, and calls that when the next one may too.
+        """
         if problem.alpha == 0 or not problem.flops:
             for index in range(problem.count):
                 self._scale(problem.matrices(index, 1))
             return
-        runs: list[_Run] = []
+        runs: list[Run] = []
         parts, is_damaged = [problem], False
         try:
             while parts:
-                if not self._attempt(parts.pop(), log, runs):
-                    unfinished, damaged = _left_by(runs[-1])
+                if not self._attempt(parts.pop(), log, runs, on_queued):
+                    unfinished, damaged = left_by(runs[-1])
                     parts += unfinished
                     is_damaged |= bool(damaged)
             if is_damaged:
                 raise DeviceError("; ".join(log.warnings))
         except Exception as error:
-            parts, damaged = _left_after(problem, runs)
+            parts, damaged = left_after(problem, runs)
             is_untouched = not damaged and len(parts) == 1 and parts[0] is problem
             if is_untouched and problem.count > 1 and isinstance(error, TooManyTilesError):
                 half = problem.count // 2
@@ -97,10 +101,10 @@ class Scheduler:
             if problem.matrix_shape is not None and parts:
                 if is_untouched and not problem.first and not isinstance(error, DeviceError):
                     raise
-                raise _incomplete_stack(error, parts, problem.matrix_shape) from error
+                raise incomplete_stack_error(error, parts, problem.matrix_shape) from error
             if is_untouched:
                 raise
-            raise _incomplete(error, damaged, parts) from error
+            raise incomplete_error(error, damaged, parts) from error
 
     def abort(self) -> None:
         """Have every run stop, now and from now on."""
@@ -119,73 +123,122 @@ class Scheduler:
 
     def _scale(self, problem: Problem) -> None:
         try:
-            scale(problem.c, problem.beta, self.planner.cores)
+            problem.scale(self.planner.cores)
         except Exception as error:
             if problem.beta in (0, 1):
                 raise
-            raise _incomplete(error, [problem], []) from error
+            raise incomplete_error(error, [problem], []) from error
 
-    def _attempt(self, problem: Problem, log: CallLog, runs: list[_Run]) -> bool:
+    def _attempt(
+        self, problem: Problem, log: CallLog, runs: list[Run], on_queued: Callable[[], None] | None
+    ) -> bool:
         """Add one run to `runs`, and say whether every worker got through it."""
-        preparation = self.preparation(log)
         with log.setting_up():
             # Holding the pins keeps another thread from unpinning in the middle of a copy.
             small, arrays = self.planner.is_small(problem.flops), (problem.a, problem.b, problem.c)
             pins = [None if small else self.device_set.pin_of(array) for array in arrays]
             kept = {} if small else self.device_set.kept_arrays(problem)
+        shorts, layout = self._short_plans, layout_of(problem, pins)
+        is_nested = shorts.is_interrupted
+        may_be_short = not (kept or on_queued or is_nested or self._aborted or current_watch())
+        short = shorts.plan_for(layout) if may_be_short else None
+        if short and (succeeded := self._run_short(short, problem, log, runs)) is not None:
+            return succeeded
+
+        preparation = self.preparation(log)
+        preparation.kept = list(kept.values())
+        preparation.may_overlap = on_queued is not None and self._may_overlap
+        with log.setting_up():
             shares = [self.device_set.kept_share(kept.get(side)) for side in "ab"]
             shape = shape_of(problem, [pin is not None for pin in pins], shares)
-            preparation.kept = list(kept.values())
-            plan = preparation.plan(shape, data=problem.matrices(0, 1))
-        if not plan.devices:
-            return self._run(problem, plan, {}, log, runs, {})
-        with self._devices_free:
-            with log.setting_up():
-                plan, ready = preparation.allocate(plan)
-            try:
-                return self._run(problem, plan, ready, log, runs, kept)
-            finally:
-                ready.clear()  # a traceback that the caller keeps must not keep the buffers
+            if is_nested:
+                plan = self.planner.plan(shape, [], self.device_set.profile)
+            else:
+                plan = preparation.plan(shape, data=problem.matrices(0, 1))
+        if may_be_short and plan.is_short:
+            with self._devices_free, log.setting_up():
+                plan, (*states,) = preparation.allocate(plan)
+            if plan.is_short:
+                shorts.last = short = ShortPlan(layout, plan, *states)
+                if (succeeded := self._run_short(short, problem, log, runs)) is not None:
+                    return succeeded
+        return self._run(problem, plan, preparation, log, runs, kept, on_queued)
+
+    def _run_short(
+        self, short: ShortPlan, problem: Problem, log: CallLog, runs: list[Run]
+    ) -> bool | None:
+        """Do as `_attempt` does, or return None if the device is not ready for this plan."""
+        try:
+            return self._short_plans.run(short, problem, log, runs) or None
+        except DeviceError as error:
+            self.preparation(log).take_failure(short.state, error, short.plan.peak_device_bytes)
+            return False
 
     def _run(
         self,
         problem: Problem,
         plan: Plan,
-        ready: ReadyDevices,
+        preparation: Preparation,
         log: CallLog,
-        runs: list[_Run],
+        runs: list[Run],
         kept: Mapping[str, KeptArray],
+        on_queued: Callable[[], None] | None,
     ) -> bool:
-        watch = current_watch()
-        queue = TileQueue(plan, watch.progress if watch else None)
-        runs.append(_Run(problem, queue))
-        if watch is not None:
-            watch.plans.append(plan)
-        workers: list[tuple[Worker, ThreadPool | None]] = []
-        for state, device, load in zip(ready, plan.devices, queue.loads, strict=False):
-            copies = {side: copy for side, one in kept.items() if (copy := state.kept.get(one))}
-            worker = DeviceWorker(problem, plan, device, ready[state], queue, load, watch, copies)
-            workers.append((worker, state.feeder))
-        if (load := queue.loads[-1]).plan.kind == "blas":
-            # BLAS alone needs no thread: Ctrl-C arrives between its pieces.
-            pool = self._started_blas_thread() if ready else None
-            workers.append((BlasWorker(problem, plan.shape, queue, load, watch), pool))
+        ready: ReadyDevices = {}
+        queue, watch = None, current_watch()
         try:
-            self._running.add(queue)
-            if self._aborted:
-                queue.cancel()
-            run_workers(queue, workers)
+            with self._devices_free if plan.devices else nullcontext():
+                if plan.devices:
+                    with log.setting_up():
+                        plan, ready = preparation.allocate(plan)
+                states, queue = list(ready), TileQueue(plan, watch.progress if watch else None)
+                runs.append(Run(problem, plan, queue.incomplete))
+                workers = self._start(problem, plan, ready, queue, kept)
+            if ready and on_queued is not None and preparation.may_overlap:
+                on_queued()
+            queue.ended.wait()
+        except BaseException:
+            if queue is not None:
+                queue.stop()  # the devices may still drain afterwards
+            raise
         finally:
             self._running.discard(queue)
+            ready.clear()  # a traceback that the caller keeps must not keep the buffers
 
-        reports = [worker.report() for worker, _ in workers]
+        reports = [worker.report() for worker in workers]
         log.workers += reports
         log.notes += plan.notes
-        log.notes += [n for one, _ in workers if isinstance(one, DeviceWorker) for n in one.notes()]
-        self._take_failures(plan, ready, queue, log)
+        log.notes += [n for one in workers if isinstance(one, DeviceWorker) for n in one.notes()]
+        self._take_failures(plan, states, queue, log)
         if not queue.failures and not (watch and watch.is_warm_up):
             self.planner.learn(plan, reports)
         return not queue.failures
+
+    def _start(
+        self,
+        problem: Problem,
+        plan: Plan,
+        ready: ReadyDevices,
+        queue: TileQueue,
+        kept: Mapping[str, KeptArray],
+    ) -> list[Worker]:
+        """Make the workers, and return them once every tile is claimed and enqueued."""
+        if (watch := current_watch()) is not None:
+            watch.plans.append(plan)
+        workers: dict[Worker, ThreadPool | None] = {}
+        for state, device, load in zip(ready, plan.devices, queue.loads, strict=False):
+            copies = {side: copy for side, one in kept.items() if (copy := state.kept.get(one))}
+            worker = DeviceWorker(problem, plan, device, ready[state], queue, load, watch, copies)
+            workers[worker] = state.feeder
+        if (load := queue.loads[-1]).plan.kind == "blas":
+            # BLAS alone needs no thread: Ctrl-C arrives between its pieces.
+            pool = self._started_blas_thread() if ready else None
+            workers[BlasWorker(problem, plan.shape, queue, load, watch)] = pool
+        self._running.add(queue)
+        if self._aborted:
+            queue.cancel()
+        start_workers(list(workers.items()))
+        return list(workers)
 
     def _started_blas_thread(self) -> ThreadPool | None:
         try:
@@ -195,11 +248,11 @@ class Scheduler:
         return self._blas_thread
 
     def _take_failures(
-        self, plan: Plan, ready: ReadyDevices, queue: TileQueue, log: CallLog
+        self, plan: Plan, states: Sequence[DeviceState], queue: TileQueue, log: CallLog
     ) -> None:
         """Record each device's failure, and raise any that no other worker can make good."""
         failures = {load.plan.name: failure for load, failure in queue.failures}
-        for state, device in zip(ready, plan.devices, strict=True):
+        for state, device in zip(states, plan.devices, strict=True):
             if (failure := failures.get(state.name)) is None:
                 state.failures = 0
             elif isinstance(failure, DeviceError):
@@ -210,55 +263,3 @@ class Scheduler:
         if queue.cancelled:
             # SystemExit ends a daemon thread quietly.
             raise SystemExit if RUNTIME.exiting else CaldgemmError("the engine was closed mid-call")
-
-
-def _left_by(run: _Run) -> tuple[list[Problem], list[Problem]]:
-    """Return the parts that a run left to compute, and those that it damaged."""
-    unfinished, damaged = (
-        [run.problem.part_for(tile) for tile in tiles] for tiles in run.queue.incomplete()
-    )
-    is_whole = sum(part.c.size for part in unfinished) == run.problem.c.size
-    return [run.problem] if is_whole else unfinished, damaged
-
-
-def _left_after(problem: Problem, runs: Sequence[_Run]) -> tuple[list[Problem], list[Problem]]:
-    """Do as `_left_by` does for a whole call, in which each run took the last part left."""
-    parts, damaged = [problem], []
-    for run in runs:
-        parts[-1:], lost = _left_by(run)
-        damaged += lost
-    return parts, damaged
-
-
-def _incomplete_stack(
-    cause: BaseException, parts: Sequence[Problem], matrix_shape: tuple[int, int]
-) -> CaldgemmError:
-    """Name the first matrix that is not finished. Beta is 0, so all of it can be computed again."""
-    rows, columns = matrix_shape
-    index = min(part.first + part.origin[0] // rows + part.origin[1] // columns for part in parts)
-    reason = cause if isinstance(cause, CaldgemmError) else repr(cause)
-    message = f"in matrix {index} of the stack, from which on all need computing: {reason}"
-    if isinstance(cause, PluginError):
-        return PluginError(message)
-    block = slice(0, rows), slice(0, columns)
-    return PartialResultError(message, untouched=[block[::-1] if parts[0].swapped else block])
-
-
-def _incomplete(
-    cause: BaseException, damaged: Sequence[Problem], untouched: Sequence[Problem]
-) -> CaldgemmError:
-    def named(parts: Sequence[Problem]) -> str:
-        blocks = [part.callers_block for part in parts[:8]]
-        names = [f"C[{r.start}:{r.stop}, {c.start}:{c.stop}]" for r, c in blocks]
-        return ", ".join(names) + (f" and {len(parts) - 8} more" if len(parts) > 8 else "")
-
-    states = [f"{named(damaged)} cannot be recovered"] if damaged else []
-    states += [f"{named(untouched)} not computed"] if untouched else []
-    reason = cause if isinstance(cause, CaldgemmError) else repr(cause)
-    message = "; ".join(
-        [str(reason), *states, f"{'the rest' if states else 'all'} of C is finished"]
-    )
-    if isinstance(cause, PluginError):
-        return PluginError(message)
-    blocks = ([part.callers_block for part in parts] for parts in (damaged, untouched))
-    return PartialResultError(message, *blocks)

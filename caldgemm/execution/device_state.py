@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import cast
 
@@ -11,16 +11,18 @@ import numpy as np
 
 from caldgemm.arrays import DOUBLE_BYTES, Matrix
 from caldgemm.config import Config, Placement
-from caldgemm.cpu.copiers import Copiers
-from caldgemm.execution.buffers import BufferPools, Kind
 from caldgemm.execution.kept import KeptArray, KeptCopy
-from caldgemm.execution.staging import Direction, StagingThreads
+from caldgemm.execution.resources import RunResources
+from caldgemm.execution.short_run import ShortRun
+from caldgemm.execution.staging import StagingThreads
 from caldgemm.execution.standalone import StandaloneProduct
-from caldgemm.interfaces.device import Buffer, Device, Link
-from caldgemm.interfaces.emulation import AnyKernel, EmulatingKernel
+from caldgemm.execution.workspace import Ready, Workspace
+from caldgemm.interfaces.device import Device, Link
+from caldgemm.interfaces.emulation import EmulatingKernel
 from caldgemm.interfaces.kernel import Kernel, Plugin, StackingKernel, Target
 from caldgemm.planning.facts import DeviceRates
-from caldgemm.planning.plan import DevicePlan, WorkerPlan
+from caldgemm.planning.memory import total_bytes
+from caldgemm.planning.plan import DevicePlan, Plan, WorkerPlan
 from caldgemm.system import memory, topology
 from caldgemm.system.lifecycle import RUNTIME
 from caldgemm.system.threads import ThreadPool
@@ -35,25 +37,11 @@ _KEPT_SHARE = 0.75  # of the budget; the rest is left for the products' own buff
 _SHARED_MEMORY_BYTES = 1 << 30
 
 
-@dataclass(frozen=True)
-class RunResources:
-    """These are the resources that a device worker has for one run."""
-
-    link: Link
-    kernel: AnyKernel
-    buffers: dict[Kind, list[Buffer]]
-    up: Direction
-    down: Direction
-    copiers: Copiers
-    retirer: ThreadPool
-    finisher: ThreadPool
-
-
 class DeviceState:
     """A device state holds what an engine keeps for one device from call to call.
 
-    `kernel`, `link`, `pinned` and `warm_up` run on the `feeder` thread. A cancelled run may still
-    be draining there, and the next run then queues behind it.
+    `kernel`, `link`, `pinned` and `warm_up` run on the `feeder` thread. A run leaves that thread
+    once its work is enqueued. The next one waits for its end, unless it gets the second workspace.
     """
 
     def __init__(
@@ -80,11 +68,9 @@ class DeviceState:
         self.built_kernel: Kernel | None = None
         self.emulating_kernel: EmulatingKernel | None = None  # built before a plan needs it
         self._links: dict[tuple[bool, bool], Link] = {}
-        self._pools = BufferPools()
+        self._workspaces = Workspace(), Workspace()
         self.kept: dict[KeptArray, KeptCopy] = {}  # outside the pools, so they outlast idleness
-        self._staging: Matrix = np.empty(0)
         self._other_allocations = 0
-        self._ready: tuple[DevicePlan, bool, RunResources] | None = None  # last plan, timed
 
     @property
     def target(self) -> Target:
@@ -112,15 +98,15 @@ class DeviceState:
 
     @property
     def allocations(self) -> int:
-        return self._pools.allocations + self._other_allocations
+        return sum(one.pools.allocations for one in self._workspaces) + self._other_allocations
 
     @property
     def held_bytes(self) -> int:
-        return self._pools.held_bytes
+        return sum(one.pools.held_bytes for one in self._workspaces)
 
     @property
     def staging_bytes(self) -> int:
-        return self._staging.nbytes
+        return sum(one.staging.nbytes for one in self._workspaces)
 
     def pinned(self, count: int) -> Matrix:
         return self.device.pinned_doubles(count, self.target, self._placement.interleave)
@@ -146,14 +132,32 @@ class DeviceState:
             ones = np.ones((extent, depth)), np.ones((depth, extent))
             StandaloneProduct(self.link(), self.kernel(), *ones).run()
 
-    def allocate(self, worker: WorkerPlan, plan: DevicePlan, timed: bool) -> RunResources:
+    def workspace_for(self, plan: DevicePlan, may_overlap: bool) -> Workspace:
+        """Choose the second workspace while a run has the first, if the budget holds both."""
+        first, second = self._workspaces
+        if not (may_overlap and first.in_use.locked()):
+            return first
+        both_fit = first.pools.held_bytes + plan.peak_device_bytes <= self.budget_bytes
+        return second if both_fit else first
+
+    def allocate(
+        self, workspace: Workspace, worker: WorkerPlan, plan: DevicePlan, timed: bool
+    ) -> RunResources:
         """Make everything ready for a run. A plan that comes again costs nothing."""
-        ready = self._ready
-        if ready is None or ready[0] is not plan or ready[1] != timed:
-            self._ready = ready = None
-            resources = self.feeder.call(partial(self._allocate, worker, plan, timed))
-            self._ready = ready = plan, timed, resources
-        return ready[2]
+        ready = workspace.ready
+        if ready is not None and ready.plan is plan and ready.timed == timed:
+            return ready.resources
+        del ready  # its buffers may have to make room
+        return self.feeder.call(partial(self._allocate, workspace, worker, plan, timed))
+
+    def short_run(self, plan: Plan) -> ShortRun | None:
+        """Return a short plan's run, if its buffers are ready and no other run has them."""
+        workspace = self._workspaces[0]
+        ready = workspace.ready
+        if ready is None or ready.plan is not plan.devices[0] or workspace.in_use.locked():
+            return None
+        ready.short_run = ready.short_run or ShortRun(plan, ready.resources)
+        return ready.short_run
 
     def kept_rows(self, array: KeptArray) -> int:
         """Count the rows of a kept array that the device holds, or else has room for."""
@@ -186,24 +190,34 @@ class DeviceState:
         self._reset()
 
     def close(self) -> None:
-        self._ready = None
         self.feeder.afterwards(self._release)
         self.feeder.close()
 
-    def _allocate(self, worker: WorkerPlan, plan: DevicePlan, timed: bool) -> RunResources:
-        for pool in (self._retirer, self._finisher):
+    def _allocate(
+        self, workspace: Workspace, worker: WorkerPlan, plan: DevicePlan, timed: bool
+    ) -> RunResources:
+        workspace.vacate()
+        helpers = self._retirer, self._finisher
+        for pool in helpers:
             pool.start_threads()  # later, a download could have begun with no thread to await it
         link = self.link(serial=not plan.overlap, timed=timed)
         kernel = (plan.emulates and self.emulating_kernel) or self.kernel()
         if plan.sizes.group > 1:
             kernel = RUNTIME.without_fork(cast(StackingKernel, kernel).for_panel_groups)
-        buffers = self._pools.provide(link, kernel, plan, self.full_budget_bytes - self.kept_bytes)
+        (other,) = set(self._workspaces) - {workspace}
+        budget_bytes = self.full_budget_bytes - self.kept_bytes
+        if other.pools.held_bytes + total_bytes(plan.slots, plan.sizes) > budget_bytes:
+            other.free_buffers()
+        buffers = workspace.pools.provide(link, kernel, plan, budget_bytes - other.pools.held_bytes)
         if worker.threads and worker.threads != self._stagers.copiers.threads:
+            other.vacate()
             self._stagers.close()
             self._stagers = StagingThreads(worker.threads, self._merge_cores(worker.threads))
-        chunks = self._staging_chunks(plan.staging_chunks, plan.staging_chunk_bytes // DOUBLE_BYTES)
-        (up, down), copiers = self._stagers.directions(chunks), self._stagers.copiers
-        return RunResources(link, kernel, buffers, up, down, copiers, self._retirer, self._finisher)
+        up, down = self._stagers.directions(self._staging_chunks(workspace, plan))
+        staging = up, down, workspace.staging, self._stagers.copiers
+        resources = RunResources(link, kernel, buffers, *staging, *helpers, workspace.in_use)
+        workspace.ready = Ready(plan, timed, resources)
+        return resources
 
     def _keep(self, array: KeptArray, rows: int) -> None:
         if array in self.kept:
@@ -211,8 +225,8 @@ class DeviceState:
         if isinstance(kernel := self.kernel(), StackingKernel):
             RUNTIME.without_fork(kernel.for_panel_groups)  # which packs straight from the copy
         if self.held_bytes + rows * array.row_bytes > self.budget_bytes:
-            self._ready = None
-            self._pools.release()
+            for workspace in self._workspaces:
+                workspace.free_buffers()
         band_rows = self.device.max_allocation_bytes // array.row_bytes
         self.kept[array] = copy = KeptCopy.allocate(self.link(), array, rows, band_rows)
         self._other_allocations += len(copy.bands)
@@ -222,20 +236,23 @@ class DeviceState:
     def _reset(self) -> None:
         """Drop the device's queues and buffers, which a failure may have left unusable."""
         self.kept.clear()
-        self._ready = None
+        for workspace in self._workspaces:
+            workspace.ready = None
         self.feeder.afterwards(self.free_buffers)
 
     def free_buffers(self) -> None:
-        self._ready = None
+        for workspace in self._workspaces:
+            workspace.free_buffers()
         self._links.clear()
-        self._pools.release()
 
     def _release(self) -> None:
+        self.free_buffers()
         for threads in (self._retirer, self._finisher, self._stagers):
             threads.close()
-        self.free_buffers()
         self.kept.clear()
-        self.built_kernel, self.emulating_kernel, self._staging = None, None, np.empty(0)
+        for workspace in self._workspaces:
+            workspace.staging = np.empty(0)
+        self.built_kernel = self.emulating_kernel = None
 
     def _merge_cores(self, threads: int) -> Sequence[int]:
         if self._merge_core is None:
@@ -243,14 +260,15 @@ class DeviceState:
         first = self._cores.index(self._merge_core)
         return (self._cores[first:] + self._cores[:first])[:threads]
 
-    def _staging_chunks(self, count: int, elements: int) -> list[Matrix]:
-        if self._staging.size < count * elements:
-            self._staging = np.empty(0)
+    def _staging_chunks(self, workspace: Workspace, plan: DevicePlan) -> list[Matrix]:
+        count, elements = plan.staging_chunks, plan.staging_chunk_bytes // DOUBLE_BYTES
+        if workspace.staging.size < count * elements:
+            workspace.staging = np.empty(0)
             with topology.running_on(self._allocation_core):
-                self._staging = self.pinned(count * elements)
-                self._staging.fill(0)
+                workspace.staging = self.pinned(count * elements)
+                workspace.staging.fill(0)
             self._other_allocations += 1
-        return [self._staging[i * elements : (i + 1) * elements] for i in range(count)]
+        return list(workspace.staging[: count * elements].reshape(count, elements))
 
 
 def memory_budget(device: Device, config: Config) -> int:

@@ -4,21 +4,22 @@ The feeder thread takes the steps in order through three stages. It *begins* a s
 its uploads. It *packs* the step's panels, and has an emulated step certified. Once the certificate
 is in, it *launches* the kernel. The retirer thread waits for each step in turn. It starts to write
 a tile into C only when all of the tile's steps have succeeded.
+
+The feeder is free for another run once all is enqueued. Whichever thread is last ends this one.
 """
 
 import threading
 from collections import Counter, deque
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import ExitStack
 from functools import partial
-from queue import SimpleQueue
 from typing import cast
 
 from caldgemm.arrays import DOUBLE_BYTES, round_up
 from caldgemm.errors import OutOfDeviceMemoryError
-from caldgemm.execution.device_state import RunResources
 from caldgemm.execution.kept import KeptCopy
 from caldgemm.execution.problem import Problem
+from caldgemm.execution.resources import RunResources
 from caldgemm.execution.steps import Accumulator, Operand, PanelSlot, Step
 from caldgemm.execution.tile_queue import TileQueue
 from caldgemm.execution.transfers import Transfers, Upload, Writeback
@@ -84,39 +85,35 @@ class DeviceWorker:
         self._scratch = list(buffers["scratch"])
         self._unpacked: deque[Step] = deque()
         self._unlaunched: deque[Step] = deque()
-        self._launched: SimpleQueue[Step | None] = SimpleQueue()
+        self._in_use, self._at_end = resources.in_use, ExitStack()
         self._last_kernel: Events = ()
         self._tiles_begun = self._peak_in_flight = self._host_waits = 0
 
-        self._changed = threading.Condition()  # guards the five below
+        self._changed = threading.Condition()  # guards the six below
         self._free_c_buffers = deque(buffers["c"])
         self._in_flight = 0  # steps begun and not yet retired
         self._writing = 0
+        self._is_feeding = True
         self._flops_by_reason: Counter[str | None] = Counter()  # of the finished tiles
         self._failure: BaseException | None = None
 
     def run(self) -> None:
-        retiring = None
+        self._at_end.enter_context(self._in_use)
         try:
-            retiring = self._retirer.start([self._retire_steps])
-            with self._paging_in():
-                for side in self._kept:
-                    self._transfers.fill(self._kept[side], self._direct[side])
-                self._feed()
+            if self._problem.c_is_new and self._load is self._queue.loads[0]:
+                self._at_end.enter_context(self._copiers.paging_in(self._problem.c))
+            for side in self._kept:
+                self._transfers.fill(self._kept[side], self._direct[side])
+            self._feed()
         except BaseException as error:
             self._fail(error)
         try:
-            self._launched.put(None)
-            self._await_unpacked_uploads()
-            if retiring is not None:
-                retiring.wait()
-            with self._changed:
-                self._changed.wait_for(lambda: not self._writing)
-            if not self._stopped():
-                self._recorder.finish(self._link)
+            self._await_unlaunched()
         finally:
-            self._drop_buffers()
-            self._queue.leave(self._load, self._failure)
+            with self._changed:
+                self._is_feeding = False
+                self._in_flight -= len(self._unpacked) + len(self._unlaunched)
+                self._progress()
 
     def report(self) -> WorkerReport:
         load, transfers, plan = self._load, self._transfers, self._plan
@@ -153,17 +150,6 @@ class DeviceWorker:
 
     # The feeder thread.
 
-    def _drop_buffers(self) -> None:
-        """Let go of the device's memory, since a traceback may keep this worker for long."""
-        in_use = self._unpacked, self._unlaunched, self._accumulators, self._panel_slots
-        for holder in (*in_use, self._free_raw, self._free_c_buffers, self._scratch, self._kept):
-            holder.clear()
-
-    def _paging_in(self) -> AbstractContextManager[None]:
-        """Have the first device's copiers fault in a new C, while its first tiles are computed."""
-        is_ours = self._problem.c_is_new and self._load is self._queue.loads[0]
-        return self._copiers.paging_in(self._problem.c) if is_ours else nullcontext()
-
     def _feed(self) -> None:
         while batch := self._next_batch():
             for tile, slice_index in steps(batch, self._tiling.slices):
@@ -174,7 +160,7 @@ class DeviceWorker:
 
     def _next_batch(self) -> Batch | None:
         # Claim no sooner than the work can start, so that it stays free to be stolen.
-        self._await(self._can_begin_tile)
+        self._await(lambda: self._can_begin_tile() or not self._queue.has_unclaimed())
         if batch := self._queue.claim(self._load):
             return batch
         while self._advance():
@@ -196,20 +182,20 @@ class DeviceWorker:
         while not can_begin() and self._advance():
             pass
         with self._changed:
-            self._changed.wait_for(lambda: can_begin() or self._failure is not None)
+            self._changed.wait_for(lambda: can_begin() or self._stopped())
         if self._stopped():
             raise InterruptedError
 
     def _begin_step(self, tile: Tile, slice_index: int) -> None:
-        with self._changed:
-            self._in_flight += 1
-            self._peak_in_flight = max(self._peak_in_flight, self._in_flight)
         if slice_index == 0:
             self._accumulators[tile] = self._begin_tile(tile)
         accumulator = self._accumulators[tile]
-        step = Step(tile, slice_index, accumulator)
-        self._unpacked.append(step)
-        if slice_index == self._tiling.slices - 1:
+        step = Step(tile, slice_index, slice_index == self._tiling.slices - 1, accumulator)
+        with self._changed:
+            self._in_flight += 1
+            self._peak_in_flight = max(self._peak_in_flight, self._in_flight)
+            self._unpacked.append(step)
+        if step.is_last:
             del self._accumulators[tile]
         for side in ("a", "b"):
             step.operands.append(self._fetch_panel(side, tile, slice_index))
@@ -338,7 +324,8 @@ class DeviceWorker:
         a.slot.readers[lane] = b.slot.readers[lane] = event
         self._last_kernel = [event]
         step.events.append(event)
-        self._launched.put(self._unlaunched.popleft())
+        self._retirer.start([partial(self._retire, step)])
+        self._unlaunched.popleft()
 
     def _pack_panel(self, step: Step, operand: Operand) -> None:
         side, slot, panel, raw, upload = operand
@@ -368,8 +355,8 @@ class DeviceWorker:
         self._link.wait(events)
         return ()
 
-    def _await_unpacked_uploads(self) -> None:
-        """Wait for the uploads of steps that were never packed."""
+    def _await_unlaunched(self) -> None:
+        """Wait for what was begun of the steps that a stopped run never launched."""
         for step in self._unpacked:
             for upload in step.uploads:
                 if upload.staging is not None:
@@ -379,22 +366,17 @@ class DeviceWorker:
 
     # The retirer thread, and whichever thread ends a tile's writing.
 
-    def _retire_steps(self) -> None:
-        while step := self._launched.get():
-            is_last = step.slice_index == self._tiling.slices - 1
-            try:
-                self._link.wait(step.events)
-                if is_last and self._failure is None and self._queue.begin_write(step.tile):
-                    self._write(step.tile, step.accumulator)
-                    is_last = False
-            except BaseException as error:
-                self._fail(error)
-                self._link.drain()
-            with self._changed:
-                self._in_flight -= 1
-                if is_last:
-                    self._free_c_buffers.append(step.accumulator.buffer)
-                self._changed.notify_all()
+    def _retire(self, step: Step) -> None:
+        try:
+            self._link.wait(step.events)
+            if step.is_last and self._failure is None and self._queue.begin_write(step.tile):
+                self._write(step.tile, step.accumulator)
+        except BaseException as error:
+            self._fail(error)
+            self._link.drain()
+        with self._changed:
+            self._in_flight -= 1
+            self._progress()
 
     def _write(self, tile: Tile, accumulator: Accumulator) -> None:
         routes, transfers = self._plan.routes, self._transfers
@@ -430,7 +412,24 @@ class DeviceWorker:
                 if error is None:
                     self._flops_by_reason += accumulator.flops_by_reason
                 self._free_c_buffers.append(writeback.buffer)
-                self._changed.notify_all()
+                self._progress()
+
+    def _progress(self) -> None:
+        """With `_changed` held, wake the feeder, or end the run if nothing is left of it."""
+        if self._is_feeding or self._in_flight or self._writing:
+            self._changed.notify_all()
+            return
+        try:
+            if not self._stopped():
+                self._recorder.finish(self._link)
+        except BaseException as error:
+            self._fail(error)
+        # A traceback may keep this worker for long, so it lets go of the device's memory.
+        in_use = self._unpacked, self._unlaunched, self._accumulators, self._panel_slots
+        for holder in (*in_use, self._free_raw, self._free_c_buffers, self._scratch, self._kept):
+            holder.clear()
+        self._at_end.close()
+        self._queue.leave(self._load, self._failure)
 
     def _fail(self, error: BaseException) -> None:
         if isinstance(error, InterruptedError) and self._stopped():

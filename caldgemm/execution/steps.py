@@ -40,6 +40,7 @@ class Accumulator(NamedTuple):
 class Step:
     tile: Tile
     slice_index: int
+    is_last: bool  # of its tile
     accumulator: Accumulator
     operands: list[Operand] = field(default_factory=list)
     c_upload: Upload | None = None

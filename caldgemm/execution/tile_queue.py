@@ -21,7 +21,7 @@ from caldgemm.planning.tiling import Batch, Tile
 from caldgemm.report import WorkerReport
 from caldgemm.system.lifecycle import RUNTIME
 from caldgemm.system.locks import SignalSafeLock
-from caldgemm.system.threads import ThreadPool
+from caldgemm.system.threads import Latch, ThreadPool
 
 # A worker that was refused a tile asks again this often, in case the others have fallen behind.
 _RECONSIDER_SECONDS = 0.02
@@ -44,6 +44,7 @@ class TileQueue:
         self._written: dict[_Origin, bool] = {}  # whether the tile is right
         self.loads = self._dispatcher.loads
         self.cancelled = False
+        self.ended = Latch()  # every worker has left
         self.failures: list[tuple[WorkerLoad, BaseException]] = []
 
     def incomplete(self) -> tuple[list[Tile], list[Tile]]:
@@ -59,15 +60,18 @@ class TileQueue:
                     (damaged if tile.origin in is_right else unfinished).append(tile)
         return unfinished, damaged
 
+    def has_unclaimed(self) -> bool:
+        return bool(self._dispatcher.orphans) or any(load.waiting for load in self.loads)
+
     def claim(self, load: WorkerLoad) -> Batch | None:
         """Return the worker's next tiles, if there are any for it right now."""
         with self._lock:
             return self._claim(load)
 
     def await_claim(self, load: WorkerLoad, gave_up: Callable[[], bool]) -> Batch | None:
-        """Wait for the worker's next tiles. Return None only when the run is over for it."""
+        """Wait for the worker's next tiles. Return None once nobody has any left to claim."""
         with self._lock:
-            while not (self.cancelled or gave_up() or self._dispatcher.finished):
+            while not (self.cancelled or gave_up()) and self.has_unclaimed():
                 if batch := self._claim(load):
                     return batch
                 self._changed.wait(_RECONSIDER_SECONDS)
@@ -99,6 +103,8 @@ class TileQueue:
                 # Only a device's failure can be made good by the others.
                 self.cancelled |= not isinstance(failure, DeviceError)
             self._changed.notify_all()
+            if not any(one.active for one in self.loads):
+                self.ended.set()
 
     def cancel(self) -> None:
         """Refuse all further writes."""
@@ -135,20 +141,16 @@ class TileQueue:
 
 class Worker(Protocol):
     def run(self) -> None:
-        """Take tiles from the queue until the run is over, and then leave it."""
+        """Take tiles until none is left to claim. Leave the queue once they are finished."""
 
     def report(self) -> WorkerReport: ...
 
 
-def run_workers(queue: TileQueue, workers: Sequence[tuple[Worker, ThreadPool | None]]) -> None:
-    """Run the workers, on this thread if one has no pool. Devices may still drain afterwards."""
-    try:
-        started = [pool.start([worker.run]) for worker, pool in workers if pool]
-        for worker, pool in workers:
-            if pool is None:
-                worker.run()
-        for jobs in started:
-            jobs.wait()
-    except BaseException:
-        queue.stop()
-        raise
+def start_workers(workers: Sequence[tuple[Worker, ThreadPool | None]]) -> None:
+    """Run the workers, on this thread if one has no pool, until they have claimed every tile."""
+    started = [pool.start([worker.run]) for worker, pool in workers if pool]
+    for worker, pool in workers:
+        if pool is None:
+            worker.run()
+    for jobs in started:
+        jobs.wait()

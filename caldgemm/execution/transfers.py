@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from caldgemm.arrays import DOUBLE_BYTES, Matrix, ceil_div
-from caldgemm.execution.device_state import RunResources
 from caldgemm.execution.kept import KeptCopy, Part
+from caldgemm.execution.resources import RunResources
 from caldgemm.execution.watch import Recorder, Stage
 from caldgemm.interfaces.device import Buffer, Event, Events
 from caldgemm.planning.tiling import Tile

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from caldgemm.arrays import DOUBLE_BYTES
+from caldgemm.arrays import DOUBLE_BYTES, ceil_div
 from caldgemm.config import Config
 from caldgemm.planning.memory import total_bytes
 from caldgemm.planning.model import STAGING_CHUNK_BYTES, DeviceModel, chunks_each_way, lanes_for
 from caldgemm.planning.panel_cache import PanelCache, steps
 from caldgemm.planning.plan import DevicePlan, WorkerPlan
 from caldgemm.planning.search import Schedule, best_schedule, worst_case_slots
-from caldgemm.planning.tiling import Batch, Tile, Tiling
+from caldgemm.planning.tiling import Batch, SlotSizes, Tile, Tiling
 from caldgemm.planning.walks import Region, Slots
 
 # Work is enqueued this far ahead: enough to cover a busy host, and little to undo or wait for.
@@ -32,13 +32,20 @@ def plan_device(
     schedule = best_schedule(model, config, tiling, region, repeats)
     batches = schedule.walk.batches(tiles)
     routes, sizes, slots = model.routes, schedule.sizes, schedule.slots
+    is_whole = len(tiles) == tiling.tile_count
+    short_slots = _short_slots(model, region, sizes) if is_whole else None
+    slots = short_slots or slots
+    chunk_bytes = min(STAGING_CHUNK_BYTES, max(sizes.raw_bytes, sizes.c_bytes))
+    chunks = 2 * chunks_each_way(copy_threads) * routes.stages
+    if short_slots:
+        chunks = max(chunks, ceil_div(sum(routes.staged_bytes(model.shape)), chunk_bytes))
 
     in_order = [tile for batch in batches for tile in batch]
     area = sum(tile.area for tile in tiles)
     c_uploaded = model.shape.reads_c * sum(
         tile.area for ordinal, tile in enumerate(in_order) if not routes.merges_on_host(ordinal)
     )
-    may_vary = len(tiles) < tiling.tile_count or bool(config.preallocate or config.use_blas)
+    may_vary = not is_whole or bool(config.preallocate or config.use_blas)
     simple_queuing = config.simple_queuing is not False
     uploaded = _panel_uploads(batches, tiling, slots) + c_uploaded
     device = DevicePlan(
@@ -53,8 +60,9 @@ def plan_device(
         look_ahead=_look_ahead(model, simple_queuing, schedule),
         overlap=model.overlap,
         simple_queuing=simple_queuing,
-        staging_chunks=2 * chunks_each_way(copy_threads) * routes.stages,
-        staging_chunk_bytes=min(STAGING_CHUNK_BYTES, max(sizes.raw_bytes, sizes.c_bytes)),
+        is_short=short_slots is not None,
+        staging_chunks=chunks,
+        staging_chunk_bytes=chunk_bytes,
         bytes_to_device=uploaded * DOUBLE_BYTES,
         bytes_from_device=area * DOUBLE_BYTES * (routes.output == "device"),
         peak_device_bytes=total_bytes(slots, sizes),
@@ -71,6 +79,14 @@ def plan_device(
         peak_host_bytes=device.staging_chunks * device.staging_chunk_bytes,
         device=device,
     )
+
+
+def _short_slots(model: DeviceModel, region: Region, sizes: SlotSizes) -> Slots | None:
+    """Return a slot for every panel and tile, if the product suits a short run and those fit."""
+    a, b = region.rows * region.slices, region.columns * region.slices
+    slots = Slots(a, b, region.rows * region.columns, raw=a + b)
+    fits = total_bytes(slots, sizes) <= model.device.budget_bytes
+    return slots if model.may_be_short and fits else None
 
 
 def _look_ahead(model: DeviceModel, simple_queuing: bool, schedule: Schedule) -> int:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from caldgemm.arrays import DOUBLE_BYTES, ceil_div, round_up
+from caldgemm.config import Config
 from caldgemm.interfaces.device import MAX_LANES
 from caldgemm.planning.facts import DeviceFacts, HostRates, Shape, Storage
 from caldgemm.planning.routes import Routes
@@ -20,6 +21,9 @@ ROW_BYTES = 2500  # a strided copy pays this much again for each row
 SHORT_ROW_BYTES = 24 << 10
 SHORT_ROW_COST = 1.2
 DEPTH_OVERHEAD = 64  # a launch's reading and writing of C, in steps of k
+# A run within these limits needs no hand-offs. Ctrl-C waits for it, and it stages all at once.
+SHORT_RUN_SECONDS, SHORT_RUN_BYTES = 0.02, 256 << 20
+_SHORT_RUN_COST = 0.4  # its Python work, as a share of a device worker's
 STAGING_CHUNK_BYTES = 32 << 20
 _LEAST_COMMANDS = 6  # one tile takes two uploads, two packs, a kernel and a download
 _EMULATED_LAUNCHES = 4  # take the place of one native launch, to pack or to multiply
@@ -27,6 +31,10 @@ _USUAL_MODULI = 14  # an emulated step multiplies each block once for each
 _LEAST_HANDOVERS = 3  # staging hands A, B and C to the copy threads
 _EXPOSED_PYTHON_SHARE = 0.05  # of Python's work is not hidden behind the device's
 _BLAS_PACKING_COST = 32  # BLAS packs an element in the time of this many multiply-adds
+_PIPELINE_SETTINGS = (
+    *("tile", "k_tile", "bbuffers", "preallocate", "gpu_c", "simple_queuing", "overlap"),
+    *("plugin", "placement"),
+)
 
 
 class Estimate(NamedTuple):
@@ -48,6 +56,7 @@ class DeviceModel:
     copy_rate: float
     merge_rate: float  # into C, which is slower where beta is not 0
     overlap: bool
+    may_be_short: bool = False
 
 
 def blas_seconds(shape: Shape, rates: HostRates, threads: int) -> float:
@@ -63,10 +72,24 @@ def blas_tile_efficiency(rows: int, columns: int, threads: int) -> float:
     return 1 / (1 + _BLAS_PACKING_COST * math.sqrt(threads) * (1 / rows + 1 / columns))
 
 
+def may_be_short(shape: Shape, config: Config, device: DeviceFacts, routes: Routes) -> bool:
+    """Tell whether the product suits a short run, and no setting concerns the pipeline."""
+    return (
+        _matrix_bytes(shape) <= SHORT_RUN_BYTES
+        and shape.flops < SHORT_RUN_SECONDS * device.rates.kernel_flops
+        and shape.count == 1
+        and not shape.needs_host_merge
+        and not (shape.reads_c or shape.a.kept or shape.b.kept or device.emulation)
+        and routes.output == "device"
+        and not config.use_blas
+        and all(getattr(config, name) is None for name in _PIPELINE_SETTINGS)
+    )
+
+
 def least_seconds(model: DeviceModel) -> float:
     """Return a lower bound for every tiling, which rules a device out without a search."""
     shape, rates = model.shape, model.device.rates
-    staging = _LEAST_HANDOVERS * STAGED_SECONDS * model.routes.stages
+    staging = _LEAST_HANDOVERS * STAGED_SECONDS * (model.routes.stages and not model.may_be_short)
     fixed = CALL_SECONDS + _LEAST_COMMANDS * STEP_SECONDS + staging
     a, b, c = shape.elements
     link_bytes = (a * (1 - shape.a.kept) + b * (1 - shape.b.kept) + c) * DOUBLE_BYTES
@@ -207,7 +230,10 @@ class Pipeline:
         staged = a_sent * (not routes.direct_a) + b_sent * (not routes.direct_b)
         launches = _EMULATED_LAUNCHES if self._model.device.emulation else 1
         commands = launches * (tiles * slices + a + b) + a + b + tiles * (1 + bool(self._c_up))
-        return commands * STEP_SECONDS + (staged + tiles * bool(self._c_merged)) * STAGED_SECONDS
+        handovers = staged + tiles * bool(self._c_merged)
+        if self._model.may_be_short:
+            return _SHORT_RUN_COST * STEP_SECONDS * (commands + 2 * handovers)
+        return commands * STEP_SECONDS + handovers * STAGED_SECONDS
 
     def _stalls(self, walk: Walk, region: Region, slots: Slots) -> float:
         """Return the time lost to too few buffers: a transfer needs one that no kernel is using."""

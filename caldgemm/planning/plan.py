@@ -27,6 +27,7 @@ class DevicePlan:
     look_ahead: int  # steps that may be enqueued and unfinished
     overlap: bool
     simple_queuing: bool
+    is_short: bool  # every panel and tile has a buffer, so the calling thread can run it
     staging_chunks: int
     staging_chunk_bytes: int
     bytes_to_device: int
@@ -102,6 +103,10 @@ class Plan:
     @property
     def devices(self) -> list[DevicePlan]:
         return [worker.device for worker in self.workers if worker.device]
+
+    @property
+    def is_short(self) -> bool:
+        return len(self.workers) == 1 and any(device.is_short for device in self.devices)
 
     @property
     def tiles(self) -> int:

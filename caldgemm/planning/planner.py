@@ -8,7 +8,7 @@ from caldgemm.planning import sharing
 from caldgemm.planning.blas_pieces import scratch_bytes
 from caldgemm.planning.device_plans import plan_device
 from caldgemm.planning.facts import HostRates, Machine, Shape
-from caldgemm.planning.model import DeviceModel, blas_seconds, least_seconds
+from caldgemm.planning.model import DeviceModel, blas_seconds, least_seconds, may_be_short
 from caldgemm.planning.plan import Plan, WorkerPlan
 from caldgemm.planning.routes import choose_routes
 from caldgemm.planning.search import best_tiling, check_size
@@ -139,7 +139,8 @@ def _device_models(
     models = []
     for device in machine.devices:
         routes = choose_routes(shape, config, device, seen_rate)
-        models.append(DeviceModel(shape, device, routes, copy_rate, merge_rate, overlap))
+        short = count == 1 and may_be_short(shape, config, device, routes)
+        models.append(DeviceModel(shape, device, routes, copy_rate, merge_rate, overlap, short))
     return tuple(models)
 
 
@@ -151,10 +152,8 @@ def _spare_threads(machine: Machine, models: Sequence[DeviceModel], seconds: flo
         if device.is_cpu:
             busy += min(device.compute_units, machine.threads / 2 / len(models))
             continue
-        a, b, c = shape.elements
-        a_staged, b_staged = a * (not routes.direct_a), b * (not routes.direct_b)
-        c_merged = c * routes.c_host_passes() / len(models)
-        staged_bytes = DOUBLE_BYTES * (a_staged + b_staged + c_merged)
+        c_merged = shape.elements[2] * DOUBLE_BYTES * routes.c_host_passes() / len(models)
+        staged_bytes = sum(routes.staged_bytes(shape)[:2]) + c_merged
         # Copies come in bursts, so they get twice their average need; one core enqueues.
         busy += 1 + 2 * staged_bytes / machine.rates.copy_per_thread / seconds
     return min(machine.blas_threads, max(0, machine.threads - round(busy)))

@@ -29,6 +29,11 @@ class Routes:
         direct_result = self.direct_c and self.host_share == 0
         return not (self.direct_a and self.direct_b and direct_result)
 
+    def staged_bytes(self, shape: Shape) -> tuple[int, int, int]:
+        """Return the bytes of A, B and C that cannot be copied directly."""
+        a, b, c = (count * DOUBLE_BYTES for count in shape.elements)
+        return a * (not self.direct_a), b * (not self.direct_b), c * (not self.direct_c)
+
     def c_uploads(self, shape: Shape) -> float:
         """Return the share of C that is uploaded."""
         return (1 - self.host_share) * shape.reads_c

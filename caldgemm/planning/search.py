@@ -235,6 +235,8 @@ def _tile_shapes(models: Sequence[DeviceModel], config: Config) -> Iterator[tupl
         limits += [(longest // aspect, 2 * longest) for aspect in _WIDE_ASPECTS]
     limits += [(edge, edge) for edge in _halvings(longest)][1:]
     seen = set()
+    if models[0].may_be_short and not preferred:  # strips of whole rows copy fastest
+        yield from ((_even(shape.m, shape.m // parts, row_multiple), shape.n) for parts in (4, 8))
     for most_rows, most_columns in limits:
         if not preferred:  # where C is thin one way, a tile grows the other way and keeps its area
             taller = most_columns // max(shape.n, _THIN_EDGE)

@@ -7,7 +7,7 @@ before the interpreter may exit, and refuse new ones from atexit handlers.
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
@@ -90,6 +90,10 @@ class ThreadPool:
         self._name, self._cores, self._on_start = name, cores, on_start
         self._threads: list[threading.Thread] = []
         self._lock = SignalSafeLock()  # guards the list of threads, and closing
+        # Whoever holds this keeps a pool of one from its next job, and may act in its place.
+        self.turn: AbstractContextManager[object] = (
+            SignalSafeLock() if threads == 1 else nullcontext()
+        )
         self._closed = False
         self._ended: set[threading.Thread] = set()
         self._urgent: deque[tuple[Jobs, Callable[[], object]]] = deque()
@@ -184,7 +188,8 @@ class ThreadPool:
             try:
                 return self._wakeups.get(timeout=seconds)
             except Empty:
-                function()
+                with self.turn:
+                    function()
         return self._wakeups.get()
 
     def _run_one(self) -> bool:
@@ -193,7 +198,8 @@ class ThreadPool:
                 jobs, function = waiting.popleft()
             except IndexError:
                 continue
-            jobs._run(function)
+            with self.turn:
+                jobs._run(function)
             return True
         return False
 

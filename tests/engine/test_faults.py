@@ -254,7 +254,7 @@ def test_nothing_is_queued_behind_a_failed_command(device):
     with opencl_engine(device, gpu_c=False) as engine:
         checked_run(engine, 20, 20, 20)
         (state,) = device_states_of(engine)
-        resources = state._ready[2]
+        resources = state._workspaces[0].ready.resources
         failed = cl.UserEvent(state.target.context)
         failed.set_status(-5)
         transfers = Transfers(resources, Recorder("device", None), cancelled=lambda: False)

@@ -1,0 +1,112 @@
+"""A small product with beta 0 goes through a device on the calling thread."""
+
+import signal
+import threading
+from itertools import count, product
+
+import numpy as np
+import pytest
+from support import integers, opencl_engine, operands
+from support.faults import Saboteur
+
+from caldgemm import DeviceError, PartialResultError
+from caldgemm.execution import short_run
+
+
+@pytest.fixture
+def callers(monkeypatch):
+    """The thread of each short run."""
+    threads, run = [], short_run.ShortRun.run
+
+    def spy(*arguments):
+        threads.append(threading.current_thread())
+        return run(*arguments)
+
+    monkeypatch.setattr(short_run.ShortRun, "run", spy)
+    return threads
+
+
+def strided(matrix):
+    """The same values, in memory that has to be staged."""
+    return np.repeat(matrix, 2, axis=1)[:, ::2]
+
+
+def test_every_storage_gives_the_product_and_the_planned_traffic(monkeypatch, callers, device):
+    monkeypatch.setattr(short_run, "_PIECE_ELEMENTS", 5000)
+    a, b, c = operands(301, 203, 105)
+    forms = np.ascontiguousarray, np.asfortranarray, strided
+    cases = list(product((*forms, np.float32), forms, forms))
+    with opencl_engine(device) as engine:
+        for (of_a, of_b, of_c), alpha in product(cases, (2.0, -3.0)):
+            out = of_c(c * np.nan)
+            engine.dgemm(alpha, of_a(a), of_b(b), 0.0, out, overwrite_c=True)
+            np.testing.assert_array_equal(out, alpha * a @ b)
+            report = engine.last_report
+            assert (report.bytes_to_device, report.bytes_from_device) == (
+                a.nbytes + b.nbytes,
+                c.nbytes,
+            )
+    assert callers == [threading.current_thread()] * 2 * len(cases)
+
+
+def test_slices_of_k_add_up(callers):
+    a, b, _ = operands(70, 90, 2500)
+    with opencl_engine() as engine:
+        assert engine.plan(70, 90, 2500).tiling.slices > 1
+        np.testing.assert_array_equal(engine.matmul(a, b), a @ b)
+    assert callers
+
+
+def test_the_remembered_plan_serves_no_other_kind_of_product(callers):
+    a, c = integers(64, 64), integers(64, 64, 1)
+    with opencl_engine() as engine:
+        engine.dgemm(1.0, a, a.T, 0.0, c)
+        np.testing.assert_array_equal(engine.dgemm(1.0, a, a.T, 2.0, c), a @ a.T + 2 * c)
+        engine.dgemm(1.0, a, a.T, 0.0, c)
+        assert len(callers) == 2
+        np.testing.assert_array_equal(engine.dsyrk(1.0, a), np.triu(a @ a.T))
+    assert len(callers) == 2
+
+
+@pytest.mark.parametrize("setting", [{"tile": 64}, {"overlap": False}, {"gpu_c": False}])
+def test_a_setting_of_the_pipeline_gets_the_pipeline(callers, setting):
+    with opencl_engine(**setting) as engine:
+        engine.matmul(integers(64, 64), integers(64, 64, 1))
+    assert not callers
+
+
+def test_after_any_fault_the_error_names_all_that_is_left(monkeypatch, callers):
+    saboteur, (a, b, c), errors = Saboteur(monkeypatch), operands(400, 40, 600), set()
+    with opencl_engine() as engine:
+        for position in count():
+            engine.matmul(a, b)
+            saboteur.arm(position)
+            out = c.copy()
+            try:
+                engine.matmul(a, b, out)
+            except DeviceError as error:
+                errors.add(type(error))
+                for rows, columns in getattr(error, "untouched", [(slice(None),) * 2]):
+                    out[rows, columns] = a[rows] @ b[:, columns]
+            np.testing.assert_array_equal(out, a @ b)
+            if not saboteur.failed:
+                break
+    assert errors == {DeviceError, PartialResultError} and callers
+
+
+def test_a_signal_handler_may_multiply_in_the_middle(monkeypatch, callers):
+    (a, b, _), inner, write = operands(64, 64, 64), [], short_run.ShortRun._write
+
+    def interrupted(*arguments):
+        signal.raise_signal(signal.SIGUSR2)
+        write(*arguments)
+
+    monkeypatch.setattr(short_run.ShortRun, "_write", interrupted)
+    with opencl_engine() as engine:
+        previous = signal.signal(signal.SIGUSR2, lambda *_: inner.append(engine.matmul(b, a)))
+        try:
+            np.testing.assert_array_equal(engine.matmul(a, b), a @ b)
+        finally:
+            signal.signal(signal.SIGUSR2, previous)
+    np.testing.assert_array_equal(inner, [b @ a])
+    assert len(callers) == 1

@@ -1,0 +1,110 @@
+"""Submitted products overlap on a device, and give the results that they would in order."""
+
+import threading
+import time
+import warnings
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+from support import integers, opencl_engine, operands
+from support.faults import Saboteur, counted_commands
+
+from caldgemm import CaldgemmWarning
+from caldgemm.engine.engine import device_states_of
+from caldgemm.execution.watch import Watch, watching
+
+
+@contextmanager
+def held_at_its_end(engine, *arguments, **options):
+    """Submit a product of one tile, which cannot end within the block."""
+    written, gate = threading.Event(), threading.Event()
+    with watching(Watch(progress=lambda flops: (written.set(), gate.wait()))):
+        future = engine.submit(*arguments, **options)
+    try:
+        assert written.wait(60)
+        yield future
+    finally:
+        gate.set()
+
+
+def happens(condition, seconds):
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.002)
+    return condition()
+
+
+@pytest.mark.parametrize("gpu_c", [True, False])
+def test_a_product_starts_before_the_last_one_ends_and_ends_after_it(monkeypatch, device, gpu_c):
+    (a, b, _), c = operands(32, 32, 32), np.zeros((32, 64))
+    counts = counted_commands(monkeypatch)
+    with opencl_engine(device, tile=32, gpu_c=gpu_c) as engine:
+        with held_at_its_end(engine, 1.0, a, b, 0.0, c[:, :32], overwrite_c=True):
+            second = engine.submit(2.0, a, b, 0.0, c[:, 32:], overwrite_c=True)
+            assert happens(lambda: counts["multiply"] == 2, 60)
+            assert not happens(second.done, 0.1)
+        second.result()
+    np.testing.assert_array_equal(c, np.hstack([a @ b, 2 * a @ b]))
+
+
+@pytest.mark.parametrize(
+    "names", ["cbx", "acx", "abc", "xxa", "xxb"], ids=lambda names: f"{names[2]} = {names[:2]}"
+)
+def test_a_product_waits_for_the_last_one_where_their_memory_overlaps(monkeypatch, names):
+    arrays = {name: integers(32, 32, seed) for seed, name in enumerate("abcx")}
+    expected = {name: array.copy() for name, array in arrays.items()}
+    for left, right, result in ("abc", names):
+        expected[result] += expected[left] @ expected[right]
+    counts = counted_commands(monkeypatch)
+
+    def update(left, right, result):
+        return 1.0, arrays[left], arrays[right], 1.0, arrays[result]
+
+    with opencl_engine(tile=32) as engine:
+        with held_at_its_end(engine, *update(*"abc"), overwrite_c=True):
+            uploads = counts["upload"]
+            engine.submit(*update(*names), overwrite_c=True)
+            assert not happens(lambda: counts["upload"] > uploads, 0.1)
+    np.testing.assert_equal(arrays, expected)
+
+
+@pytest.mark.parametrize("setting", ["device_memory", "overlap", "preallocate"])
+def test_a_product_waits_where_the_settings_allow_one_set_of_buffers(monkeypatch, setting):
+    a, b, _ = operands(32, 32, 32)
+    with opencl_engine(tile=32) as engine:
+        one_set = engine.plan(32, 32, 32).peak_device_bytes
+    value = {"device_memory": 2 * one_set - 1, "overlap": False, "preallocate": 1}[setting]
+    with opencl_engine(tile=32, k_tile=32, **{setting: value}) as engine:
+        engine.dgemm(1.0, a, b)
+        counts = counted_commands(monkeypatch)
+        with held_at_its_end(engine, 1.0, a, b):
+            second = engine.submit(2.0, a, b)
+            assert not happens(lambda: counts["multiply"] > 1, 0.1)
+        np.testing.assert_array_equal(second.result(), 2 * a @ b)
+        assert second.report.allocations == 0
+
+
+def test_products_of_many_sizes_stay_within_the_budget_together():
+    budget, rng = 600_000, np.random.default_rng(0)
+    cases = [operands(*rng.integers(1, 150, 3)) for _ in range(30)]
+    with opencl_engine(device_memory=budget) as engine:
+        (state,), held = device_states_of(engine), []
+        with watching(Watch(progress=lambda flops: held.append(state.held_bytes))):
+            futures = [engine.submit(2.0, a, b, -1.0, c) for a, b, c in cases]
+        for future, (a, b, c) in zip(futures, cases, strict=True):
+            np.testing.assert_array_equal(future.result(), 2 * a @ b - c)
+    assert 0 < max(held) <= budget
+
+
+@pytest.mark.parametrize("position", range(0, 36, 3))
+def test_a_fault_in_one_of_them_spoils_none(monkeypatch, position):
+    saboteur = Saboteur(monkeypatch, ("allocate", "upload", "pack", "multiply", "download"))
+    a, b, c = operands(32, 16, 16)
+    with opencl_engine(use_blas=None, tile=16, gpu_c=True) as engine, warnings.catch_warnings():
+        warnings.simplefilter("ignore", CaldgemmWarning)
+        saboteur.arm(position)
+        futures = [engine.submit(alpha, a, b, 3.0, c) for alpha in range(1, 5)]
+        for alpha, future in enumerate(futures, 1):
+            np.testing.assert_array_equal(future.result(), alpha * a @ b + 3 * c)
+    assert saboteur.failed
