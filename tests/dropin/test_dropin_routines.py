@@ -5,7 +5,7 @@ import platform
 import signal
 
 import pytest
-from support import require, require_device
+from support import ROOT, require, require_device
 from support.dropin import (
     BLAS,
     LAPACK,
@@ -234,6 +234,25 @@ def test_what_a_failed_device_leaves_is_finished_on_the_cpu(routine, statement):
     result = run_script(on_blas(64), OPERANDS + FAILING_DEVICE.format("untouched", statement))
     assert counts(result, routine) == [(1, 2)]
     assert warnings(result) == ["using the program's own BLAS: the device fell over"]
+
+
+@pytest.mark.parametrize("action", ["default", "error"])
+def test_a_factorisation_outlives_a_device(action):
+    """The engine's warning comes after the result, even where the program makes it an error."""
+    script = f"""
+        import pytest, warnings
+        from support.faults import Saboteur
+
+        warnings.simplefilter({action!r})
+        (saboteur := Saboteur(pytest.MonkeyPatch(), ["multiply"])).arm(1)
+        same(product(a, np.linalg.solve(a, b)), b)
+        assert saboteur.failed
+    """
+    devices = require_device("cpu:0,1" if action == "error" else "cpu:0")
+    options = "--min-size", 64, "--no-blas", "--devices", devices
+    result = run_script(options, OPERANDS + script, cwd=ROOT / "tests")
+    assert counts(result, "dgesv") == [(1, 1)]
+    assert ["injected" in warning for warning in warnings(result)] == [True] * (action != "error")
 
 
 def test_a_damaged_product_starts_again_if_beta_is_0():
