@@ -87,12 +87,13 @@ def _comes_from_an_engine(request: Request) -> bool:
 
 
 def _suits_lapack(request: Request) -> bool:
-    """Tell whether the engine has a LAPACK for the panels, and one that takes these pitches."""
+    """Tell whether the engine has a LAPACK for the panels, and one that takes these sizes."""
     try:
         lapack.library()
     except Exception:
         return False
-    return bool(max(request.arguments.lda, request.arguments.ldc) <= INT32_MAX)
+    x = request.arguments
+    return bool(max(x.m, x.n, x.nrhs, x.lda, x.ldc) <= INT32_MAX)
 
 
 def _count(request: Request, report: Report) -> None:

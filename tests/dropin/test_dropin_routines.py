@@ -171,7 +171,7 @@ EVERY_NAME = """
             by_value = {{int: ctypes.c_ssize_t, float: ctypes.c_double}}
             rest = zip(calls[routine][len(codes):], passed[len(codes):])
             passed = [102, *codes, *(by_value.get(type(v), lambda _: p)(v) for v, p in rest)]
-        program[name](*passed)
+        assert program[name](*passed) == 0 or "cblas" in name
         for array, expected in results:
             np.testing.assert_array_equal(array, expected, name)
 

@@ -45,11 +45,13 @@
     }                                                                                              \
     static Routine name##_routine = {#name, name##_work, name##_fortran, .call_cblas = cblas};
 
+/* A LAPACK that f2c translated returns 0, and so does OpenBLAS. Some callers check that. */
 #define FORTRAN(name, routine, bits, parameters)                                                   \
-    EXPORT void name(EACH(BY_REFERENCE, parameters))                                               \
+    EXPORT int name(EACH(BY_REFERENCE, parameters))                                                \
     {                                                                                              \
         static Symbol symbol = {#name, &routine##_routine, bits, NULL, NULL};                      \
         dispatch(&(Call){&symbol, CALLER, &(References){EACH(INITIALISER, parameters)}, NULL});    \
+        return 0;                                                                                  \
     }
 
 #define CBLAS(name, routine, bits, parameters)                                                     \
