@@ -3,16 +3,14 @@
 import argparse
 
 import numpy as np
-import pyopencl as cl
 from accuracy_cases import Reference, cases
 from harness import print_header, print_row, run_script
 
 from caldgemm.arrays import Matrix
 from caldgemm.backends.selection import select
-from caldgemm.execution.standalone import StandaloneProduct
 from caldgemm.families.defaults import Builtin
 from caldgemm.families.ozaki import candidates
-from caldgemm.families.ozaki.standalone import StandaloneStep
+from caldgemm.families.standalone import StandaloneProduct, StandaloneStep
 
 
 def main() -> None:
@@ -23,14 +21,15 @@ def main() -> None:
     device = select(arguments.device)[0]
     target = device.target()
     native = Builtin().build(target)
-    kernel = candidates(device.handle)[0].build(target, native)
-    queue, link = cl.CommandQueue(target.context, target.device), device.link(target)
+    variant = candidates(device)[0]
+    kernel, link = variant.build(target, native), device.link(target)
 
     print(f"{device.name}: {kernel.facts.name} beside {native.facts.name}, k = {arguments.depth}")
     print("Errors are in eps·|A|·|B|: the root mean square, and in brackets the largest.")
     print_header(["Data", "Moduli", "Emulated", "Native kernel", "CPU BLAS"])
     for name, (a, b) in cases(arguments.depth).items():
-        step, product = StandaloneStep(kernel, queue, a, b), StandaloneProduct(link, native, a, b)
+        step = StandaloneStep(link, kernel, a, b, variant.scratch_element_bytes)
+        product = StandaloneProduct(link, native, a, b)
         product.run()
         reference, moduli = Reference(a, b), step.certificate.moduli
         emulated, *others = (

@@ -9,17 +9,19 @@ from collections.abc import Callable
 
 import numpy as np
 import peers
-import pyopencl as cl
 from harness import Referee, Timing, print_header, print_row, run_script
 
+from caldgemm.backends.discovery import context_of
 from caldgemm.backends.selection import select
 from caldgemm.diagnostics.verification import fill_random
 from caldgemm.execution.problem import Operands
 from caldgemm.families.defaults import Builtin
 from caldgemm.families.ozaki import OzakiKernel, candidates
+from caldgemm.families.ozaki.kernel import SCRATCH_ELEMENT_BYTES
 from caldgemm.families.ozaki.moduli import COUNTS
-from caldgemm.families.ozaki.standalone import StandaloneStep
-from caldgemm.plugins import Product
+from caldgemm.families.standalone import StandaloneStep
+from caldgemm.interfaces.context import Queue
+from caldgemm.interfaces.device import Link
 
 _PEER = "torch._int_mm"
 _MODULI = COUNTS[0]
@@ -38,15 +40,15 @@ def main() -> None:
     arguments = parser.parse_args()
     device, size = select(arguments.device)[0], arguments.size
     target = device.target()
-    native, queue = Builtin().build(target), cl.CommandQueue(target.context, target.device)
+    native, queue = Builtin().build(target), context_of(target).queue()
     a, b = (fill_random(np.empty((size, size)), seed) for seed in (1, 2))
     referee = Referee(Operands(1.0, a, b, 0.0, np.empty((size, size))))
 
     contenders: dict[tuple[str, str], Contender] = {}
-    for variant in candidates(device.handle):
+    for variant in candidates(device):
         kernel = variant.build(target, native)
         name = f"{kernel.facts.name}, {kernel.block.rows}×{kernel.block.columns}, {variant.dot}"
-        products, step = _ours(kernel, queue, referee)
+        products, step = _ours(kernel, device.link(target), queue, referee)
         contenders[name, "products"], contenders[name, "step"] = products, step
     if peers.library("torch") is not None:
         contenders[_PEER, "products"] = _torch(size)
@@ -76,22 +78,20 @@ def _turn(contender: Contender, repeats: int) -> float:
 
 
 def _ours(
-    kernel: OzakiKernel, queue: cl.CommandQueue, referee: Referee
+    kernel: OzakiKernel, link: Link, queue: Queue, referee: Referee
 ) -> tuple[Contender, Contender]:
     """Return the integer products alone, and with the reconstruction. Neither has packing."""
-    step = StandaloneStep(kernel, queue, referee.operands.a, referee.operands.b)
+    step = StandaloneStep(
+        link, kernel, referee.operands.a, referee.operands.b, SCRATCH_ELEMENT_BYTES
+    )
     if step.certificate.moduli != _MODULI:
         raise SystemExit(f"the product is not certified with {_MODULI} moduli")
     referee.verify(kernel.facts.name, step.result())
-    product = Product(step.a, step.b, step.c, 1.0, 0.0)
 
     def products() -> None:
         kernel.integer_products(queue, step.a, step.b, _MODULI, step.scratch, [])
 
-    def whole() -> None:
-        kernel.multiply_certified(queue, product, step.certificate, step.scratch, [])
-
-    return (products, queue.finish), (whole, queue.finish)
+    return (products, queue.finish), (step.multiply, link.drain)
 
 
 def _torch(size: int) -> Contender:

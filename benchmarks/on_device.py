@@ -13,8 +13,8 @@ from harness import Referee, Timing, against, print_header, print_row
 from caldgemm import PluginError
 from caldgemm.arrays import Matrix
 from caldgemm.execution.problem import Operands
-from caldgemm.execution.standalone import StandaloneProduct, open_alone
 from caldgemm.families.defaults import default_variants
+from caldgemm.families.standalone import StandaloneProduct, open_alone
 from caldgemm.families.tensor_core import TensorCore
 from caldgemm.interfaces.device import Device
 
@@ -34,7 +34,7 @@ Contender = tuple[Callable[[int], object], Callable[[], Matrix]]
 
 def race_kernels(device: Device, operands: Operands) -> None:
     contenders: dict[str, Contender] = {}
-    for variant in default_variants(device.handle):
+    for variant in default_variants(device):
         if variant.family not in contenders:
             product = StandaloneProduct(*open_alone(device, variant), operands.a, operands.b)
             contenders[variant.family] = product.run, product.result
@@ -83,6 +83,8 @@ def _take_turns(
 
 def _clblast(device: Device, operands: Operands) -> Contender | None:
     binding = runpy.run_path(str(_CLBLAST_PLUGIN))
+    if device.backend != "opencl":
+        return None
     try:
         binding["load_dgemm"]()
     except PluginError:

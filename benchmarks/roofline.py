@@ -7,8 +7,8 @@ from caldgemm.arrays import DOUBLE_BYTES
 from caldgemm.cpu.blas import BLAS_THREADS
 from caldgemm.diagnostics.workload import Workload
 from caldgemm.engine import calibration
-from caldgemm.execution.standalone import open_alone
 from caldgemm.families.defaults import Builtin
+from caldgemm.families.standalone import open_alone
 from caldgemm.interfaces.device import Device
 from caldgemm.system import topology
 

@@ -29,8 +29,8 @@ from caldgemm.diagnostics.verification import QuickCheck
 from caldgemm.engine import calibration
 from caldgemm.engine.engine import TrialEngine
 from caldgemm.engine.profiles import Profile
-from caldgemm.execution.standalone import open_alone
 from caldgemm.execution.watch import Watch, watching
+from caldgemm.families.standalone import open_alone
 from caldgemm.system.child import Child
 from caldgemm.tuning import Workload
 from caldgemm.tuning.axes import Point, grid, label
@@ -112,7 +112,7 @@ class Guide:
         from caldgemm.families.defaults import Builtin, default_variants
 
         device, size = self.device, self._scaled(8192)
-        variant = default_variants(device.handle)[0]
+        variant = default_variants(device)[0]
         kernel = self._child.call(
             TrialRunner.time_kernel, self._config.devices, variant, size, seconds=30
         )

@@ -11,12 +11,14 @@ import numpy as np
 
 from caldgemm.device_filter import parse_filter
 from caldgemm.errors import ConfigError
-from caldgemm.interfaces.kernel import Plugin, RangeRounding, WorkGroup
+from caldgemm.interfaces.kernel import BuiltinPlugin, Plugin, RangeRounding, WorkGroup
+from caldgemm.report import Backend
 
 Balancing = Literal["count", "area", "speed"]
 Output = Literal["device", "host"]
 
 BALANCINGS = ("count", "area", "speed")
+BACKENDS: tuple[Backend, ...] = ("opencl", "cuda")
 MAX_THREADS = 4096
 EMULATION_VARIABLE = "CALDGEMM_EMULATION"
 EMULATION_WORDS = {"auto": None, "1": True, "on": True, "true": True}
@@ -72,6 +74,7 @@ class Config:
     copy_threads: int | None = None
     placement: Placement | None = None
     emulation: bool | None = None
+    backend: Backend | None = None
 
     def __post_init__(self) -> None:
         _normalise(self, _CHECKS)
@@ -80,6 +83,8 @@ class Config:
                 raise ConfigError("devices='none' with use_blas=False leaves nothing to multiply")
             if self.plugin is not None:
                 raise ConfigError("devices='none' leaves the plugin nothing to run on")
+        if self.backend == "cuda" and needs_opencl(self):
+            raise ConfigError("a plugin runs on OpenCL, so it cannot go with backend='cuda'")
 
 
 def with_environment(config: Config) -> Config:
@@ -98,6 +103,12 @@ def may_emulate(config: Config) -> bool:
     if config.emulation is None:
         return config.plugin is None and config.work_group is None and not config.preallocate
     return config.emulation and config.plugin is None
+
+
+def needs_opencl(config: Config) -> bool:
+    """Tell whether there is a plugin that gets pyopencl's objects, as every outside one does."""
+    plugin = config.plugin
+    return plugin.needs_opencl if isinstance(plugin, BuiltinPlugin) else plugin is not None
 
 
 def needs_device(config: Config) -> bool:
@@ -242,4 +253,5 @@ _CHECKS: dict[str, _Check] = {
     "copy_threads": _threads,
     "placement": partial(_instance, Placement, "a caldgemm.Placement"),
     "emulation": _switch,
+    "backend": _one_of(*BACKENDS),
 }

@@ -25,12 +25,16 @@ class OutOfDeviceMemoryError(DeviceError):
     """The driver could not give memory that the budget allowed."""
 
 
+class OutOfResourcesError(OutOfDeviceMemoryError):
+    """The driver lacks memory, or else a kernel needs more registers than the device has."""
+
+
 class ThreadStartError(DeviceError):
     """No thread can be started to feed a device, as in an exit handler on Python 3.12."""
 
 
 class BuildError(DeviceError):
-    """An OpenCL program did not build. The message holds the build log."""
+    """A kernel's program did not build. The message holds the build log."""
 
 
 class PluginError(CaldgemmError):

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
+Backend = Literal["opencl", "cuda"]
 WorkerKind = Literal["opencl", "blas"]
 
 BLAS_NAME = "CPU BLAS"
@@ -14,7 +15,8 @@ class WorkerReport:
     """This is one worker's part in a call. docs/library.md describes each field."""
 
     name: str
-    kind: WorkerKind
+    kind: WorkerKind  # "opencl" is any device
+    backend: Backend | None = None  # BLAS has none
     kernel: str | None = None
     tiles: int = 0
     flops: int = 0
@@ -34,7 +36,7 @@ class WorkerReport:
 
 
 _PEAKS = ("threads", "peak_device_bytes", "peak_host_bytes", "peak_steps_in_flight")
-_LABELS = ("name", "kind", "kernel")
+_LABELS = ("name", "kind", "backend", "kernel")
 
 
 def combine_workers(reports: Iterable[WorkerReport]) -> tuple[WorkerReport, ...]:

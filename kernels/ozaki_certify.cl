@@ -116,6 +116,7 @@ INLINE int first_accurate_choice(const uint* sums, __global const row_t* a, __gl
 // Any number of work-groups share out the blocks. Each block tries the moment bound with the
 // moduli that others have already needed, and multiplies its levels only if that fails. The
 // outcome is the greatest need of any element, whatever the order.
+RESERVE_LOCAL_CHUNKS(certify, LOCAL_CHUNKS)
 KERNEL(GROUP_ITEMS) certify(__global verdict_t* verdicts, int slot,
                             __global const row_t* restrict a, __global const row_t* restrict b,
                             __global const uint4* a_levels, __global const uint4* b_levels,

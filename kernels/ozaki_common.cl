@@ -33,9 +33,10 @@
 #define INLINE static inline __attribute__((always_inline))
 #define KERNEL(items) __kernel __attribute__((reqd_work_group_size(items, 1, 1))) void
 
-// CUDA spells these in other ways. Asynchronous copies to unaligned local memory are much slower.
+// cuda_prelude.cuh spells these in other ways. Copies to unaligned local memory are much slower.
 #ifndef LOCAL_ARRAY
 #define LOCAL_ARRAY __local
+#define RESERVE_LOCAL_CHUNKS(kernel, count)  // announces the kernel's LOCAL_CHUNK_ARRAY
 #define LOCAL_CHUNK_ARRAY(name, count) __local uint4 name[count] __attribute__((aligned(128)))
 #define LOCAL_ADDRESS(pointer) ((uint)(size_t)(pointer))  // for PTX's shared state space
 #endif

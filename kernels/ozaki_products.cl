@@ -43,6 +43,7 @@ INLINE place_t locate_tile(place_t block, int i) {
 }
 
 // A job is one block of one of the first `count` planes. `counter` is 0 before and after.
+RESERVE_LOCAL_CHUNKS(products, LOCAL_CHUNKS)
 KERNEL(GROUP_ITEMS) products(__global uint4* restrict c, __global const uint4* restrict a,
                              __global const uint4* restrict b, int rows, int columns, int depth,
                              int count, __global uint* counter) {

@@ -15,6 +15,11 @@
 //                 The source starts at `offset`, and its rows are `source_pitch` apart
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 
+// cuda_prelude.cuh spells this in another way.
+#ifndef LOCAL_ARRAY
+#define LOCAL_ARRAY __local
+#endif
+
 #define DEPTH_CONTIGUOUS 0   // a plain matrix, [x][p]
 #define EXTENT_CONTIGUOUS 1  // a plain matrix, [p][x]
 #define STRIPS 2             // [x / STRIP][p][x % STRIP]
@@ -56,33 +61,42 @@ inline size_t packed_index(uint x, uint p, uint padded_extent, uint padded_depth
 
 #ifdef EXACT_RANGE
 
-// One work-item for each source element. The host zeroes the padding beforehand.
+// One work-item for each source element, unless the source has more rows than a range can have.
+// The host zeroes the padding beforehand.
 __kernel void pack_unrounded(__global const double* restrict source,
                              __global double* restrict packed, uint extent, uint depth,
                              uint padded_extent, uint padded_depth,
                              uint depth_contiguous PLACE_PARAMETERS) {
   TO_OWN_PANEL
-  const uint along = get_global_id(0), across = get_global_id(1);
-  const uint x = depth_contiguous ? across : along, p = depth_contiguous ? along : across;
-  packed[packed_index(x, p, padded_extent, padded_depth)] =
-      source[(size_t)across * SOURCE_PITCH((depth_contiguous ? depth : extent)) + along];
+  const uint along = get_global_id(0), height = depth_contiguous ? extent : depth;
+  for (uint across = get_global_id(1); across < height; across += get_global_size(1)) {
+    const uint x = depth_contiguous ? across : along, p = depth_contiguous ? along : across;
+    packed[packed_index(x, p, padded_extent, padded_depth)] =
+        source[(size_t)across * SOURCE_PITCH((depth_contiguous ? depth : extent)) + along];
+  }
 }
 
 #else
 
 #define PATCH 32
 
-// The (x, p) of a patch's i-th element in packed order. Writing in this order coalesces.
-inline uint2 patch_position(uint i) {
+typedef struct {
+  uint x, p;
+} position_t;
+
+// The place of a patch's i-th element in packed order. Writing in this order coalesces.
+inline position_t patch_position(uint i) {
 #if LAYOUT == DEPTH_CONTIGUOUS
-  return (uint2)(i / PATCH, i % PATCH);
+  const position_t at = {i / PATCH, i % PATCH};
 #elif LAYOUT == FRAGMENTS_A
-  return (uint2)(i / 128 % 2 * 16 + i / 8 % 8 * 2 + i % 2, i / 256 * 8 + i / 2 % 4 * 2 + i / 64 % 2);
+  const position_t at = {i / 128 % 2 * 16 + i / 8 % 8 * 2 + i % 2,
+                         i / 256 * 8 + i / 2 % 4 * 2 + i / 64 % 2};
 #elif LAYOUT == FRAGMENTS_B
-  return (uint2)(i / 8 % PATCH, i / 256 * 8 + i % 8);
+  const position_t at = {i / 8 % PATCH, i / 256 * 8 + i % 8};
 #else
-  return (uint2)(i % PATCH, i / PATCH);
+  const position_t at = {i % PATCH, i / PATCH};
 #endif
+  return at;
 }
 
 // Read along the source's rows, turn in local memory, write in packed order.
@@ -108,10 +122,10 @@ inline void move_patch(__global const double* restrict source, __global double* 
 
 #pragma unroll
   for (uint pass = 0; pass < PATCH; pass += GROUP_ROWS) {
-    const uint2 at = patch_position((pass + get_local_id(1)) * PATCH + along);
-    const uint x = (depth_contiguous ? top : left) + at.x, p = (depth_contiguous ? left : top) + at.y;
+    const position_t at = patch_position((pass + get_local_id(1)) * PATCH + along);
+    const uint x = (depth_contiguous ? top : left) + at.x, p = (depth_contiguous ? left : top) + at.p;
     if (!guarded || (x < padded_extent && p < padded_depth))
-      packed[packed_index(x, p, padded_extent, padded_depth)] = patch[at.x * pitch + at.y];
+      packed[packed_index(x, p, padded_extent, padded_depth)] = patch[at.x * pitch + at.p];
   }
 }
 
@@ -120,7 +134,7 @@ inline void move_patch(__global const double* restrict source, __global double* 
       __global const double* restrict source, __global double* restrict packed, uint extent,  \
       uint depth, uint padded_extent, uint padded_depth,                                      \
       uint depth_contiguous PLACE_PARAMETERS) {                                               \
-    __local double patch[PATCH * (PATCH + 1)];                                                \
+    LOCAL_ARRAY double patch[PATCH * (PATCH + 1)];                                            \
     move_patch(source, packed, extent, depth, padded_extent, padded_depth, depth_contiguous,  \
                patch, guarded PLACE_ARGUMENTS);                                               \
   }

@@ -17,6 +17,11 @@
 //                               unpadded rows, which are all that is stored
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 
+// cuda_prelude.cuh spells this in another way.
+#ifndef LOCAL_ARRAY
+#define LOCAL_ARRAY __local
+#endif
+
 #if WIDTH == 1
 typedef double vector_t;
 #elif WIDTH == 2
@@ -54,7 +59,7 @@ void multiply(__global vector_t* restrict c, __global const vector_t* restrict a
   a += get_group_id(2) * a_step * rows * depth / WIDTH;
   b += get_group_id(2) * b_step * columns * depth / WIDTH;
 #endif
-  __local vector_t a_local[2][A_STEP], b_local[2][B_STEP];
+  LOCAL_ARRAY vector_t a_local[2][A_STEP], b_local[2][B_STEP];
   const int x = get_local_id(0), y = get_local_id(1), item = y * GROUP_COLUMNS + x;
   const int band_groups = BAND * (columns / (GROUP_COLUMNS * ITEM_COLUMNS));
   const int band_top = get_group_id(0) / band_groups * BAND, in_band = get_group_id(0) % band_groups;
@@ -64,9 +69,11 @@ void multiply(__global vector_t* restrict c, __global const vector_t* restrict a
   a += (size_t)block_row * steps * A_STEP;
   b += (size_t)block_column * steps * B_STEP;
 
+  lanes_t zero;
+  UNROLL for (int lane = 0; lane < WIDTH; lane++) zero.part[lane] = 0.0;
   vector_t sum[ITEM_ROWS][COLUMN_VECTORS];
   UNROLL for (int r = 0; r < ITEM_ROWS; r++)
-    UNROLL for (int j = 0; j < COLUMN_VECTORS; j++) sum[r][j] = 0.0;
+    UNROLL for (int j = 0; j < COLUMN_VECTORS; j++) sum[r][j] = zero.whole;
 
   vector_t a_next[SHARE(A_STEP)], b_next[SHARE(B_STEP)];
   FOR_SHARE(A_STEP, a_next[i] = a[at])

@@ -20,6 +20,11 @@
 //                             unpadded rows, which are all that is stored
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 
+// cuda_prelude.cuh spells this in another way.
+#ifndef LOCAL_ARRAY
+#define LOCAL_ARRAY __local
+#endif
+
 #define M16N8K8 0
 #define M8N8K4 1
 #define STAND_IN 2
@@ -29,7 +34,7 @@
 // The instruction's meaning in plain OpenCL, so that the indexing can be tested anywhere.
 #define UNROLL
 #define WARP_SCRATCH(warp)                                        \
-  __local double2 scratch[WARP_ROWS * WARP_COLUMNS][3 * 32];      \
+  LOCAL_ARRAY double2 scratch[WARP_ROWS * WARP_COLUMNS][3 * 32];  \
   __local double2* const shared = scratch[warp];
 #define MMA(c, a_even, a_odd, b) exchange_and_multiply(c, a_even, a_odd, b, shared)
 
@@ -139,19 +144,19 @@ void multiply(__global double2* restrict c, __global const double2* restrict a,
 #endif
   UNROLL for (int half_strip = 0; half_strip < 2; half_strip++) {
     // All of a half's loads come before its stores, so that they are in flight together.
+    const double2 zero = {0.0, 0.0};
     double2 old[4][4];
     UNROLL for (int r = 0; r < 4; r++)
       UNROLL for (int j = 0; j < 4; j++)
-        old[r][j] = beta == 0.0 ? (double2)(0.0)
-                                : c[(half_strip * 32 + r / 2 * 16 + r % 2) * pitch + j * 4];
+        old[r][j] = beta == 0.0 ? zero : c[(half_strip * 32 + r / 2 * 16 + r % 2) * pitch + j * 4];
     UNROLL for (int r = 0; r < 4; r++)
       UNROLL for (int j = 0; j < 4; j++) {
-        const double* pair = &sum[half_strip * 2 + r / 2][j][r % 2 * 2];
+        const double* first = &sum[half_strip * 2 + r / 2][j][r % 2 * 2];
+        const double2 pair = {first[0], first[1]};
 #ifdef GROUPED
         if (a_strip * 64 + lane / 4 * 2 + half_strip * 32 + r / 2 * 16 + r % 2 < height)
 #endif
-        c[(half_strip * 32 + r / 2 * 16 + r % 2) * pitch + j * 4] =
-            alpha * (double2)(pair[0], pair[1]) + beta * old[r][j];
+        c[(half_strip * 32 + r / 2 * 16 + r % 2) * pitch + j * 4] = alpha * pair + beta * old[r][j];
       }
   }
 }

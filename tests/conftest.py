@@ -13,6 +13,7 @@ from hypothesis import HealthCheck, settings
 # Before any driver loads: PoCL then offers three devices, with few threads each.
 os.environ.setdefault("POCL_DEVICES", "pthread pthread pthread")
 os.environ.setdefault("POCL_MAX_PTHREAD_COUNT", "2")
+# CALDGEMM_BACKEND stays: with `cuda`, every test that takes a GPU runs on that back end.
 for variable in ("CALDGEMM_DEVICES", "CALDGEMM_DRIVERS", "CALDGEMM_EMULATION"):
     os.environ.pop(variable, None)
 # Where `make test` puts the OpenCL headers, if the system has none.

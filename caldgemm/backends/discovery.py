@@ -1,17 +1,64 @@
 """Discovery lists the devices. It imports a back end only when a device is wanted."""
 
+from caldgemm.backends import cuda
+from caldgemm.errors import DeviceError
+from caldgemm.interfaces.context import Context
 from caldgemm.interfaces.device import Device
+from caldgemm.interfaces.kernel import Target
+from caldgemm.report import Backend
+
+# This back end gets a card that both reach. benchmarks/backends.py compares them.
+FASTER_BACKEND: Backend = "opencl"
 
 
-def all_devices() -> list[Device]:
-    """Start the drivers and list their devices. A missing pyopencl raises DeviceError."""
-    from caldgemm.backends.opencl import devices
+def all_devices(backend: Backend | None = None) -> list[Device]:
+    """Start the drivers and list their devices, with NVIDIA's cards on `backend` if it has them.
 
-    return devices.all_devices()
+    A card has the same place on either back end. If no back end starts, DeviceError says why.
+    """
+    try:
+        from caldgemm.backends.opencl import devices
+
+        listed = devices.all_devices()
+    except DeviceError:
+        if backend != "opencl" and (cards := _with_cuda([])):
+            return cards
+        raise
+    has_nvidia = any(device.platform == "nvidia" and not device.defect for device in listed)
+    if backend == "opencl" or (has_nvidia and (backend or FASTER_BACKEND) == "opencl"):
+        return listed
+    return _with_cuda(listed)
 
 
 def may_have_gpu() -> bool:
     """Tell whether the drivers are worth starting for a GPU. A CPU runtime is a large library."""
+    if cuda.driver_version():
+        return True
     from caldgemm.backends.opencl import devices
 
     return devices.may_have_gpu()
+
+
+def _with_cuda(listed: list[Device]) -> list[Device]:
+    """Put CUDA's cards in the places of OpenCL's, and those that only CUDA reaches at the end."""
+    if cuda.obstacle():
+        return listed
+    from caldgemm.backends.cuda import devices
+
+    cards = devices.all_devices(listed)
+    usable = {(card.platform_number, card.number): card for card in cards if not card.defect}
+    places = [(device.platform_number, device.number) for device in listed]
+    return [
+        *map(usable.get, places, listed),
+        *(card for card in cards if (card.platform_number, card.number) not in places),
+    ]
+
+
+def context_of(target: Target) -> Context:
+    """Return the back end behind a target. An outside plugin's target always is OpenCL's."""
+    context: object = target.context
+    if isinstance(context, Context):
+        return context
+    from caldgemm.backends.opencl.context import OpenCLContext
+
+    return OpenCLContext(target)

@@ -4,13 +4,23 @@ import argparse
 import os
 from collections.abc import Iterator, Sequence
 
-from caldgemm.backends.selection import DEVICES_VARIABLE, GPU_MASKS, chosen_devices, filter_of
+from caldgemm.backends import cuda
+from caldgemm.backends.loading import DRIVERS_VARIABLE, named_drivers
+from caldgemm.backends.selection import (
+    BACKEND_VARIABLE,
+    DEVICES_VARIABLE,
+    GPU_MASKS,
+    chosen_devices,
+    filter_of,
+    why_no_cuda,
+)
 from caldgemm.config import EMULATION_VARIABLE, Config
 from caldgemm.engine.inventory import DeviceInfo, describe_devices
 from caldgemm.errors import CaldgemmError
 
 _VARIABLES = (
-    *(DEVICES_VARIABLE, "CALDGEMM_DRIVERS", "CALDGEMM_CACHE_DIR", EMULATION_VARIABLE),
+    *(DEVICES_VARIABLE, BACKEND_VARIABLE, DRIVERS_VARIABLE),
+    *("CALDGEMM_CACHE_DIR", EMULATION_VARIABLE),
     *("OCL_ICD_VENDORS", "OCL_ICD_FILENAMES", "OPENCL_VENDOR_PATH", "POCL_DEVICES"),
     *GPU_MASKS,
 )
@@ -27,14 +37,14 @@ or `pip install 'caldgemm[pocl]'`, which also needs binutils and gcc."""
 def main(arguments: Sequence[str]) -> int:
     argparse.ArgumentParser(
         prog="caldgemm devices",
-        description="List the OpenCL devices with their filters, and say why any is skipped.",
+        description="List the devices with their filters, and say why any is skipped.",
     ).parse_args(arguments)
     # The variables are printed and flushed first, in case a broken driver ends the process.
     in_force = [f"{name}={os.environ[name]}" for name in _VARIABLES if name in os.environ]
     print("Variables in force:", *in_force or ["none"], sep="\n  " if in_force else " ", flush=True)
-    from caldgemm.backends import opencl  # noqa: F401  (says why, if pyopencl cannot be imported)
+    if not (devices := describe_devices()):
+        from caldgemm.backends import opencl  # noqa: F401  (raises if pyopencl cannot be imported)
 
-    devices = describe_devices()
     paragraphs = [*map(_entry, devices)] or ["There is no OpenCL device."]
     print("", *paragraphs, sep="\n", end="\n\n")
     try:
@@ -53,7 +63,7 @@ def _entry(device: DeviceInfo) -> str:
     ]
     lines = [
         f"{device.filter or '(unusable ' + device.type + ')'}  {device.name}",
-        f"{device.platform}, driver {device.driver}",
+        f"{device.platform}, driver {device.driver}, back end {device.backend}",
         ", ".join(facts),
         *([f"skipped: {device.skipped}"] if device.skipped else []),
     ]
@@ -66,21 +76,29 @@ def _default_choice() -> str:
 
 
 def _advice(devices: Sequence[DeviceInfo]) -> Iterator[str]:
-    from caldgemm.backends.opencl import drivers
-
     has_nvidia = any("nvidia" in device.platform.lower() for device in devices)
-    if drivers.named_drivers():
+    if cuda.driver_version() and (reason := why_no_cuda()):
+        yield f"NVIDIA's driver is here, but CUDA cannot be used, as {reason}."
+    if named_drivers():
         yield "CALDGEMM_DRIVERS hides every driver that it does not name."
-    elif not has_nvidia and drivers.nvidia_lacks_icd_file():
-        yield (
-            "NVIDIA's OpenCL driver is here, but no ICD file announces it. Either of these helps:\n"
-            f"  export CALDGEMM_DRIVERS={drivers.NVIDIA_LIBRARY}\n"
-            f"  mkdir -p {drivers.SYSTEM_VENDORS} && "
-            f"echo {drivers.NVIDIA_LIBRARY} > {drivers.SYSTEM_VENDORS}/nvidia.icd"
-        )
+    elif not has_nvidia and (remedy := _missing_icd_file()):
+        yield remedy
         return
     usable_types = {device.type for device in devices if device.filter}
     if usable_types <= {"cpu"}:
         yield _GPU_RUNTIMES
     if not usable_types:
         yield _CPU_RUNTIMES
+
+
+def _missing_icd_file() -> str | None:
+    from caldgemm.backends.opencl import drivers
+
+    if not drivers.nvidia_lacks_icd_file():
+        return None
+    return (
+        "NVIDIA's OpenCL driver is here, but no ICD file announces it. Either of these helps:\n"
+        f"  export CALDGEMM_DRIVERS={drivers.NVIDIA_LIBRARY}\n"
+        f"  mkdir -p {drivers.SYSTEM_VENDORS} && "
+        f"echo {drivers.NVIDIA_LIBRARY} > {drivers.SYSTEM_VENDORS}/nvidia.icd"
+    )

@@ -18,8 +18,8 @@ from caldgemm.diagnostics.verification import QuickCheck, check_elements, fill_r
 from caldgemm.engine import Engine
 from caldgemm.engine.profiles import load_profile
 from caldgemm.errors import PluginError
-from caldgemm.execution.standalone import StandaloneProduct
 from caldgemm.families.defaults import Builtin
+from caldgemm.families.standalone import StandaloneProduct
 from caldgemm.interfaces.kernel import Kernel, KernelFacts, Plugin, Target
 from caldgemm.plugins.loading import load_plugin
 from caldgemm.system.child import START_SECONDS, Child, TrialError, describe_exit, send_progress

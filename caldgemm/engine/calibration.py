@@ -14,7 +14,7 @@ import numpy as np
 
 from caldgemm.arrays import Matrix
 from caldgemm.cpu.copiers import Copiers, compiled
-from caldgemm.execution.standalone import StandaloneEmulation, StandaloneProduct
+from caldgemm.families.standalone import StandaloneProduct, StandaloneStep
 from caldgemm.interfaces.device import Device, Link
 from caldgemm.interfaces.emulation import EmulatingKernel, EmulationVariant
 from caldgemm.interfaces.kernel import Kernel, KernelFacts
@@ -55,7 +55,7 @@ def nominal_device_rates(device: Device, kernel: Kernel) -> DeviceRates:
 
 def nominal_emulation_rates(device: Device, variant: EmulationVariant) -> EmulationRates:
     packed_elements = _NOMINAL_PACKED_ELEMENTS * device.compute_units
-    flops = variant.nominal_flops(device.handle)
+    flops = variant.nominal_flops(device)
     return EmulationRates(flops, _NOMINAL_DEPTH_OVERHEAD, packed_elements)
 
 
@@ -153,10 +153,9 @@ def measure_emulation(
 
     def time_step(size: int, depth: int, seconds: float) -> tuple[float, float]:
         a = _noise(size)[:, :depth]
-        step = StandaloneEmulation(link, kernel, a, a[::-1].T)
-        time_stages = partial(step.time_stages, variant.scratch_element_bytes)
-        packing, once = min((time_stages(repeats=1) for _ in range(_REPEATS)), key=sum)
-        return packing, time_stages(repeats=math.ceil(seconds / once))[1] if seconds else once
+        step = StandaloneStep(link, kernel, a, a[::-1].T, variant.scratch_element_bytes)
+        packing, once = min((step.time_stages(1) for _ in range(_REPEATS)), key=sum)
+        return packing, step.time_stages(math.ceil(seconds / once))[1] if seconds else once
 
     # Two raw panels, two packed ones, C and the scratch.
     element_bytes = 3 * 8 + 2 * kernel.facts.panel_element_bytes + variant.scratch_element_bytes

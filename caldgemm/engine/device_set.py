@@ -15,7 +15,7 @@ from caldgemm.engine.profiles import Profile, load_profile
 from caldgemm.execution.device_state import DeviceState
 from caldgemm.execution.kept import KeptArray
 from caldgemm.execution.problem import Operands
-from caldgemm.interfaces.kernel import Plugin, StackingKernel
+from caldgemm.interfaces.kernel import BuiltinPlugin, Plugin, StackingKernel
 from caldgemm.planning.facts import DeviceFacts, DeviceRates
 from caldgemm.system.lifecycle import RUNTIME
 from caldgemm.system.locks import SignalSafeLock
@@ -51,7 +51,8 @@ class DeviceSet:
                 self._states = RUNTIME.without_fork(self._open)
         if needs_device(self._config):
             return self._states
-        return [one for one in self._states if one.failures < _FAILURES_TO_RETIRE]
+        working = (one for one in self._states if not one.device.is_lost)
+        return [one for one in working if one.failures < _FAILURES_TO_RETIRE]
 
     def facts(self, state: DeviceState, measured: bool) -> DeviceFacts:
         """Describe a device. Build its kernel and calibrate, the first time either is needed."""
@@ -115,11 +116,14 @@ class DeviceSet:
             return []
         from caldgemm.families import ozaki
         from caldgemm.families.defaults import Builtin
-        from caldgemm.plugins.loading import load_plugin
 
         config = self._config
         plugins: list[Plugin]
-        if config.plugin is not None:
+        if isinstance(config.plugin, BuiltinPlugin):
+            plugins = [config.plugin] * len(devices)
+        elif config.plugin is not None:
+            from caldgemm.plugins.loading import load_plugin  # which needs pyopencl
+
             plugins = [load_plugin(config.plugin)] * len(devices)
         else:
             distinct = {device.key: device for device in devices}
@@ -138,7 +142,7 @@ class DeviceSet:
         ]
         for state in states:
             if may_emulate(config):
-                self.emulators[state] = Emulator(state, ozaki.candidates(state.device.handle))
+                self.emulators[state] = Emulator(state, ozaki.candidates(state.device))
             if self._internals.idle_seconds is not None:
                 state.free_when_idle(self._internals.idle_seconds)
         return states

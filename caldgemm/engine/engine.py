@@ -230,7 +230,7 @@ class Engine:
     def _open_early(self) -> None:
         """Check now, not at some later call, any device, plugin or size that the user named."""
         config, scheduler, log = self._config, self._resources.scheduler, CallLog()
-        if config.devices is not None:
+        if config.devices is not None or config.backend == "cuda":
             scheduler.device_set.states()
         if config.preallocate:
             scheduler.preallocate(log)

@@ -8,6 +8,7 @@ from caldgemm.backends.discovery import all_devices
 from caldgemm.engine.profiles import load_profile
 from caldgemm.errors import DeviceError
 from caldgemm.interfaces.device import Device
+from caldgemm.report import Backend
 from caldgemm.system.lifecycle import RUNTIME
 
 _log = logging.getLogger(__name__)
@@ -15,7 +16,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceInfo:
-    """This describes one OpenCL device, as `caldgemm.devices` lists it."""
+    """This describes one device, as `caldgemm.devices` lists it."""
 
     name: str
     type: str  # gpu, cpu or accelerator
@@ -26,14 +27,15 @@ class DeviceInfo:
     memory_bytes: int
     kernel: str | None  # the built-in kernel that it gets
     skipped: str | None  # why a filter of its type alone passes it over
+    backend: Backend = "opencl"
 
 
 def describe_devices() -> list[DeviceInfo]:
-    if RUNTIME.opencl_lost:
+    if RUNTIME.drivers_lost:
         RUNTIME.warn_if_lost()
         return []
     try:
-        devices = all_devices()
+        devices = all_devices(selection.default_backend())
     except DeviceError as error:
         _log.warning("%s", error)
         return []
@@ -48,6 +50,7 @@ def describe_devices() -> list[DeviceInfo]:
             memory_bytes=device.memory_bytes,
             kernel=None if device.defect else _kernel_name(device),
             skipped=selection.why_skipped(device),
+            backend=device.backend,
         )
         for device in devices
     ]
@@ -58,4 +61,4 @@ def _kernel_name(device: Device) -> str | None:
 
     if tuned := load_profile(device).kernel:
         return f"{tuned.facts.name}, tuned"
-    return " or ".join(variant.facts.name for variant in contenders(device.handle)) or None
+    return " or ".join(variant.facts.name for variant in contenders(device)) or None

@@ -15,8 +15,8 @@ from caldgemm.execution.kept import KeptArray, KeptCopy
 from caldgemm.execution.resources import RunResources
 from caldgemm.execution.short_run import ShortRun
 from caldgemm.execution.staging import StagingThreads
-from caldgemm.execution.standalone import StandaloneProduct
 from caldgemm.execution.workspace import Ready, Workspace
+from caldgemm.families.standalone import StandaloneProduct
 from caldgemm.interfaces.device import Device, Link
 from caldgemm.interfaces.emulation import EmulatingKernel
 from caldgemm.interfaces.kernel import Kernel, Plugin, StackingKernel, Target

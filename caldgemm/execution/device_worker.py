@@ -122,6 +122,7 @@ class DeviceWorker:
         return WorkerReport(
             name=load.plan.name,
             kind="opencl",
+            backend=self._link.backend,
             kernel=plan.kernel.name,
             tiles=load.done_tiles,
             flops=2 * load.done_area * self._tiling.k,

@@ -50,6 +50,7 @@ class ShortRun:
         self._report = WorkerReport(
             name=worker.name,
             kind="opencl",
+            backend=self._link.backend,
             kernel=device.kernel.name,
             tiles=worker.tiles,
             flops=worker.flops,

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import product
 from typing import ClassVar
 
 import numpy as np
-import pyopencl as cl
 
-from caldgemm.backends.opencl.programs import build_builtin, max_work_items, typed_kernel
+from caldgemm.backends.discovery import context_of
 from caldgemm.errors import BuildError, ConfigError
 from caldgemm.families.packing import Layout, PackedBuffers, group_macro
+from caldgemm.interfaces.context import Queue
+from caldgemm.interfaces.device import Device, Event, Events
 from caldgemm.interfaces.kernel import (
+    BuiltinPlugin,
     Kernel,
     KernelFacts,
     PanelGroup,
@@ -28,7 +30,7 @@ _ARGUMENT_TYPES = (None, None, None, np.int32, np.int32, np.int32, np.float64, n
 
 
 @dataclass(frozen=True)
-class Variant(ABC):
+class Variant(BuiltinPlugin):
     """A variant is a plugin like any other. Its fields become the macros of its .cl file."""
 
     family: ClassVar[str]  # also the name of its .cl file
@@ -39,7 +41,7 @@ class Variant(ABC):
 
     @classmethod
     @abstractmethod
-    def defaults_for(cls, device: cl.Device) -> list[Variant]:
+    def defaults_for(cls, device: Device) -> list[Variant]:
         """Return the family's variants that suit the device, fastest first."""
 
     @property
@@ -58,24 +60,25 @@ class Variant(ABC):
     def regrouped(self) -> Iterator[Variant]:
         """Yield this variant with each work-group size that its source allows."""
 
-    def obstacle(self, device: cl.Device) -> str | None:
+    def obstacle(self, device: Device) -> str | None:
         """Return why the parameters cannot work on the device, if known before building."""
         x, y = self.work_group
-        limit_x, limit_y = device.max_work_item_sizes[:2]
-        if x * y > device.max_work_group_size or x > limit_x or y > limit_y:
-            return f"the device's work-groups hold at most {device.max_work_group_size} items"
+        limit_x, limit_y = device.max_group_shape
+        if x * y > device.max_group_items or x > limit_x or y > limit_y:
+            return f"the device's work-groups hold at most {device.max_group_items} items"
         return None
 
     def build(self, target: Target) -> Kernel:
-        variant = self._with_work_group(target)
-        if obstacle := variant.obstacle(target.device):
-            raise BuildError(f"{variant} cannot run on {target.device.name}: {obstacle}")
+        device = context_of(target).device
+        variant = self._with_work_group(target, device)
+        if obstacle := variant.obstacle(device):
+            raise BuildError(f"{variant} cannot run on {device.name}: {obstacle}")
         return _BuiltinKernel(variant, target)
 
-    def _with_work_group(self, target: Target) -> Variant:
+    def _with_work_group(self, target: Target, device: Device) -> Variant:
         if target.work_group is None:
             return self
-        options = [other for other in self.regrouped() if not other.obstacle(target.device)]
+        options = [other for other in self.regrouped() if not other.obstacle(device)]
         # Of the shapes with a given number of items, the squarest block loads the least.
         options.sort(key=lambda other: other.facts.row_multiple + other.facts.column_multiple)
         for option in options:
@@ -85,7 +88,7 @@ class Variant(ABC):
         sizes = ", ".join(f"{x}x{y}" for x, y in sorted(option.work_group for option in options))
         raise ConfigError(
             f"work_group {target.work_group} cannot work for the {self.family} kernel on "
-            f"{target.device.name}; these can: {sizes}"
+            f"{device.name}; these can: {sizes}"
         )
 
 
@@ -123,17 +126,10 @@ class RegisterBlocked(Variant):
         for columns, rows in product(GROUP_EDGES, repeat=2):
             yield replace(self, group_columns=columns, group_rows=rows)
 
-    def obstacle(self, device: cl.Device) -> str | None:
+    def obstacle(self, device: Device) -> str | None:
         if self.item_columns % self.width:
             return "a work-item's columns must be whole vectors"
         return super().obstacle(device)
-
-
-def compute_capability(device: cl.Device) -> tuple[int, int] | None:
-    """Return an NVIDIA GPU's generation, and None for any other device."""
-    if "cl_nv_device_attribute_query" not in device.extensions or device.type & cl.device_type.CPU:
-        return None
-    return device.compute_capability_major_nv, device.compute_capability_minor_nv
 
 
 class _BuiltinKernel(PackedBuffers, StackingKernel):
@@ -142,12 +138,13 @@ class _BuiltinKernel(PackedBuffers, StackingKernel):
         self._is_grouped = grouped
         self._grouped: Kernel | None = None
         defines = {name.upper(): value for name, value in asdict(variant).items()}
-        program = build_builtin(target, f"{variant.family}.cl", defines | group_macro(grouped))
+        context = context_of(target)
+        program = context.build_file(f"{variant.family}.cl", defines | group_macro(grouped))
         types = _ARGUMENT_TYPES + (np.int32,) * 3 * grouped
-        self._multiply = typed_kernel(program, "multiply", types)
+        self._multiply = context.function(program, "multiply", types)
         self._group = variant.work_group
-        if self._group[0] * self._group[1] > max_work_items(self._multiply, target.device):
-            raise BuildError(f"{variant} needs more registers than {target.device.name} has")
+        if self._group[0] * self._group[1] > context.max_work_items(self._multiply):
+            raise BuildError(f"{variant} needs more registers than {context.device.name} has")
         super().__init__(target, *variant.layouts, grouped)
         self.facts, self.nominal_flops_per_unit = variant.facts, variant.nominal_flops_per_unit
 
@@ -157,9 +154,7 @@ class _BuiltinKernel(PackedBuffers, StackingKernel):
         self._grouped = self._grouped or _BuiltinKernel(self._variant, self._target, grouped=True)
         return self._grouped
 
-    def multiply(
-        self, queue: cl.CommandQueue, product: Product, wait_for: Sequence[cl.Event]
-    ) -> cl.Event:
+    def multiply(self, queue: Queue, product: Product, wait_for: Events) -> Event:
         rows, columns = product.rows, product.columns
         # Work-groups are numbered along one axis, and each kernel maps them onto C in its own way.
         groups = rows // self.facts.row_multiple * (columns // self.facts.column_multiple)

@@ -3,16 +3,16 @@
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-import pyopencl as cl
-
 from caldgemm.families.base import GROUP_EDGES, RegisterBlocked, Variant
 from caldgemm.families.packing import Layout
+from caldgemm.interfaces.device import Device
 from caldgemm.interfaces.kernel import KernelFacts
 
 
 @dataclass(frozen=True)
 class Cpu(RegisterBlocked):
     family = "cpu"
+    needs_opencl = True
     nominal_flops_per_unit = 25e9
     ladders: ClassVar = {
         "item_rows": (2, 3, 4, 5, 6, 8, 10, 12, 14),
@@ -29,11 +29,11 @@ class Cpu(RegisterBlocked):
     width: int = 4
 
     @classmethod
-    def defaults_for(cls, device: cl.Device) -> list[Variant]:
-        if not device.type & cl.device_type.CPU:
+    def defaults_for(cls, device: Device) -> list[Variant]:
+        if device.type != "cpu":
             return []
         # Twelve sums suit AVX2's 16 registers, and sixteen suit the 32 of AVX-512 and NEON.
-        if (width := device.native_vector_width_double) >= 8:
+        if (width := device.vector_width) >= 8:
             return [cls(item_rows=8, item_columns=16, width=8, group_columns=4)]
         return [cls() if width >= 4 else cls(item_rows=4, item_columns=8, width=2)]
 
@@ -46,7 +46,7 @@ class Cpu(RegisterBlocked):
     def layouts(self) -> tuple[Layout, Layout]:
         return Layout("STRIPS", self.item_rows), Layout("STRIPS", self.item_columns)
 
-    def obstacle(self, device: cl.Device) -> str | None:
+    def obstacle(self, device: Device) -> str | None:
         if self.width not in (2, 4, 8):
             return "vectors hold 2, 4 or 8 doubles"
         if self.group_columns * self.group_rows > 256:

@@ -3,15 +3,15 @@
 import logging
 from dataclasses import dataclass
 
-import pyopencl as cl
-
+from caldgemm.backends.discovery import context_of
 from caldgemm.errors import BuildError
 from caldgemm.families import timing
-from caldgemm.families.base import Variant, compute_capability
+from caldgemm.families.base import Variant
 from caldgemm.families.cpu import Cpu
 from caldgemm.families.portable import Portable
 from caldgemm.families.tensor_core import TensorCore
-from caldgemm.interfaces.kernel import Kernel, Target
+from caldgemm.interfaces.device import Device
+from caldgemm.interfaces.kernel import BuiltinPlugin, Kernel, Target
 
 _log = logging.getLogger(__name__)
 
@@ -21,32 +21,33 @@ FAMILIES: dict[str, type[Variant]] = {kind.family: kind for kind in (Cpu, Tensor
 _FAST_TENSOR_CORES = (8, 0), (9, 0), (10, 0)
 
 
-def default_variants(device: cl.Device) -> list[Variant]:
+def default_variants(device: Device) -> list[Variant]:
     """Return the variants that may work on the device, fastest first."""
     variants = (variant for kind in FAMILIES.values() for variant in kind.defaults_for(device))
     return [variant for variant in variants if not variant.obstacle(device)]
 
 
-def contenders(device: cl.Device) -> list[Variant]:
+def contenders(device: Device) -> list[Variant]:
     """Return the variant that the device gets, or the two between which a measurement decides."""
     variants = default_variants(device)[:2]
-    is_open = compute_capability(device) not in (None, *_FAST_TENSOR_CORES)
+    is_open = device.capability not in (None, *_FAST_TENSOR_CORES)
     has_tensor_cores = any(isinstance(variant, TensorCore) for variant in variants)
     return variants if is_open and has_tensor_cores else variants[:1]
 
 
 @dataclass(frozen=True)
-class Builtin:
+class Builtin(BuiltinPlugin):
     """This plugin is in force when the user names none. It takes the first variant that builds."""
 
     tuned: Variant | None = None
 
     def build(self, target: Target) -> Kernel:
-        failure = BuildError(f"no built-in kernel fits the limits of {target.device.name}")
+        device = context_of(target).device
+        failure = BuildError(f"no built-in kernel fits the limits of {device.name}")
         first = self.tuned
-        if first is None and len(rivals := contenders(target.device)) > 1:
+        if first is None and len(rivals := contenders(device)) > 1:
             first = timing.fastest(rivals, target)
-        for variant in filter(None, [first, *default_variants(target.device)]):
+        for variant in filter(None, [first, *default_variants(device)]):
             try:
                 return variant.build(target)
             except BuildError as error:

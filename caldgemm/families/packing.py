@@ -1,16 +1,17 @@
 """This module is the host side of kernels/pack.cl, which turns raw panels into packed ones."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import pyopencl as cl
 
 from caldgemm.arrays import DOUBLE_BYTES, ceil_div
-from caldgemm.backends.opencl.programs import build_builtin, max_work_items, typed_kernel
+from caldgemm.backends.discovery import context_of
+from caldgemm.interfaces.context import Queue
+from caldgemm.interfaces.device import Buffer, Event, Events
 from caldgemm.interfaces.kernel import Panel, PanelGroup, RawPanel, RawWindow, Side, Target
 
 PATCH = 32
+_MAX_GRID_ROWS = 65535  # CUDA's limit on the work-groups along a grid's second dimension
 _ARGUMENT_TYPES = (None, None, *[np.uint32] * 5)
 
 
@@ -31,8 +32,9 @@ class Packer:
 
     def __init__(self, target: Target, layout: Layout, grouped: bool = False) -> None:
         self._rounding, self._is_grouped = target.range_rounding, grouped
+        self._context = context = context_of(target)
         self._group_rows = next(
-            (rows for rows in (8, 4, 2) if PATCH * rows <= target.device.max_work_group_size), 1
+            (rows for rows in (8, 4, 2) if PATCH * rows <= context.device.max_group_items), 1
         )
         defines = {"LAYOUT": layout.name, "STRIP": layout.strip, "GROUP_ROWS": self._group_rows}
         switches, names = {
@@ -40,19 +42,17 @@ class Packer:
             "force": ({"GUARDED_ONLY": 1}, ("pack_guarded",)),
             "off": ({"EXACT_RANGE": 1}, ("pack_unrounded",)),
         }[self._rounding]
-        program = build_builtin(target, "pack.cl", defines | switches | group_macro(grouped))
+        program = context.build_file("pack.cl", defines | switches | group_macro(grouped))
         types = _ARGUMENT_TYPES + (np.uint64, np.uint32) * grouped
-        self._kernels = {name: typed_kernel(program, name, types) for name in names}
-        self._max_items = min(256, max_work_items(self._kernels[names[0]], target.device))
+        self._kernels = {name: context.function(program, name, types) for name in names}
+        self._max_items = min(256, context.max_work_items(self._kernels[names[0]]))
 
-    def __call__(
-        self, queue: cl.CommandQueue, raw: RawPanel, panel: Panel, wait_for: Sequence[cl.Event]
-    ) -> cl.Event:
+    def __call__(self, queue: Queue, raw: RawPanel, panel: Panel, wait_for: Events) -> Event:
         name, size, group = self.launch_geometry(raw, panel)
         count = panel.count if isinstance(panel, PanelGroup) else 1
         if self._rounding == "off" and _is_padded(raw, panel):
             panel_bytes = count * panel.extent * panel.depth * DOUBLE_BYTES
-            cl.enqueue_fill_buffer(queue, panel.memory, np.zeros(1), 0, panel_bytes, wait_for)
+            self._context.zero(queue, panel.memory, panel_bytes, wait_for)
         sizes = (raw.extent, raw.depth, panel.extent, panel.depth, raw.depth_contiguous)
         kernel, arguments = self._kernels[name], (raw.buffer, panel.memory, *sizes)
         if not self._is_grouped:
@@ -69,7 +69,11 @@ class Packer:
             size = (raw.depth, raw.extent) if raw.depth_contiguous else (raw.extent, raw.depth)
             along = _largest_divisor(size[0], min(PATCH, self._max_items))
             across = _largest_divisor(size[1], self._max_items // along)
-            return "pack_unrounded", size, (along, across)
+            return (
+                "pack_unrounded",
+                (size[0], min(size[1], _MAX_GRID_ROWS * across)),
+                (along, across),
+            )
         fits = not (_is_padded(raw, panel) or raw.extent % PATCH or raw.depth % PATCH)
         name = "pack_exact_fit" if fits and self._rounding == "on" else "pack_guarded"
         patches = ceil_div(panel.extent, PATCH) * ceil_div(panel.depth, PATCH)
@@ -82,23 +86,23 @@ class PackedBuffers:
     def __init__(
         self, target: Target, a_layout: Layout, b_layout: Layout, grouped: bool = False
     ) -> None:
-        self._context = target.context
+        self._context = context_of(target)
         self._packers = {
             "a": Packer(target, a_layout, grouped),
             "b": Packer(target, b_layout, grouped),
         }
 
-    def allocate_panel(self, side: Side, extent: int, depth: int) -> cl.Buffer | cl.Image:
-        return cl.Buffer(self._context, cl.mem_flags.READ_WRITE, extent * depth * DOUBLE_BYTES)
+    def allocate_panel(self, side: Side, extent: int, depth: int) -> Buffer:
+        return self._context.allocate(extent * depth * DOUBLE_BYTES)
 
     def pack(
         self,
-        queue: cl.CommandQueue,
+        queue: Queue,
         side: Side,
         raw: RawPanel,
         panel: Panel,
-        wait_for: Sequence[cl.Event],
-    ) -> cl.Event:
+        wait_for: Events,
+    ) -> Event:
         return self._packers[side](queue, raw, panel, wait_for)
 
 

@@ -3,11 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-import pyopencl as cl
-
 from caldgemm.arrays import DOUBLE_BYTES
-from caldgemm.families.base import GROUP_EDGES, RegisterBlocked, Variant, compute_capability
+from caldgemm.families.base import GROUP_EDGES, RegisterBlocked, Variant
 from caldgemm.families.packing import Layout
+from caldgemm.interfaces.device import Device
 from caldgemm.interfaces.kernel import KernelFacts
 
 
@@ -32,10 +31,10 @@ class Portable(RegisterBlocked):
     step: int = 8
 
     @classmethod
-    def defaults_for(cls, device: cl.Device) -> list[Variant]:
+    def defaults_for(cls, device: Device) -> list[Variant]:
         general: list[Variant] = [cls(), cls(group_columns=8, group_rows=8)]
         for_nvidia = cls(group_columns=8, group_rows=8, item_rows=8, item_columns=8, step=16)
-        return [for_nvidia, *general] if compute_capability(device) else general
+        return [for_nvidia, *general] if device.capability else general
 
     @property
     def facts(self) -> KernelFacts:
@@ -46,13 +45,13 @@ class Portable(RegisterBlocked):
         facts = self.facts
         return Layout("STRIPS", facts.row_multiple), Layout("STRIPS", facts.column_multiple)
 
-    def obstacle(self, device: cl.Device) -> str | None:
+    def obstacle(self, device: Device) -> str | None:
         if self.width not in (1, 2, 4) or self.item_rows % self.width:
             return "a work-item's rows must be whole vectors of 1, 2 or 4"
         facts = self.facts
         local_bytes = 2 * self.step * (facts.row_multiple + facts.column_multiple) * DOUBLE_BYTES
-        if local_bytes > device.local_mem_size:
-            return f"it needs {local_bytes} bytes of local memory, of {device.local_mem_size}"
+        if local_bytes > device.local_bytes:
+            return f"it needs {local_bytes} bytes of local memory, of {device.local_bytes}"
         sums = facts.row_multiple * facts.column_multiple
         if sums > 128 * 128:
             return "a work-group's sums must fit in half of a 256 KiB register file"

@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import ClassVar
 
-import pyopencl as cl
-
-from caldgemm.families.base import Variant, compute_capability
+from caldgemm.families.base import Variant
 from caldgemm.families.packing import Layout
+from caldgemm.interfaces.device import Device
 from caldgemm.interfaces.kernel import KernelFacts
 
 
@@ -29,8 +28,8 @@ class TensorCore(Variant):
     band: int = 12
 
     @classmethod
-    def defaults_for(cls, device: cl.Device) -> list[Variant]:
-        capability = compute_capability(device) or (0, 0)
+    def defaults_for(cls, device: Device) -> list[Variant]:
+        capability = device.capability or (0, 0)
         if capability >= (9, 0):
             return [cls("M16N8K8")]
         return [cls("M8N8K4")] if capability == (8, 0) else []
@@ -57,7 +56,7 @@ class TensorCore(Variant):
         for rows, columns in product((1, 2, 4), (1, 2, 4, 8)):
             yield replace(self, warp_rows=rows, warp_columns=columns)
 
-    def obstacle(self, device: cl.Device) -> str | None:
+    def obstacle(self, device: Device) -> str | None:
         if self.warp_rows * self.warp_columns > 8:
             return "a multiprocessor has registers for 8 of this kernel's warps"
         return super().obstacle(device)

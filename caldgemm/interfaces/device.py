@@ -7,11 +7,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from caldgemm.arrays import Matrix
 from caldgemm.interfaces.emulation import AnyKernel, Certificate, EmulatingKernel
 from caldgemm.interfaces.kernel import Kernel, Panel, Plugin, Product, RawPanel, Side, Target
+from caldgemm.report import Backend
 
 # These are the back end's own objects, which the engine only holds and hands back.
 Buffer = Any
@@ -27,6 +28,8 @@ class Link(Protocol):
     No command blocks but `commit`, `mapped`, `wait`, `drain` and `times`. The caller keeps a
     copy's event until the copy is done. Offsets and pitches count elements.
     """
+
+    backend: ClassVar[Backend]
 
     def allocate(self, size_bytes: int, host_visible: bool = False) -> Buffer: ...
 
@@ -52,9 +55,7 @@ class Link(Protocol):
     ) -> Event:
         """Copy a window of one buffer to dense rows at `offset` in another, among the uploads."""
 
-    def download(
-        self, target: Matrix, buffer: Buffer, offset: int, pitch: int, wait_for: Events = ()
-    ) -> Event:
+    def download(self, target: Matrix, buffer: Buffer, offset: int, pitch: int) -> Event:
         """Start a copy to the host. If this raises, the target has not changed."""
 
     def pack(
@@ -97,6 +98,8 @@ class Link(Protocol):
 class Device(ABC):
     """A device is one processor, as one back end offers it."""
 
+    backend: ClassVar[Backend]
+
     handle: Any = field(repr=False)  # the back end's own object
     name: str
     type: str  # gpu, cpu or accelerator
@@ -112,6 +115,13 @@ class Device(ABC):
     shares_host_memory: bool
     bus_address: tuple[int, int, int] | None = None  # PCI domain, bus and slot, where known
     is_simulator: bool = False
+    # The built-in kernels are chosen by these.
+    max_group_items: int
+    max_group_shape: tuple[int, int]
+    local_bytes: int
+    vector_width: int = 1  # in doubles
+    capability: tuple[int, int] | None = None  # an NVIDIA GPU's generation
+    has_integer_dot: bool = False  # cl_khr_integer_dot_product
 
     @property
     def key(self) -> tuple[str, str, str]:
@@ -122,6 +132,11 @@ class Device(ABC):
     @abstractmethod
     def defect(self) -> str | None:
         """This says why the device cannot be used, if it cannot."""
+
+    @property
+    def is_lost(self) -> bool:
+        """This says whether an error has made the device unusable for the rest of the process."""
+        return False
 
     @abstractmethod
     def target(self, selection: Sequence["Device"] = (), exclude_cpu: bool = True) -> Target:

@@ -16,6 +16,13 @@ class Certificate(Protocol):
         """This says why the step must run natively, or is None if it may be emulated."""
 
 
+class RegionedMemory:
+    """This memory is one buffer, which its kernel uses in regions."""
+
+    def __init__(self, buffer: Any) -> None:
+        self.buffer, self.size = buffer, buffer.size
+
+
 class EmulatingKernel(Protocol):
     """This kernel packs like any other, and certifies each step before it multiplies."""
 

@@ -14,7 +14,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, ClassVar, Literal, Protocol
 
 if TYPE_CHECKING:
     import pyopencl as cl
@@ -46,7 +46,10 @@ class KernelFacts:
 
 @dataclass(frozen=True, kw_only=True)
 class Target:
-    """A target is the device to build for, with the settings that concern kernels."""
+    """A target is the device to build for, with the settings that concern kernels.
+
+    Only the built-in kernels ever get another back end's objects than pyopencl's.
+    """
 
     context: cl.Context  # may hold other devices too
     device: cl.Device
@@ -153,6 +156,15 @@ class StackingKernel(ABC):
         The products follow one another in c without their padding rows. This form also packs a
         `RawWindow`, into a panel that either form can multiply.
         """
+
+
+class BuiltinPlugin(ABC):
+    """A built-in plugin is the package's own, so it is trusted, and may run on any back end."""
+
+    needs_opencl: ClassVar[bool] = False
+
+    @abstractmethod
+    def build(self, target: Target) -> Kernel: ...
 
 
 class Plugin(Protocol):

@@ -9,9 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from caldgemm.errors import PluginError
-from caldgemm.families.base import Variant
-from caldgemm.families.defaults import Builtin
-from caldgemm.interfaces.kernel import Plugin
+from caldgemm.interfaces.kernel import BuiltinPlugin, Plugin
 from caldgemm.plugins.c_library.adapter import SharedLibraryPlugin
 from caldgemm.plugins.c_library.private_copy import find_on_library_path
 from caldgemm.plugins.guard import GuardedPlugin
@@ -21,7 +19,7 @@ ENTRY_POINT_GROUP = "caldgemm.plugins"
 
 def load_plugin(reference: str | os.PathLike[str] | Plugin) -> Plugin:
     """Load a plugin. Files are read now, so each engine gets them as they are when it starts."""
-    if isinstance(reference, Variant | Builtin):
+    if isinstance(reference, BuiltinPlugin):
         return reference
     if not isinstance(reference, str | os.PathLike):
         return GuardedPlugin(reference, _label_of(reference))

@@ -1,4 +1,4 @@
-"""This module tracks whether OpenCL has started, and handles fork and exit accordingly."""
+"""This module tracks whether the drivers have started, and handles fork and exit accordingly."""
 
 import atexit
 import ctypes
@@ -26,7 +26,7 @@ _EXIT_SECONDS = 10.0
 
 
 class ForkAware(Protocol):
-    """A fork-aware object holds threads, locks or OpenCL objects."""
+    """A fork-aware object holds threads, locks or a driver's objects."""
 
     def after_fork(self) -> None:
         """Reset in the child, where the parent's threads are gone and its drivers would hang."""
@@ -38,8 +38,8 @@ class ForkAware(Protocol):
 class Runtime:
     def __init__(self) -> None:
         self.lock = SignalSafeLock()  # guards what is made once for the whole process
-        self.opencl_started = False
-        self.opencl_lost = False  # this process was forked from one that had started OpenCL
+        self.drivers_started = False
+        self.drivers_lost = False  # this process was forked from one that had started them
         self.exiting = False
         self._exit_deadline = math.inf
         self._warned = False
@@ -57,11 +57,11 @@ class Runtime:
             time.sleep(pause := min(2 * pause, _POLL_SECONDS))
 
     def warn_if_lost(self) -> None:
-        if self.opencl_lost and not self._warned:
+        if self.drivers_lost and not self._warned:
             self._warned = True
             warnings.warn(
-                "OpenCL does not survive fork, so this process multiplies on CPU BLAS; start "
-                "workers with 'spawn' or 'forkserver' to give them the GPU",
+                "a GPU's driver does not survive fork, so this process multiplies on CPU BLAS; "
+                "start workers with 'spawn' or 'forkserver' to give them the GPU",
                 CaldgemmWarning,
                 stacklevel=2,
             )
@@ -97,7 +97,7 @@ class Runtime:
         self.lock = SignalSafeLock()
         self._blocking_fork.clear()
         self._forking.clear()
-        self.opencl_lost, self._warned = self.opencl_started, False
+        self.drivers_lost, self._warned = self.drivers_started, False
         for owner in self._owners():
             owner.after_fork()
 
@@ -132,7 +132,7 @@ def on_ctrl_c(instead: Callable[[], None]) -> Iterator[None]:
 
 
 def leak(thing: object) -> None:
-    """Keep the object for ever, since releasing an OpenCL object in a forked child can hang."""
+    """Keep the object for ever, since releasing a driver's object in a forked child can hang."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
 
 

@@ -25,7 +25,7 @@ _CONFIG_FIELDS = tuple(one.name for one in fields(Config))
 _PLACEMENT_FIELDS = tuple(f"placement.{one.name}" for one in fields(Placement))
 FIELDS = (_SIZE, *_WORKLOAD_FIELDS, *_CONFIG_FIELDS, *_PLACEMENT_FIELDS)
 
-_TEXT_FIELDS = ("devices", "plugin", "range_rounding")
+_TEXT_FIELDS = ("devices", "plugin", "range_rounding", "backend")
 _WORDS = {"true": True, "on": True, "false": False, "off": False}
 _MOST_POINTS = 10_000
 

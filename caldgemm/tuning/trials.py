@@ -17,7 +17,7 @@ from caldgemm.diagnostics.workload import Workload
 from caldgemm.engine.engine import Engine, TrialEngine, device_states_of
 from caldgemm.engine.profiles import ProfileWarning
 from caldgemm.errors import CaldgemmWarning
-from caldgemm.execution.standalone import StandaloneProduct, open_alone
+from caldgemm.families.standalone import StandaloneProduct, open_alone
 from caldgemm.interfaces.kernel import Plugin
 from caldgemm.report import Report
 from caldgemm.system.child import TrialError

@@ -83,7 +83,7 @@ def tune(
     chosen = chosen_devices(Config(devices=devices, use_blas=False))
     kinds = list({device.key: device for device in reversed(chosen)}.values())[::-1]
     if not kinds:
-        raise DeviceError("there is no OpenCL device to tune")
+        raise DeviceError("there is no device to tune")
     for device in kinds:
         _check_can_store(device)
     threads = AdaptivePlanner(Config()).threads
@@ -124,7 +124,7 @@ class _Tuner:
         self._child, self._device, self._say = child, device, say
         self._start, self._seconds = time.monotonic(), seconds
         self._config = Config(devices=filter_for(device), use_blas=False)
-        self._defaults = default_variants(device.handle)
+        self._defaults = default_variants(device)
         self._stored = stored_profile(device)
         self._trial_seconds = _TRIAL_SHARE * seconds
         self._timed: set[Variant] = set()
@@ -193,7 +193,7 @@ class _Tuner:
         others = [] if self._device.type == "cpu" else self._defaults
         rates = climb(
             [default, *stored, *others],
-            can_work=lambda variant: not variant.obstacle(self._device.handle),
+            can_work=lambda variant: not variant.obstacle(self._device),
             measure=lambda variant: self._time_kernel(variant, size),
             has_time=lambda: time.monotonic() < self._time_at(_CLIMB_ENDS),
         )
@@ -303,7 +303,7 @@ class _Tuner:
         from caldgemm.families.ozaki import candidates
 
         for native in (variant.facts for variant in variants):
-            emulating = (one.facts_for(native) for one in candidates(self._device.handle))
+            emulating = (one.facts_for(native) for one in candidates(self._device))
             for facts in (native, *emulating):
                 calibration.forget(calibration.device_record(self._device, facts))
 

@@ -68,7 +68,8 @@ def test_the_drivers_start_if_there_may_be_a_gpu(
 
 @pytest.mark.parametrize("spare_mib", [60, 300])
 def test_blas_multiplies_under_a_tight_limit_on_address_space(spare_mib):
-    child = run_python(f"""
+    child = run_python(
+        f"""
         import mmap, resource, numpy as np, caldgemm
         a = np.ones((800, 800))
         a @ a.copy()
@@ -80,7 +81,9 @@ def test_blas_multiplies_under_a_tight_limit_on_address_space(spare_mib):
             caldgemm.Engine(caldgemm.Config(devices="all"))
         except caldgemm.DeviceError as error:
             print(error)
-    """)
+    """,
+        env={"CALDGEMM_BACKEND": "auto"},
+    )
     assert "`ulimit -v` leaves" in child.stdout
 
 

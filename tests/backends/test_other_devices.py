@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import pyopencl as cl
 import pytest
 from support import checked_run, opencl_engine, require_device
-from support.mock_platforms import AMD, INTEL, NVIDIA, card, install, platform, processor
+from support.mock_platforms import AMD, INTEL, NVIDIA, card, hide_cuda, install, platform, processor
 
 import caldgemm
 from caldgemm import Config
 from caldgemm.backends import selection
-from caldgemm.backends.opencl import devices, link, pinning
+from caldgemm.backends.opencl import devices, link
 from caldgemm.execution.device_state import memory_budget
 from caldgemm.families import defaults, timing
 from caldgemm.families.portable import Portable
@@ -38,6 +38,7 @@ def two_gpus(monkeypatch):
         cpus = selection.select(require_device("cpu:0,1"))
         gpus = [replace(cpu, type="gpu", platform=maker) for cpu in cpus]
         monkeypatch.setattr(devices, "_devices", gpus)
+        hide_cuda(monkeypatch)
         return gpus
 
     return make
@@ -67,9 +68,9 @@ def test_host_memory_is_forced_where_the_driver_offers_that(monkeypatch, extensi
     asked = []
     monkeypatch.setattr(cl, "Buffer", lambda context, flags, size: asked.append(flags))
     monkeypatch.setattr(cl, "CommandQueue", lambda *arguments: None)
-    monkeypatch.setattr(pinning, "map_doubles", lambda *arguments: None)
+    monkeypatch.setattr(devices, "map_doubles", lambda *arguments: None)
     target = SimpleNamespace(context=None, device=card(extensions=f"cl_khr_fp64 {extension}"))
-    pinning._mapped_doubles(8, SimpleNamespace(handle=target.device), None)
+    devices._mapped_doubles(8, target)
     for host_visible in (True, False):
         link.OpenCLLink(target).allocate(8, host_visible)
     assert [bool(flags & 1 << 20) for flags in asked] == [bool(extension)] * 2 + [False]

@@ -7,47 +7,72 @@ import pytest
 from support import integers, opencl_engine, require_device
 
 import caldgemm
-from caldgemm.backends import selection
-from caldgemm.backends.opencl import pinning
+from caldgemm.backends import pinning, selection
 
 
 @pytest.fixture
 def cpu():
-    """A CPU device, whose buffers can stand in for a GPU's pins; and its context."""
-    device = selection.select(require_device("cpu:0"))[0]
-    return device, device.target().context
+    """A CPU device, whose buffers can stand in for a GPU's pins."""
+    return selection.select(require_device("cpu:0"))[0]
 
 
-def test_nested_pins_are_one_pin_that_the_last_holder_releases(cpu):
+def pin(*arrays):
+    return pinning.pin_arrays(arrays, "a driver", lambda memory: object())
+
+
+def covering(array):
+    return pinning.pin_covering(array, "a driver")
+
+
+def test_nested_pins_are_one_pin_that_the_last_holder_releases():
     array = np.ones((500, 500))
-    outer = pinning.pin_arrays([array], *cpu)
-    inner = pinning.pin_arrays([array[100:200]], *cpu)
+    outer = pin(array)
+    inner = pin(array[100:200])
     assert inner == outer
     outer.clear()
-    assert pinning.pin_covering(array, cpu[0]) is inner[0]
+    assert covering(array) is inner[0]
     inner.clear()
-    assert pinning.pin_covering(array, cpu[0]) is None
+    assert covering(array) is None
 
 
-def test_blocks_of_one_array_get_one_pin(cpu):
+def test_blocks_of_one_array_get_one_pin():
     x = np.ones((500, 500))
-    pins = pinning.pin_arrays([x[100:, :100], x[:100, 100:], x[100:, 100:]], *cpu)
-    assert pins == [pinning.pin_covering(x[1:], cpu[0])]
+    pins = pin(x[100:, :100], x[:100, 100:], x[100:, 100:])
+    assert pins == [covering(x[1:])]
 
 
-def test_a_range_that_leaves_its_pin_counts_as_plain(cpu):
+def test_a_range_that_leaves_its_pin_counts_as_plain():
     array = np.ones((500, 500))
-    first = pinning.pin_arrays([array[:300]], *cpu)
-    assert pinning.pin_arrays([array[200:]], *cpu) == first
-    assert pinning.pin_covering(array[200:], cpu[0]) is None
+    first = pin(array[:300])
+    assert pin(array[200:]) == first
+    assert covering(array[200:]) is None
+
+
+def test_a_second_driver_locks_a_pin_once_when_it_first_needs_it():
+    array, asked = np.ones((500, 500)), []
+
+    def lock(memory):
+        asked.append(memory.nbytes)
+        return object()
+
+    def refuse(memory):
+        asked.append("refused")
+        raise caldgemm.DeviceError("no")
+
+    pins = pin(array)
+    assert pinning.pin_covering(array, "another") is None
+    for _ in range(2):
+        assert [pinning.pin_covering(array[7:], "another", lock)] == pins
+        assert pinning.pin_covering(array, "a third", refuse) is None
+    assert asked == [array.nbytes, "refused"]
 
 
 @pytest.mark.parametrize("platform", ["nvidia", "amd"])
 def test_pinned_memory_lives_as_long_as_any_view(cpu, platform):
-    device = replace(cpu[0], type="gpu", platform=platform)
-    view = pinning.pinned_doubles(3000, device, cpu[1], False).reshape(30, 100)[5:, ::2]
+    device = replace(cpu, type="gpu", platform=platform)
+    view = device.pinned_doubles(3000, cpu.target()).reshape(30, 100)[5:, ::2]
     view[...] = 7
-    assert pinning.pin_covering(view, device) is not None
+    assert device.pin_covering(view) is not None
     assert view.sum() == 7 * 25 * 50
     count = len(pinning._pins)
     del view

@@ -61,6 +61,7 @@ def test_the_problem(line, expected):
         ("-l", {}),
         ("-l 0", {"tile": 4096}),
         ("-O 0", {"gpu_c": False}),
+        ("-O 1", {"backend": "opencl"}),
         ("-O 2", {}),
         ("-A -v", {"overlap": False}),
         ("-Ol k.so -Ot", {"plugin": "k.so", "plugin_transpose": True}),
@@ -263,7 +264,7 @@ def test_the_manuals_examples_parse():
 
 
 EVERY_SETTING = Config(
-    emulation=False,
+    emulation=False, backend="opencl",
     devices="gpu:1,0", use_blas=True, gpu_ratio=0.25, dynamic=False, gpu_c=True, tile=96,
     k_tile=48, bbuffers=3, preallocate=0, simple_queuing=True, overlap=False, output="host",
     small_tiles=True, strips=True, balancing="area", plugin="my kernel.so", plugin_transpose=False,

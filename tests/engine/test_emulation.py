@@ -5,7 +5,6 @@ import time
 from dataclasses import replace
 
 import numpy as np
-import pyopencl as cl
 import pytest
 from support import ROOT, checked_run, opencl_engine, require_device, run_python
 from support.bench import on_pocl
@@ -205,8 +204,7 @@ def test_a_variant_that_fails_gives_way_to_the_next(monkeypatch, working):
 def test_a_shortage_during_the_self_check_does_not_drop_the_variant(monkeypatch):
     def short(kernel, target):
         monkeypatch.undo()
-        code = cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE
-        raise cl.MemoryError(cl._cl._ErrorRecord(msg="", code=code, routine="clCreateBuffer"))
+        raise OutOfDeviceMemoryError("injected")
 
     monkeypatch.setattr(ozaki.variants, "self_check", short)
     with opencl_engine(emulation=True) as engine:

@@ -16,7 +16,7 @@ def test_importing_has_no_side_effect():
         before = state()
         import caldgemm
         assert state() == before
-        assert not {"pyopencl", "scipy", "matplotlib", "mpi4py"} & set(sys.modules)
+        assert not {"pyopencl", "cuda.bindings", "scipy", "matplotlib", "mpi4py"} & set(sys.modules)
     """)
     assert child.stdout + child.stderr == ""
 
@@ -39,7 +39,7 @@ def test_without_any_driver_blas_does_the_work_silently():
 def test_without_pyopencl_blas_does_the_work_silently(tmp_path):
     (tmp_path / "pyopencl.py").write_text("raise ImportError('libOpenCL.so.1 is missing')")
     code = f"\n    import sys; sys.path.insert(0, {str(tmp_path)!r})" + LARGE_PRODUCT.format("")
-    child = run_python(code)
+    child = run_python(code, env={"CALDGEMM_BACKEND": "opencl"})
     assert (child.stdout, child.stderr) == ("blas", "")
 
 

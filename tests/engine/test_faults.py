@@ -251,7 +251,7 @@ def test_a_failed_flush_after_a_download_never_applies_beta_twice():
 
 
 def test_nothing_is_queued_behind_a_failed_command(device):
-    with opencl_engine(device, gpu_c=False) as engine:
+    with opencl_engine(device, gpu_c=False, backend="opencl") as engine:
         checked_run(engine, 20, 20, 20)
         (state,) = device_states_of(engine)
         resources = state._workspaces[0].ready.resources

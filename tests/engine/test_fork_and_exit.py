@@ -207,7 +207,7 @@ def test_nothing_leaks(device):
         import gc, linecache, os, random, threading, time
         from support import *
         from caldgemm.engine.engine import device_states_of
-        from caldgemm.backends.opencl import pinning
+        from caldgemm.backends import pinning
 
         def churn(calls, engines):
             for _ in range(calls):

@@ -144,7 +144,7 @@ def test_leaving_the_block_frees_the_memory_at_once(device, monkeypatch):
     monkeypatch.setattr(OpenCLLink, "allocate", recording)
     gc.disable()
     try:
-        with opencl_engine(device, tile=128) as engine:
+        with opencl_engine(device, tile=128, backend="opencl") as engine:
             with engine.kept(a):
                 uploaded(engine, a, a.T)
                 held = buffers[0].reference_count

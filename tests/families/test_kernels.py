@@ -1,15 +1,17 @@
 """Each built-in kernel on its own: its indexing, its launch geometry, and its memory safety."""
 
 import shutil
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import pyopencl as cl
 import pytest
 from support import checked_run, integers, opencl_engine, require, require_device, run_python
+from support.mock_platforms import AMD, card, platform
 
 from caldgemm import ConfigError
 from caldgemm.backends import selection
+from caldgemm.backends.opencl.devices import describe
 from caldgemm.families import defaults
 from caldgemm.families.cpu import Cpu
 from caldgemm.families.packing import DEPTH_CONTIGUOUS, EXTENT_CONTIGUOUS, Packer
@@ -55,9 +57,9 @@ def test_variant_is_exact_across_blocks_and_bands(device, variant):
 
 @pytest.mark.parametrize("instruction", ["M16N8K8", "M8N8K4"])
 def test_tensor_core_instructions(instruction):
-    handle = target_for("nvidia:gpu:0").device
-    if handle.compute_capability_major_nv < (9 if instruction == "M16N8K8" else 8):
-        pytest.skip(f"{handle.name} lacks {instruction}")
+    (gpu,) = selection.select(require_device("nvidia:gpu:0"))
+    if gpu.capability[0] < (9 if instruction == "M16N8K8" else 8):
+        pytest.skip(f"{gpu.name} lacks {instruction}")
     with opencl_engine("nvidia:gpu:0", plugin=TensorCore(instruction), tile=2000) as engine:
         assert_right_in_every_orientation(engine, 1700, 391, 203)
 
@@ -78,26 +80,20 @@ def test_falls_back_to_the_portable_kernel_when_ptx_does_not_build(monkeypatch, 
     assert "does not build" in caplog.text
 
 
-@dataclass
-class ImaginedGpu:
-    extensions: str = "cl_khr_fp64 cl_nv_device_attribute_query"
-    compute_capability_major_nv: int = 0
-    compute_capability_minor_nv: int = 0
-    max_work_group_size: int = 256
-    type = cl.device_type.GPU
-    max_work_item_sizes = (256, 256, 64)
-    local_mem_size = 32 << 10
+def imagined_gpu(**facts):
+    (gpu,) = describe([platform(AMD, card(max_work_group_size=256, local_mem_size=32 << 10))])
+    return replace(gpu, **facts)
 
 
 @pytest.mark.parametrize(
     ("gpu", "name", "work_group"),
     [
-        (ImaginedGpu(compute_capability_major_nv=10), "tensor core m16n8k8", (128, 2)),
-        (ImaginedGpu(compute_capability_major_nv=9), "tensor core m16n8k8", (128, 2)),
-        (ImaginedGpu(compute_capability_major_nv=8), "tensor core m8n8k4", (128, 2)),
-        (ImaginedGpu(compute_capability_major_nv=7), "portable", (8, 8)),
-        (ImaginedGpu(extensions="cl_khr_fp64"), "portable", (16, 16)),
-        (ImaginedGpu(extensions="cl_khr_fp64", max_work_group_size=64), "portable", (8, 8)),
+        (imagined_gpu(capability=(10, 0)), "tensor core m16n8k8", (128, 2)),
+        (imagined_gpu(capability=(9, 0)), "tensor core m16n8k8", (128, 2)),
+        (imagined_gpu(capability=(8, 0)), "tensor core m8n8k4", (128, 2)),
+        (imagined_gpu(capability=(7, 0)), "portable", (8, 8)),
+        (imagined_gpu(), "portable", (16, 16)),
+        (imagined_gpu(max_group_items=64), "portable", (8, 8)),
     ],
 )
 def test_kernel_and_local_size_follow_the_device(gpu, name, work_group):
@@ -150,6 +146,11 @@ def test_unrounded_ranges_give_the_right_product(device):
         assert_right_in_every_orientation(engine, 37, 37, 37)
 
 
+def test_an_unrounded_panel_may_have_more_rows_than_a_grid(device):
+    with opencl_engine(device, range_rounding="off", tile=70_000) as engine:
+        assert checked_run(engine, 65_537, 2, 2).workers[0].tiles == 1
+
+
 def oclgrind_log(tmp_path, code):
     require(shutil.which("oclgrind"), "Oclgrind", "oclgrind")
     log = tmp_path / "oclgrind.log"
@@ -163,7 +164,7 @@ def test_every_kernel_is_clean_under_oclgrind(tmp_path):
         from support import require, integers
         from families.test_kernels import *
         from caldgemm.backends.opencl.link import OpenCLLink
-        from caldgemm.execution.standalone import StandaloneProduct
+        from caldgemm.families.standalone import StandaloneProduct
 
         for variant, rounding, (m, n, k) in [
             (Cpu(2, 2), "on", (13, 17, 5)),

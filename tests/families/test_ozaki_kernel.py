@@ -7,13 +7,12 @@ from dataclasses import replace
 import numpy as np
 import pyopencl as cl
 import pytest
-from families.test_kernels import ImaginedGpu, oclgrind_log
+from families.test_kernels import imagined_gpu, oclgrind_log
 from support import integers
-from support.ozaki import Emulator, native_on, normal
+from support.ozaki import Emulator, candidates_on, emulator_for, native_on, normal
 
 from caldgemm.errors import BuildError
 from caldgemm.families.ozaki import Mma, PortableInt8, Wgmma, candidates, certificate
-from caldgemm.families.ozaki.standalone import packed, upload
 from caldgemm.plugins import KernelFacts
 
 
@@ -34,26 +33,24 @@ def test_variant_is_exact_across_blocks_bands_and_stages(emulator):
 
 def test_every_candidate_passes_its_self_check(device):
     target, native = native_on(device)
-    for variant in candidates(target.device):
+    for variant in candidates_on(target):
         assert variant.build(target, native).facts == variant.facts_for(native.facts)
 
 
 def test_portable_variant_is_exact_with_the_block_that_gpus_get():
     target, native = native_on("cpu:0")
-    emulator = Emulator(PortableInt8().build(target, native), cl.CommandQueue(target.context))
+    emulator = Emulator(PortableInt8().build(target, native), target)
     assert_exact_in_every_orientation(emulator, 130, 3, 70)
 
 
 def test_memory_serves_a_smaller_panel_after_a_larger_one(emulator):
-    kernel, queue = emulator.kernel, emulator.queue
     a, b = normal(20, 100), normal(100, 30)
     step = emulator.step(a, b)
     expected = step.result()
     soiled = emulator.step(np.full((3 * step.a.extent, 500), np.nan), np.ones((500, 1)))
     soiled.result()
     step.a = replace(step.a, memory=soiled.a.memory)
-    packing = kernel.pack(queue, "a", upload(queue.context, a), step.a, [])
-    step.certificate = kernel.certify(queue, step.a, step.b, [packing])
+    step.certify()
     np.testing.assert_array_equal(step.result(), expected)
 
 
@@ -79,7 +76,7 @@ def steps_in_every_form(emulator):
     steps = [emulator.step(a, b) for b in partners]
     assert [step.certificate.moduli for step in steps] == [14, 15, 16, 0]
     results = [step.result() for step in steps]
-    shared = packed(emulator.kernel, emulator.queue, "a", upload(emulator.queue.context, a))
+    shared = emulator.step(a, dense).a
     for step in steps:
         step.a = shared
     return steps, results
@@ -92,11 +89,13 @@ def test_a_shared_panel_changes_its_form_from_step_to_step(emulator, order):
         np.testing.assert_array_equal(steps[index].result(), expected[index])
 
 
-def test_certifying_does_not_block_and_a_certificate_may_be_dropped(emulator):
-    step, start = emulator.step(normal(5, 70), normal(70, 5)), cl.UserEvent(emulator.queue.context)
+def test_certifying_does_not_block_and_a_certificate_may_be_dropped():
+    emulator = emulator_for("cpu:0", "portable")
+    queue, start = cl.CommandQueue(emulator.target.context), cl.UserEvent(emulator.target.context)
+    step = emulator.step(normal(5, 70), normal(70, 5))
     try:
         for _ in range(50):
-            last = emulator.kernel.certify(emulator.queue, step.a, step.b, [start])
+            last = emulator.kernel.certify(queue, step.a, step.b, [start])
         assert last.event.command_execution_status != cl.command_execution_status.COMPLETE
     finally:
         start.set_status(cl.command_execution_status.COMPLETE)
@@ -106,10 +105,10 @@ def test_certifying_does_not_block_and_a_certificate_may_be_dropped(emulator):
 def test_certificates_outlive_their_slots(device, monkeypatch):
     monkeypatch.setattr(certificate, "_SLOTS", 3)
     target, native = native_on(device)
-    kernel = candidates(target.device)[0].build_unchecked(target, native)
-    emulator = Emulator(kernel, cl.CommandQueue(target.context))
+    kernel = candidates_on(target)[0].build_unchecked(target, native)
+    emulator = Emulator(kernel, target)
     steps = steps_in_every_form(emulator)[0] * 3
-    certificates = [kernel.certify(emulator.queue, step.a, step.b, []) for step in steps]
+    certificates = [emulator.link.certify(kernel, step.a, step.b) for step in steps]
     assert [one.moduli for one in certificates] == [14, 15, 16, 0] * 3
 
 
@@ -122,7 +121,7 @@ def test_certificates_outlive_their_slots(device, monkeypatch):
 )
 def test_variant_that_fails_its_self_check_is_refused(monkeypatch, lost_kernel, message):
     target, native = native_on("cpu:0")
-    variant = candidates(target.device)[0]
+    variant = candidates_on(target)[0]
     faulty = variant.build_unchecked(target, native)
     monkeypatch.setattr(faulty, lost_kernel, lambda queue, *_, **__: cl.enqueue_marker(queue))
     monkeypatch.setattr(PortableInt8, "build_unchecked", lambda *_: faulty)
@@ -139,8 +138,7 @@ MMA = Mma(), Mma(block_columns=128, stages=2)
 
 
 def nvidia(major, minor):
-    capability = {"compute_capability_major_nv": major, "compute_capability_minor_nv": minor}
-    return ImaginedGpu(max_work_group_size=1024, **capability)
+    return imagined_gpu(capability=(major, minor), max_group_items=1024)
 
 
 @pytest.mark.parametrize(
@@ -151,8 +149,8 @@ def nvidia(major, minor):
         (nvidia(8, 6), [*MMA, PortableInt8(dot="PTX")]),
         (nvidia(7, 5), [PortableInt8(dot="PTX")]),
         (nvidia(6, 0), [PortableInt8()]),
-        (ImaginedGpu("cl_khr_integer_dot_product"), [PortableInt8(dot="KHR"), PortableInt8()]),
-        (ImaginedGpu("cl_khr_fp64", max_work_group_size=64), []),
+        (imagined_gpu(has_integer_dot=True), [PortableInt8(dot="KHR"), PortableInt8()]),
+        (imagined_gpu(max_group_items=64), []),
     ],
 )
 def test_candidates_follow_the_device(gpu, expected):
@@ -176,7 +174,7 @@ def test_portable_variant_is_clean_under_oclgrind(tmp_path):
         target = device.target()
         variant = PortableInt8(strip=32, block_columns=32, warp_rows=16)
         kernel = variant.build_unchecked(target, Cpu(2, 2, 4, 4).build(target))
-        emulator = Emulator(kernel, cl.CommandQueue(target.context))
+        emulator = Emulator(kernel, target)
         a, b = normal(3, 60) * (np.arange(60) % 4 == 0), normal(60, 5)
         for scale, emulated in ((1, True), (1e-300, False)):
             step = emulator.step(a * scale, b)

@@ -44,16 +44,16 @@ def require(found, what, packages=None):
 
 
 @functools.cache
-def _missing(device_filter):
+def _missing(device_filter, backend):
     try:
-        Engine(Config(devices=device_filter)).close()
+        Engine(Config(devices=device_filter, backend=backend)).close()
     except caldgemm.DeviceError as error:
         return str(error)
     return None
 
 
-def require_device(device_filter):
-    if reason := _missing(device_filter):
+def require_device(device_filter, backend=None):
+    if reason := _missing(device_filter, backend):
         if "gpu" in device_filter:
             pytest.skip(f"needs a GPU: {reason}")
         require(False, f"PoCL: {reason}", "pocl-opencl-icd")
@@ -61,8 +61,12 @@ def require_device(device_filter):
 
 
 def opencl_engine(devices="cpu:0", **settings):
-    """An engine that runs every tile on OpenCL, unless the settings say otherwise."""
+    """An engine that runs every tile on the devices, unless the settings say otherwise."""
     return Engine(Config(**{"devices": require_device(devices), "use_blas": False} | settings))
+
+
+def cuda_engine(**settings):
+    return opencl_engine(require_device("nvidia:gpu:0", "cuda"), backend="cuda", **settings)
 
 
 def mixed_engine(devices="cpu:0,1", **settings):

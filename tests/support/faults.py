@@ -4,14 +4,31 @@ import signal
 import threading
 import time
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 
 from caldgemm import DeviceError
-from caldgemm.backends.opencl.link import OpenCLLink
 from caldgemm.execution.watch import Watch, watching
+from caldgemm.families.ozaki import variants
 
 COMMANDS = ("allocate", "commit", "upload", "pack", "multiply", "download", "mapped", "wait")
 COMMANDS += ("certify", "multiply_certified", "copy")
+
+
+def link_types():
+    from caldgemm.backends.opencl.link import OpenCLLink
+
+    yield OpenCLLink
+    with suppress(ImportError):
+        from caldgemm.backends.cuda.link import CudaLink
+
+        yield CudaLink
+
+
+def wrap_command(monkeypatch, name, wrap):
+    """Replace a command of every back end's link with what `wrap` makes of it."""
+    for link in link_types():
+        monkeypatch.setattr(link, name, wrap(getattr(link, name)))
 
 
 class Saboteur:
@@ -21,10 +38,19 @@ class Saboteur:
         self.failed, self._error = None, error
         self._left, self._lock = -1, threading.Lock()
         for name in commands:
-            monkeypatch.setattr(OpenCLLink, name, self._wrap(name, getattr(OpenCLLink, name)))
+            wrap_command(monkeypatch, name, partial(self._wrap, name))
+        monkeypatch.setattr(variants, "self_check", partial(self._sparing, variants.self_check))
 
     def arm(self, position):
         self.failed, self._left = None, position
+
+    def _sparing(self, self_check, *arguments):
+        """A fault in a self-check only drops that variant, which other tests cover."""
+        left, self._left = self._left, -1
+        try:
+            return self_check(*arguments)
+        finally:
+            self._left = left
 
     def _wrap(self, name, command):
         def sabotaged(*arguments, **options):
@@ -54,7 +80,7 @@ def counted_commands(monkeypatch, names=("upload", "pack", "multiply", "download
         return counted
 
     for name in names:
-        monkeypatch.setattr(OpenCLLink, name, counting(name, getattr(OpenCLLink, name)))
+        wrap_command(monkeypatch, name, partial(counting, name))
     return counts
 
 

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pyopencl as cl
 
+from caldgemm.backends import cuda
 from caldgemm.backends.opencl import devices
 
 NVIDIA, AMD, INTEL = "NVIDIA CUDA", "AMD Accelerated Parallel Processing", "Intel(R) OpenCL"
@@ -44,7 +45,14 @@ def platform(name, *handles, version="OpenCL 3.0"):
     return SimpleNamespace(name=name, vendor=vendor, version=version), list(handles)
 
 
+def hide_cuda(monkeypatch):
+    monkeypatch.delenv("CALDGEMM_BACKEND", raising=False)
+    monkeypatch.setattr(cuda, "obstacle", lambda: "it is hidden")
+    monkeypatch.setattr(cuda, "driver_version", lambda: None)
+
+
 def install(monkeypatch, *platforms):
+    hide_cuda(monkeypatch)
     monkeypatch.setattr(devices, "_devices", devices.describe(platforms))
 
 

@@ -4,14 +4,14 @@ import functools
 from dataclasses import dataclass
 
 import numpy as np
-import pyopencl as cl
 import pytest
 
 from benchmarks.accuracy_cases import Reference
 from caldgemm.backends import selection
+from caldgemm.backends.discovery import context_of
 from caldgemm.families.defaults import Builtin
-from caldgemm.families.ozaki import OzakiKernel, candidates
-from caldgemm.families.ozaki.standalone import StandaloneStep
+from caldgemm.families.ozaki import Ozaki, OzakiKernel, candidates
+from caldgemm.families.standalone import StandaloneStep
 from caldgemm.plugins import Kernel, Target
 from support import require_device
 
@@ -19,10 +19,14 @@ from support import require_device
 @dataclass
 class Emulator:
     kernel: OzakiKernel
-    queue: cl.CommandQueue
+    target: Target
+
+    @functools.cached_property
+    def link(self):
+        return context_of(self.target).device.link(self.target, serial=True)
 
     def step(self, a, b):
-        return StandaloneStep(self.kernel, self.queue, a, b)
+        return StandaloneStep(self.link, self.kernel, a, b, Ozaki.scratch_element_bytes)
 
     def moduli(self, a, b):
         return self.step(a, b).certificate.moduli
@@ -35,13 +39,17 @@ def native_on(device_filter) -> tuple[Target, Kernel]:
     return target, Builtin().build(target)
 
 
+def candidates_on(target):
+    return candidates(context_of(target).device)
+
+
 @functools.cache
 def emulator_for(device_filter, name):
     target, native = native_on(device_filter)
-    for variant in candidates(target.device):
+    for variant in candidates_on(target):
         if variant.name == name:
-            return Emulator(variant.build(target, native), cl.CommandQueue(target.context))
-    return pytest.skip(f"{target.device.name} has no {name} variant")
+            return Emulator(variant.build(target, native), target)
+    return pytest.skip(f"{device_filter} has no {name} variant")
 
 
 def normal(rows, columns, seed=0):

@@ -79,7 +79,7 @@ def test_the_search_varies_every_number_of_every_family(family):
 
 
 def test_a_better_kernel_and_setting_are_stored_and_used(cpu, tune_imagined):
-    goal = replace(default_variants(cpu.handle)[0], group_rows=2)
+    goal = replace(default_variants(cpu)[0], group_rows=2)
 
     def call_speed(profile, workload):
         return (1 + (profile.kernel == goal)) * (1.5 if profile.settings.get("tile") == 256 else 1)
@@ -94,7 +94,7 @@ def test_a_better_kernel_and_setting_are_stored_and_used(cpu, tune_imagined):
 
 
 def test_a_kernel_that_wins_only_in_the_search_is_not_kept(cpu, tune_imagined):
-    goal = replace(default_variants(cpu.handle)[0], group_rows=2)
+    goal = replace(default_variants(cpu)[0], group_rows=2)
     result = tune_imagined(lambda variant: closeness(variant, goal))
     assert (result.kernel, result.tuned_gflops, load_profile(cpu)) == (None, None, Profile())
 
@@ -109,7 +109,7 @@ def test_a_setting_that_slows_other_calls_is_not_kept(cpu, tune_imagined):
 
 @pytest.mark.parametrize("status", ["failed", "wrong", "hung", "crashed"])
 def test_the_search_goes_on_past_bad_kernels(cpu, tune_imagined, status):
-    default = default_variants(cpu.handle)[0]
+    default = default_variants(cpu)[0]
     goal = replace(default, group_rows=default.group_rows // 2)
 
     def kernel_speed(variant):
@@ -130,7 +130,7 @@ def test_an_earlier_profile_goes_only_if_it_loses(cpu, tune_imagined, speed, sta
 
 
 def test_stored_rates_are_measured_again(cpu, tune_imagined):
-    record = calibration.device_record(cpu, default_variants(cpu.handle)[0].facts)
+    record = calibration.device_record(cpu, default_variants(cpu)[0].facts)
     record.write({"kernel_flops": 1, "upload": 1, "download": 1, "duplex": 1})
     tune_imagined()
     assert not record.path.exists()
@@ -198,7 +198,7 @@ def test_a_child_keeps_the_order_of_the_search_path(tmp_path, monkeypatch):
 
 def test_candidates_that_all_time_out_prove_nothing(cpu, tune_imagined):
     def kernel_speed(variant):
-        if variant != default_variants(cpu.handle)[0]:
+        if variant != default_variants(cpu)[0]:
             raise TrialError("hung", "no answer")
         return 1
 

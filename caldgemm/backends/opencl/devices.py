@@ -2,19 +2,29 @@
 
 import ctypes
 import functools
+import logging
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 import pyopencl as cl
 
-from caldgemm.arrays import Matrix
-from caldgemm.backends.opencl import drivers, pinning, probe
-from caldgemm.backends.opencl.link import OpenCLLink, raising_device_errors
+from caldgemm.arrays import DOUBLE_BYTES, Matrix
+from caldgemm.backends import pinning
+from caldgemm.backends.opencl import drivers, probe
+from caldgemm.backends.opencl.link import (
+    OpenCLLink,
+    host_memory_flags,
+    map_doubles,
+    raising_device_errors,
+)
 from caldgemm.device_filter import normalise
+from caldgemm.errors import DeviceError
 from caldgemm.interfaces.device import Device, Link
 from caldgemm.interfaces.kernel import Kernel, Plugin, Target
 from caldgemm.system.lifecycle import RUNTIME, leak
+
+_log = logging.getLogger(__name__)
 
 # Filters use these short names. Each key is a part of a platform's name or vendor.
 _PLATFORM_NAMES = {
@@ -30,6 +40,8 @@ _PCI_BUS_INFO_KHR = 0x410F
 
 
 class OpenCLDevice(Device):
+    backend = "opencl"
+
     @functools.cached_property
     def defect(self) -> str | None:
         """This says why the device is unusable. For PoCL, finding out takes a child process."""
@@ -46,7 +58,7 @@ class OpenCLDevice(Device):
     @raising_device_errors
     def target(self, selection: Sequence[Device] = (), exclude_cpu: bool = True) -> Target:
         # GPUs share a context only to share pins: Intel puts each buffer on all of a context's.
-        shares = self.type == "cpu" or pinning.pins_in_place(self)
+        shares = self.type == "cpu" or self._pins_in_place
         members = [self, *(other for other in selection if shares and other.type == self.type)]
         group = tuple(
             other
@@ -72,15 +84,52 @@ class OpenCLDevice(Device):
     ) -> Matrix:
         if self.type == "cpu" or not count:
             return pinning.aligned_doubles(count, interleave)
-        return pinning.pinned_doubles(count, self, (target or self.target()).context, interleave)
+        target = target or self.target()
+        if self._pins_in_place:
+            return pinning.locked_doubles(count, interleave, self._pin_scope, self._locker(target))
+        try:
+            memory = _mapped_doubles(count, target)
+        except DeviceError as error:
+            _log.info("cannot map %d doubles, so they will be staged: %s", count, error)
+            return pinning.aligned_doubles(count, interleave)
+        with RUNTIME.lock:
+            return pinning.holding(memory, [pinning.Pin(memory, {self._pin_scope: memory})])
 
     def pin(self, arrays: Iterable[Matrix], selection: Sequence[Device]) -> Sequence[object]:
-        if not pinning.pins_in_place(self):
+        if not self._pins_in_place:
             return []
-        return pinning.pin_arrays(arrays, self, self.target(selection).context)
+        return pinning.pin_arrays(arrays, self._pin_scope, self._locker(self.target(selection)))
 
     def pin_covering(self, array: Matrix) -> object | None:
-        return pinning.pin_covering(array, self)
+        lock = self._locker() if self._pins_in_place else None
+        return pinning.pin_covering(array, self._pin_scope, lock)
+
+    @property
+    def _pins_in_place(self) -> bool:
+        # NVIDIA's driver page-locks the array behind a USE_HOST_PTR buffer as soon as it is made.
+        return self.platform == "nvidia"
+
+    @property
+    def _pin_scope(self) -> pinning.Scope:
+        """ROCm knows a mapping only on the device that made it."""
+        return self.platform_number, None if self._pins_in_place else self.number
+
+    def _locker(self, target: Target | None = None) -> pinning.Lock:
+        return lambda memory: _buffer_around(memory, target or self.target())
+
+
+@raising_device_errors
+def _buffer_around(memory: Matrix, target: Target) -> cl.Buffer:
+    flags = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
+    return cl.Buffer(target.context, flags, hostbuf=memory)
+
+
+@raising_device_errors
+def _mapped_doubles(count: int, target: Target) -> Matrix:
+    flags = cl.mem_flags.READ_WRITE | host_memory_flags(target.device)
+    buffer = cl.Buffer(target.context, flags, count * DOUBLE_BYTES)
+    queue = cl.CommandQueue(target.context, target.device)
+    return map_doubles(queue, buffer, cl.map_flags.READ | cl.map_flags.WRITE, (count,))
 
 
 _devices: list[Device] | None = None
@@ -106,14 +155,14 @@ def describe(platforms: Sequence[tuple[cl.Platform, Sequence[cl.Device]]]) -> li
         identity = (platform.name, platform.version, *((h.name, _bus_address(h)) for h in handles))
         distinct.setdefault(identity, (platform, handles))
     return [
-        _describe_device(platform, platform_number, handle, number)
+        describe_device(platform, handle, platform_number, number)
         for platform_number, (platform, handles) in enumerate(distinct.values())
         for number, handle in enumerate(handles)
     ]
 
 
-def _describe_device(
-    platform: cl.Platform, platform_number: int, handle: cl.Device, number: int
+def describe_device(
+    platform: cl.Platform, handle: cl.Device, platform_number: int = 0, number: int = 0
 ) -> Device:
     known_as = normalise(platform.name + platform.vendor)
     short_names = (short for part, short in _PLATFORM_NAMES.items() if part in known_as)
@@ -121,6 +170,9 @@ def _describe_device(
         device_type = "cpu"
     else:
         device_type = "gpu" if handle.type & cl.device_type.GPU else "accelerator"
+    extensions, capability = handle.extensions.split(), None
+    if "cl_nv_device_attribute_query" in extensions and device_type != "cpu":
+        capability = handle.compute_capability_major_nv, handle.compute_capability_minor_nv
     return OpenCLDevice(
         handle=handle,
         name=handle.name.strip(),
@@ -130,13 +182,19 @@ def _describe_device(
         platform_number=platform_number,
         number=number,
         driver=handle.driver_version,
-        has_fp64="cl_khr_fp64" in handle.extensions.split(),
+        has_fp64="cl_khr_fp64" in extensions,
         memory_bytes=handle.global_mem_size,
         max_allocation_bytes=handle.max_mem_alloc_size,
         compute_units=handle.max_compute_units,
         shares_host_memory=device_type == "cpu" or _has_unified_memory(handle),
         bus_address=_bus_address(handle),
         is_simulator=any(part in known_as for part in _SIMULATORS),
+        max_group_items=handle.max_work_group_size,
+        max_group_shape=(handle.max_work_item_sizes[0], handle.max_work_item_sizes[1]),
+        local_bytes=handle.local_mem_size,
+        vector_width=handle.native_vector_width_double,
+        capability=capability,
+        has_integer_dot="cl_khr_integer_dot_product" in extensions,
     )
 
 

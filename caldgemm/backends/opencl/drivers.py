@@ -11,12 +11,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from caldgemm.backends.loading import CUDA_DRIVER, named_drivers, require_address_space
 from caldgemm.backends.opencl import pocl_cache
 from caldgemm.device_filter import normalise
 from caldgemm.errors import ConfigError, DeviceError
 from caldgemm.system.cache import temporary_folder
 from caldgemm.system.lifecycle import RUNTIME
-from caldgemm.system.memory import spare_address_bytes
 from caldgemm.system.signals import keeping_handlers
 
 if TYPE_CHECKING:
@@ -27,8 +27,6 @@ SYSTEM_VENDORS = Path("/etc/OpenCL/vendors")
 DEVICE_FILES = Path("/dev")
 _GPU_FILES = "nvidia[0-9]*", "nvgpu", "dri/renderD*", "dxg"
 _CPU_RUNTIMES = "libpocl", "libintelocl", "liboclgrind"
-# A driver that runs out of address space hangs or aborts. PoCL 3.1 takes about 450 MiB.
-_DRIVER_ADDRESS_BYTES = 1 << 30
 
 pocl_defect: str | None = None  # known once the drivers have started
 
@@ -46,10 +44,9 @@ def load_platforms() -> list[tuple[cl.Platform, list[cl.Device]]]:
     """Start the drivers. They read the environment now, and never again."""
     import pyopencl as cl
 
-    if (spare_bytes := spare_address_bytes()) < _DRIVER_ADDRESS_BYTES:
-        raise DeviceError(f"`ulimit -v` leaves {spare_bytes >> 20} MiB, and OpenCL needs 1 GiB")
+    require_address_space()
     overrides = _chosen_drivers() | _usable_pocl_cache()
-    RUNTIME.opencl_started = True
+    RUNTIME.drivers_started = True
     found = []
     # The LLVM in a driver takes over most signals. pyopencl raises if there is no platform.
     with _environment(overrides), keeping_handlers(), suppress(cl.Error):
@@ -82,12 +79,6 @@ def installed_drivers() -> dict[str, str]:
         with suppress(OSError, ValueError):
             drivers[str(file)] = _library_in(file)
     return drivers
-
-
-def named_drivers() -> list[str]:
-    """Return the entries of CALDGEMM_DRIVERS. With none, every driver loads."""
-    text = os.environ.get("CALDGEMM_DRIVERS", "")
-    return [name.strip() for name in text.replace(";", ",").split(",") if name.strip()]
 
 
 def nvidia_lacks_icd_file() -> bool:
@@ -133,7 +124,7 @@ def _libraries_named(name: str) -> list[str]:
         for entry, library in installed.items()
         if any(normalise(name) in normalise(Path(known).name) for known in (entry, library))
     ]
-    if matches:
+    if matches or normalise(name) == CUDA_DRIVER:
         return matches
     if Path(name).is_file() or (".so" in name and os.sep not in name):
         return [name]

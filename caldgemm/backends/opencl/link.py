@@ -4,28 +4,29 @@ import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, ClassVar, ParamSpec, TypeVar, cast
 
 import numpy as np
 import pyopencl as cl
 from numpy.lib.stride_tricks import as_strided
 
 from caldgemm.arrays import DOUBLE_BYTES, Matrix, row_pitch
-from caldgemm.errors import DeviceError, OutOfDeviceMemoryError
+from caldgemm.errors import DeviceError, OutOfDeviceMemoryError, OutOfResourcesError
 from caldgemm.interfaces.device import MAX_LANES
-from caldgemm.interfaces.emulation import AnyKernel, Certificate, EmulatingKernel
+from caldgemm.interfaces.emulation import AnyKernel, Certificate, EmulatingKernel, RegionedMemory
 from caldgemm.interfaces.kernel import Kernel, Panel, Product, RawPanel, Side, Target
+from caldgemm.report import Backend
 
 Events = Sequence[cl.Event]
-Memory = cl.Buffer | cl.Image
+Memory = cl.Buffer | cl.Image | RegionedMemory
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_OUT_OF_MEMORY = (
-    cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
-    cl.status_code.OUT_OF_RESOURCES,
-    cl.status_code.OUT_OF_HOST_MEMORY,
-)
+_SHORTAGES: dict[int, type[DeviceError]] = {
+    cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE: OutOfDeviceMemoryError,
+    cl.status_code.OUT_OF_HOST_MEMORY: OutOfDeviceMemoryError,
+    cl.status_code.OUT_OF_RESOURCES: OutOfResourcesError,
+}
 _FORCE_HOST_MEMORY_INTEL = 1 << 20
 
 
@@ -43,8 +44,7 @@ def raising_device_errors(function: Callable[P, T]) -> Callable[P, T]:
         try:
             return function(*arguments, **options)
         except cl.Error as error:
-            kind = OutOfDeviceMemoryError if error.code in _OUT_OF_MEMORY else DeviceError
-            raise kind(str(error)) from error
+            raise _SHORTAGES.get(error.code, DeviceError)(str(error)) from error
 
     return translated
 
@@ -60,6 +60,8 @@ def map_doubles(
 
 class OpenCLLink:
     """This is a Link. Keep a copy's event: pyopencl waits for a dropped one, holding the GIL."""
+
+    backend: ClassVar[Backend] = "opencl"
 
     @raising_device_errors
     def __init__(self, target: Target, serial: bool = False, timed: bool = False) -> None:
@@ -85,7 +87,8 @@ class OpenCLLink:
 
     @raising_device_errors
     def commit(self, buffers: Sequence[Memory]) -> None:
-        for buffer in buffers:
+        for memory in buffers:
+            buffer = memory.buffer if isinstance(memory, RegionedMemory) else memory
             if isinstance(buffer, cl.Buffer):
                 cl.enqueue_fill_buffer(self._upload, buffer, np.zeros(1), 0, DOUBLE_BYTES)
         self._upload.finish()
@@ -121,11 +124,9 @@ class OpenCLLink:
         return _flushed(self._upload, event)
 
     @raising_device_errors
-    def download(
-        self, target: Matrix, buffer: cl.Buffer, offset: int, pitch: int, wait_for: Events = ()
-    ) -> cl.Event:
+    def download(self, target: Matrix, buffer: cl.Buffer, offset: int, pitch: int) -> cl.Event:
         span, where = _copy_arguments(target, offset, pitch, "src_offset")
-        event = cl.enqueue_copy(self._download, span, buffer, wait_for=_unfailed(wait_for), **where)
+        event = cl.enqueue_copy(self._download, span, buffer, **where)
         # From here on the target may change, so any failure is left for `wait` to report.
         with suppress(cl.Error):
             self._download.flush()

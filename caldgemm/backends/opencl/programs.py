@@ -4,9 +4,8 @@ import functools
 import linecache
 import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import pyopencl as cl
@@ -15,9 +14,7 @@ from caldgemm.errors import BuildError
 from caldgemm.interfaces.kernel import Target
 from caldgemm.system.lifecycle import RUNTIME
 
-_PACKAGE = Path(__file__).parents[2]
-# An installed package holds the kernels; in a checkout they lie beside it.
-KERNEL_FOLDER = next(f for f in (_PACKAGE / "kernels", _PACKAGE.parent / "kernels") if f.is_dir())
+_SM90A_COMMENT = "//sm_90a "
 # pyopencl opens the compiler's log with the status, several times over, and the device.
 _BEFORE_LOG = re.compile(r"\A.*?\nBuild on [^\n]*", re.DOTALL)
 
@@ -28,9 +25,15 @@ def build_program(target: Target, source: str, options: Sequence[str] = ()) -> c
         return _build(target.context, target.device, source, tuple(options))
 
 
-def build_builtin(target: Target, file_name: str, defines: Mapping[str, object]) -> cl.Program:
-    source = (KERNEL_FOLDER / file_name).read_text()
-    return build_program(target, source, [f"-D{name}={value}" for name, value in defines.items()])
+def build_for_sm_90a(target: Target, source: str, options: Sequence[str]) -> cl.Program:
+    """The driver compiles OpenCL C for sm_90 only, but it loads PTX that is edited for sm_90a."""
+    commented = build_program(target, f'#define SM90A "{_SM90A_COMMENT}"\n{source}', options)
+    ptx = commented.binaries[commented.devices.index(target.device)].decode()
+    ptx = re.sub(r"\.target sm_90\b", ".target sm_90a", ptx).replace(_SM90A_COMMENT, "")
+    with RUNTIME.lock, _building(target.device):
+        program = cl.Program(target.context, [target.device], [ptx.encode()])
+        program.build()
+    return program
 
 
 def typed_kernel(program: cl.Program, name: str, argument_types: Sequence[Any]) -> cl.Kernel:
@@ -54,21 +57,22 @@ def making_kernel() -> Iterator[None]:
                     linecache.cache.pop(name, None)
 
 
-def max_work_items(kernel: cl.Kernel, device: cl.Device) -> int:
-    """Return the largest work-group that this kernel's registers leave room for."""
-    return int(kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device))
-
-
 @functools.lru_cache(maxsize=128)
 def _build(
     context: cl.Context, device: cl.Device, source: str, options: tuple[str, ...]
 ) -> cl.Program:
+    with _building(device):
+        program = cl.Program(context, source)
+        program.build(list(options), devices=[device])
+    return program
+
+
+@contextmanager
+def _building(device: cl.Device) -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", cl.CompilerWarning)
         try:
-            program = cl.Program(context, source)
-            program.build(list(options), devices=[device])
+            yield
         except cl.Error as error:
             log = _BEFORE_LOG.sub("", str(error)).strip()
             raise BuildError(f"a kernel does not build for {device.name}: {log}") from error
-    return program

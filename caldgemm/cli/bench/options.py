@@ -4,6 +4,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from caldgemm.report import Backend
+
+CAL, OPENCL, CUDA, BLAS_ALONE = range(4)  # the values of -O
 DEFAULT_TILE = 4096  # CALDGEMM's, for the flags that count in tiles
 
 
@@ -50,7 +53,7 @@ class Options:
     gpu: bool | None = None
     cpu: bool | None = None
     auto: bool = False
-    backend: int | None = None
+    backend_number: int | None = None
     platform: int | None = None
     cpus_count: bool = False
     only_device: int | None = None
@@ -87,6 +90,11 @@ class Options:
     mpi: bool = False
     grid: tuple[int, int] | None = None
     block: int | None = None
+
+    @property
+    def required_backend(self) -> Backend | None:
+        """-O 2 is no requirement, since it gives way to OpenCL."""
+        return "opencl" if self.backend_number == OPENCL or self.typed("plugin") else None
 
     def typed(self, *targets: str) -> list[str]:
         """Those of these flags that the line has and does not turn off, as the user wrote them."""

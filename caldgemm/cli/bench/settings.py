@@ -4,16 +4,15 @@ from dataclasses import replace
 from typing import Any
 
 from caldgemm.arrays import round_up
-from caldgemm.cli.bench.options import DEFAULT_TILE, Options
+from caldgemm.backends.selection import chosen_devices
+from caldgemm.cli.bench.options import CAL, CUDA, DEFAULT_TILE, OPENCL, Options
 from caldgemm.cli.bench.workers import Workers, choose_workers
 from caldgemm.config import Config, Placement, forces_planning
 from caldgemm.diagnostics.workload import Workload
 from caldgemm.engine import Engine
-from caldgemm.errors import ConfigError
+from caldgemm.errors import ConfigError, DeviceError
 from caldgemm.planning.plan import Plan
 from caldgemm.system import topology
-
-_CAL, _CUDA = 0, 2
 
 
 def configure(options: Options, workload: Workload) -> Config:
@@ -26,7 +25,7 @@ def configure(options: Options, workload: Workload) -> Config:
         "placement": _placement(options, workers),
     }
     if workers.count:
-        _emulate_backend(options, settings)
+        _choose_backend(options, settings)
     _share_work(options, settings)
     if workers.count and not options.threaded:
         settings |= {"dynamic": False, "copy_threads": settings.get("copy_threads") or 1}
@@ -63,12 +62,21 @@ def _tile(options: Options) -> int | None:
     return options.reduced_tile or tile or (DEFAULT_TILE if fixed else None)
 
 
-def _emulate_backend(options: Options, settings: dict[str, Any]) -> None:
-    if options.backend == _CAL:
+def _choose_backend(options: Options, settings: dict[str, Any]) -> None:
+    config = Config(devices=settings["devices"], use_blas=False, plugin=settings.get("plugin"))
+    if options.backend_number == CAL:
         gpu_c = int(bool(settings.setdefault("gpu_c", False)))
-        options.remarks.append(f"-O 0 (CAL) runs on OpenCL, with GPU_C={gpu_c}")
-    elif options.backend == _CUDA:
-        options.remarks.append("-O 2 (CUDA) runs on OpenCL")
+        is_cuda = any(device.backend == "cuda" for device in chosen_devices(config))
+        name = "CUDA" if is_cuda else "OpenCL"
+        options.remarks.append(f"-O 0 (CAL) runs on {name}, with GPU_C={gpu_c}")
+    elif options.backend_number == OPENCL:
+        settings["backend"] = "opencl"
+    elif options.backend_number == CUDA:
+        try:
+            chosen_devices(replace(config, backend="cuda"))
+            settings["backend"] = "cuda"
+        except (ConfigError, DeviceError) as error:
+            options.remarks.append(f"-O 2 (CUDA) runs on OpenCL: {error}")
 
 
 def _share_work(options: Options, settings: dict[str, Any]) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import fields
 
 from caldgemm.cli.bench.flags import FLAGS, IGNORED, SECTIONS, Flag
+from caldgemm.cli.bench.options import CUDA, OPENCL
 from caldgemm.config import Config, Placement
 from caldgemm.device_filter import parse_filter
 from caldgemm.diagnostics.workload import Workload
@@ -63,8 +64,11 @@ def command_line(workload: Workload, config: Config) -> str:
     else:
         words += {None: ["--auto"], False: ["-g"], True: ["-c", "-g"]}[config.use_blas]
         for field in fields(config):
-            if field.name not in ("use_blas", "placement"):
+            if field.name not in ("use_blas", "placement", "backend"):
                 words += _words(field.name, getattr(config, field.name))
+        words += _words(
+            "backend_number", {"opencl": OPENCL, "cuda": CUDA}.get(config.backend or "")
+        )
     return shlex.join([*words, *_placement_words(config.placement or Placement())])
 
 

@@ -14,14 +14,13 @@ from caldgemm.backends.selection import (
     why_no_device,
 )
 from caldgemm.cli.bench import flags
-from caldgemm.cli.bench.options import Options
+from caldgemm.cli.bench.options import BLAS_ALONE, OPENCL, Options
 from caldgemm.config import Config
 from caldgemm.device_filter import parse_filter
 from caldgemm.diagnostics.workload import Workload
 from caldgemm.errors import DeviceError
 from caldgemm.interfaces.device import Device
 
-_OPENCL, _BLAS_ALONE = 1, 3
 _NEED_A_DEVICE = ("devices", *flags.targets(flags.DEVICES, flags.TUNING, flags.SHARING))
 _PICK_DEVICES = (
     *("platform", "cpus_count", "only_device", "device_order"),
@@ -33,15 +32,15 @@ _PICK_DEVICES = (
 class Workers:
     devices: str | None
     use_blas: bool | None
-    count: int = 0  # of OpenCL devices
+    count: int = 0  # of devices
 
 
 def choose_workers(options: Options, workload: Workload) -> Workers:
     if reason := _why_blas_alone(options, workload):
         return _blas_alone(options, reason)
-    named = options.settings.get("devices")
+    named, backend = options.settings.get("devices"), options.required_backend
     if options.auto and not options.typed(*_PICK_DEVICES):
-        config = Config(devices=named, plugin=options.settings.get("plugin"))
+        config = Config(devices=named, plugin=options.settings.get("plugin"), backend=backend)
         return Workers(named, None, len(chosen_devices(config)))
 
     # These flags count from the machine's devices, whatever the variable has left of them.
@@ -52,12 +51,13 @@ def choose_workers(options: Options, workload: Workload) -> Workers:
         if not options.gpu and not options.typed("plugin"):
             return _fall_back(options, f"{DEVICES_VARIABLE} is none")
         inherited = None
-    if not explicit and inherited is None and (reason := why_no_device()):
+    if not explicit and inherited is None and (reason := why_no_device(backend)):
         if options.typed("plugin"):
             raise DeviceError(f"{options.given['plugin']} needs an OpenCL device, but {reason}")
         return _fall_back(options, reason)
 
-    candidates = chosen_devices(Config(use_blas=False)) if inherited else _candidates(options)
+    by_default = Config(use_blas=False, backend=backend)
+    candidates = chosen_devices(by_default) if inherited else _candidates(options)
     devices = _narrowed(options, candidates)
     on_cpu = all(device.type == "cpu" for device in devices)
     if on_cpu and not (named or inherited or options.cpus_count):
@@ -77,10 +77,10 @@ def _why_blas_alone(options: Options, workload: Workload) -> str | None:
     if named is not None and not parse_filter(named):
         del options.given["devices"]
         return "with --devices none"
-    if options.backend == _BLAS_ALONE:
+    if options.backend_number == BLAS_ALONE:
         return "with -O 3"
     # CALDGEMM's tuning guide writes -c for both, on lines that plainly mean a GPU.
-    implies_gpu = options.backend == _OPENCL or options.typed("gpu_c", "plugin")
+    implies_gpu = options.backend_number == OPENCL or options.typed("gpu_c", "plugin")
     if options.cpu and not (implies_gpu if options.gpu is None else options.gpu):
         return "on the CPU alone (-c without -g)"
     shortest = min(workload.m, workload.n, workload.k)
@@ -104,21 +104,21 @@ def _fall_back(options: Options, reason: str) -> Workers:
 
 def _candidates(options: Options) -> list[Device]:
     """The devices that -y and -/ count in."""
-    platform = options.platform
+    platform, backend = options.platform, options.required_backend
     if named := options.settings.get("devices"):
         options.disregard("with --devices", "cpus_count")
-        found = selection.select(named, "--devices")
+        found = selection.select(named, "--devices", backend)
         found = [device for device in found if platform in (None, device.platform_number)]
     elif platform is None and not options.cpus_count:
-        found = selection.select_default(accept_cpu=True)
+        found = selection.select_default(accept_cpu=True, backend=backend)
     else:
         text, origin = ("all", "-Fc") if platform is None else (f"{platform}:all", "-F")
-        found = selection.select(text, origin)
+        found = selection.select(text, origin, backend)
         if not options.cpus_count:
             found = [device for device in found if device.type != "cpu"] or found
     if not found:
         asked = " and ".join(options.typed("devices", "platform", "only_device", "device_order"))
-        raise DeviceError(f"no device fits {asked}: {selection.inventory()}")
+        raise DeviceError(f"no device fits {asked}: {selection.inventory(backend)}")
     return found
 
 

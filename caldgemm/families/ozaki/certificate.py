@@ -5,10 +5,10 @@ from itertools import cycle
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
-import pyopencl as cl
 
 from caldgemm.families.ozaki.moduli import COUNTS
-from caldgemm.interfaces.kernel import Target
+from caldgemm.interfaces.context import Context
+from caldgemm.interfaces.device import Event
 
 _REASONS = {
     "TOO_WIDE": "its entries vary too widely to prove the error bound",
@@ -24,7 +24,7 @@ _SLOTS = 1024  # more than the steps that are ever in flight
 class Certificate:
     """This is the verdict on one step. Reading it waits for `event`, and then for a copy."""
 
-    def __init__(self, event: cl.Event, slot: int, verdicts: "Verdicts") -> None:
+    def __init__(self, event: Event, slot: int, verdicts: "Verdicts") -> None:
         self.event, self.slot = event, slot
         self._verdicts = verdicts
 
@@ -49,10 +49,10 @@ class Verdicts:
     A copy that was enqueued ahead would hold up the downloads, which share its copy engine.
     """
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, context: Context) -> None:
         self._words = np.empty((_SLOTS, _VERDICT_WORDS), np.int32)
-        self.buffer = cl.Buffer(target.context, cl.mem_flags.READ_WRITE, self._words.nbytes)
-        self._queue = cl.CommandQueue(target.context, target.device)
+        self.buffer = context.allocate(self._words.nbytes)
+        self._context, self._queue = context, context.queue()
         self._unfetched: WeakValueDictionary[int, Certificate] = WeakValueDictionary()  # by slot
         self._fetched: WeakKeyDictionary[Certificate, int] = WeakKeyDictionary()
         self._slots = cycle(range(_SLOTS))
@@ -63,7 +63,7 @@ class Verdicts:
             self._fetch(previous)
         return slot
 
-    def issue(self, slot: int, event: cl.Event) -> Certificate:
+    def issue(self, slot: int, event: Event) -> Certificate:
         """Return the certificate that the command behind `event` writes to this slot."""
         certificate = self._unfetched[slot] = Certificate(event, slot, self)
         return certificate
@@ -75,9 +75,8 @@ class Verdicts:
 
     def _fetch(self, wanted: Certificate) -> None:
         wanted.event.wait()
-        complete, unfetched = cl.command_execution_status.COMPLETE, self._unfetched.values()
-        finished = [one for one in unfetched if one.event.command_execution_status == complete]
-        cl.enqueue_copy(self._queue, self._words, self.buffer)
+        finished = [one for one in self._unfetched.values() if self._context.is_complete(one.event)]
+        self._context.read(self._queue, self._words, self.buffer)
         for one in {wanted, *finished}:
             self._fetched[one] = int(self._words[one.slot, 0])
             del self._unfetched[one.slot]

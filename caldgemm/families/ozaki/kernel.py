@@ -1,24 +1,23 @@
 """This is the host side of kernels/ozaki_*.cl."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
 import numpy as np
-import pyopencl as cl
 
-from caldgemm.arrays import round_up
-from caldgemm.backends.opencl.programs import typed_kernel
+from caldgemm.arrays import DOUBLE_BYTES, ceil_div, round_up
+from caldgemm.backends.discovery import context_of
 from caldgemm.families.ozaki.certificate import Certificate, Verdicts
 from caldgemm.families.ozaki.moduli import COUNTS, MODULI
 from caldgemm.families.ozaki.panel import PanelMemory
 from caldgemm.families.packing import DEPTH_CONTIGUOUS, Packer
+from caldgemm.interfaces.context import Program, Queue
+from caldgemm.interfaces.device import Buffer, Event, Events
 from caldgemm.interfaces.kernel import Kernel, KernelFacts, Panel, Product, RawPanel, Side, Target
-
-Events = Sequence[cl.Event]
 
 ITEMS = 128  # in a work-group of the kernels that multiply no planes
 SCRATCH_ELEMENT_BYTES = len(MODULI)
+_REJECTING_SHARE = 16  # after a rejection, one in this many work-groups certifies
 _INT, _FLOAT, _DOUBLE = np.int32, np.float32, np.float64
 
 
@@ -53,35 +52,33 @@ class OzakiKernel:
         native: Kernel,
         facts: KernelFacts,
         block: Block,
-        programs: tuple[cl.Program, cl.Program],
+        programs: tuple[Program, Program],
     ) -> None:
         self.facts, self.block = facts, block
         self._native, self._last_moduli = native, COUNTS[0]
-        self._context = target.context
-        self._groups_at_once = target.device.max_compute_units * block.groups_per_unit
-        panels, blocks = programs
-        self._statistics = typed_kernel(panels, "statistics", [*[None] * 4, _INT, _INT])
-        self._residues = typed_kernel(panels, "residues", [*[None] * 3, _INT, _INT])
-        self._reconstruct = typed_kernel(
+        self._context = context = context_of(target)
+        self._groups_at_once = context.device.compute_units * block.groups_per_unit
+        (panels, blocks), function = programs, context.function
+        self._statistics = function(panels, "statistics", [*[None] * 4, _INT, _INT])
+        self._residues = function(panels, "residues", [*[None] * 3, _INT, _INT])
+        self._reconstruct = function(
             panels, "reconstruct", [*[None] * 4, _INT, _INT, _DOUBLE, _DOUBLE]
         )
-        self._products = typed_kernel(blocks, "products", [*[None] * 3, *[_INT] * 4, None])
-        self._summarise = typed_kernel(blocks, "summarise", [None, _INT])
-        self._screen = typed_kernel(blocks, "screen", [None, _INT, None, None, _INT, _INT, _FLOAT])
-        self._certify = typed_kernel(
-            blocks, "certify", [None, _INT, *[None] * 4, *[_INT] * 3, _FLOAT]
-        )
+        self._products = function(blocks, "products", [*[None] * 3, *[_INT] * 4, None])
+        self._summarise = function(blocks, "summarise", [None, _INT])
+        self._screen = function(blocks, "screen", [None, _INT, None, None, _INT, _INT, _FLOAT])
+        self._certify = function(blocks, "certify", [None, _INT, *[None] * 4, *[_INT] * 3, _FLOAT])
         self._copy = Packer(target, DEPTH_CONTIGUOUS)
-        self._verdicts = Verdicts(target)
-        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
-        self._job_counter = cl.Buffer(target.context, flags, hostbuf=np.zeros(1, np.uint32))
+        self._verdicts = Verdicts(context)
+        self._job_counter = context.allocate(DOUBLE_BYTES)
+        context.zero(context.queue(), self._job_counter, DOUBLE_BYTES).wait()
 
-    def allocate_panel(self, side: Side, extent: int, depth: int) -> cl.Buffer:
+    def allocate_panel(self, side: Side, extent: int, depth: int) -> Buffer:
         return PanelMemory(self._context, extent, depth)
 
     def pack(
-        self, queue: cl.CommandQueue, side: Side, raw: RawPanel, panel: Panel, wait_for: Events
-    ) -> cl.Event:
+        self, queue: Queue, side: Side, raw: RawPanel, panel: Panel, wait_for: Events
+    ) -> Event:
         """Make the copy, the statistics, the levels, and the form that the last step needed."""
         memory = _memory(panel)
         memory.side, memory.raw_depth = side, raw.depth
@@ -92,7 +89,7 @@ class OzakiKernel:
         self._summarise(queue, (size,), (ITEMS,), memory.rows, panel.extent)
         return self._convert(queue, panel, self._last_moduli, ())
 
-    def certify(self, queue: cl.CommandQueue, a: Panel, b: Panel, wait_for: Events) -> Certificate:
+    def certify(self, queue: Queue, a: Panel, b: Panel, wait_for: Events) -> Certificate:
         """Start the verdict on the product of two panels, whose packing is in `wait_for`."""
         x, y = _memory(a), _memory(b)
         slot = self._verdicts.next_slot()
@@ -103,18 +100,20 @@ class OzakiKernel:
         )
         # No more groups than can run at once, since most often they find nothing to do.
         groups = min(self.block.count(a, b), self._groups_at_once)
+        if not self._last_moduli:  # one failing block rejects, so leave the units to `native`
+            groups = ceil_div(groups, _REJECTING_SHARE)
         arguments = *common, x.levels, y.levels, *extents, a.depth, two_over_depth
         event = self._certify(queue, *self.block.launch_range(groups), *arguments)
         return self._verdicts.issue(slot, event)
 
     def multiply_certified(
         self,
-        queue: cl.CommandQueue,
+        queue: Queue,
         product: Product,
         certificate: Certificate,
-        scratch: cl.Buffer,
+        scratch: Buffer,
         wait_for: Events,
-    ) -> cl.Event:
+    ) -> Event:
         """Run the step as its certificate says."""
         a, b, moduli = product.a, product.b, certificate.moduli
         self._last_moduli = moduli
@@ -130,13 +129,13 @@ class OzakiKernel:
 
     def integer_products(
         self,
-        queue: cl.CommandQueue,
+        queue: Queue,
         a: Panel,
         b: Panel,
         moduli: int,
-        scratch: cl.Buffer,
+        scratch: Buffer,
         wait_for: Events,
-    ) -> cl.Event:
+    ) -> Event:
         """Multiply the residues of two converted panels, and leave residues in `scratch`."""
         groups = moduli * self.block.count(a, b)
         if self.block.persistent:
@@ -147,9 +146,7 @@ class OzakiKernel:
             queue, *self.block.launch_range(groups), *arguments, wait_for=wait_for
         )
 
-    def _convert(
-        self, queue: cl.CommandQueue, panel: Panel, moduli: int, wait_for: Events
-    ) -> cl.Event:
+    def _convert(self, queue: Queue, panel: Panel, moduli: int, wait_for: Events) -> Event:
         """Give a packed panel the form for `moduli`."""
         memory = _memory(panel)
         memory.moduli = moduli

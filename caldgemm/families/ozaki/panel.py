@@ -1,19 +1,20 @@
 """A panel's device memory has four regions."""
 
+from functools import partial
 from itertools import accumulate
-
-import pyopencl as cl
 
 from caldgemm.arrays import DOUBLE_BYTES
 from caldgemm.families.ozaki.moduli import MODULI
+from caldgemm.interfaces.context import Context
+from caldgemm.interfaces.emulation import RegionedMemory
 from caldgemm.interfaces.kernel import Side
 
 ELEMENT_BYTES = DOUBLE_BYTES + len(MODULI) + 1
 ROW_BYTES = 64 + 2  # a row_t of ozaki_common.cl, and room for one more for every 32 rows
 
 
-class PanelMemory(cl.Buffer):
-    """This buffer holds a panel's FP64 copy, its current form, its levels and its rows' statistics.
+class PanelMemory(RegionedMemory):
+    """This memory holds a panel's FP64 copy, its current form, its levels and its rows' statistics.
 
     The form is what a step multiplies: the residues for some number of moduli, or the native
     kernel's layout. It is made from the copy when a step needs it.
@@ -23,9 +24,9 @@ class PanelMemory(cl.Buffer):
     raw_depth: int  # without padding
     moduli: int  # of the form; 0 is the native layout
 
-    def __init__(self, context: cl.Context, extent: int, depth: int) -> None:
+    def __init__(self, context: Context, extent: int, depth: int) -> None:
         elements = extent * depth
         sizes = [elements * DOUBLE_BYTES, elements * len(MODULI), elements, extent * ROW_BYTES]
-        super().__init__(context, cl.mem_flags.READ_WRITE, sum(sizes))
-        regions = map(self.get_sub_region, accumulate(sizes, initial=0), sizes)
+        super().__init__(context.allocate(sum(sizes)))
+        regions = map(partial(context.region, self.buffer), accumulate(sizes, initial=0), sizes)
         self.copy, self.form, self.levels, self.rows = regions

@@ -3,27 +3,22 @@
 from __future__ import annotations
 
 import math
-import re
-import warnings
 from abc import ABC, abstractmethod
 from dataclasses import asdict, dataclass, replace
 from typing import ClassVar
 
-import pyopencl as cl
-
-from caldgemm.backends.opencl.programs import KERNEL_FOLDER, build_program
-from caldgemm.errors import BuildError, OutOfDeviceMemoryError
-from caldgemm.families.base import compute_capability
+from caldgemm.backends.discovery import context_of
+from caldgemm.errors import BuildError, DeviceError, OutOfDeviceMemoryError
 from caldgemm.families.ozaki import panel
 from caldgemm.families.ozaki.certificate import REJECTIONS
 from caldgemm.families.ozaki.kernel import ITEMS, SCRATCH_ELEMENT_BYTES, Block, OzakiKernel
 from caldgemm.families.ozaki.moduli import MAX_DEPTH, tables
 from caldgemm.families.ozaki.self_check import self_check
+from caldgemm.interfaces.context import KERNEL_FOLDER, Dialect
+from caldgemm.interfaces.device import Device
 from caldgemm.interfaces.kernel import Kernel, KernelFacts, Target
-from caldgemm.system.lifecycle import RUNTIME
 
 _BRACES = str.maketrans("[]", "{}")
-_SM90A_COMMENT = "//sm_90a "
 
 
 @dataclass(frozen=True)
@@ -48,7 +43,7 @@ class Ozaki(ABC):
         return Block(self.strip, self.block_columns, 32 * warps)
 
     @abstractmethod
-    def nominal_flops(self, device: cl.Device) -> float:
+    def nominal_flops(self, device: Device) -> float:
         """Guess the FP64 rate that this variant stands in for, in the same way on every run."""
 
     def facts_for(self, native: KernelFacts) -> KernelFacts:
@@ -66,20 +61,25 @@ class Ozaki(ABC):
 
     def build(self, target: Target, native: Kernel) -> OzakiKernel:
         """Raise BuildError unless the variant builds, runs, and passes its self-check."""
+        device = context_of(target).device
         try:
             kernel = self.build_unchecked(target, native)
             fault = self_check(kernel, target)
-        except cl.Error as error:
-            if error.code == cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE:  # it may work later
-                raise OutOfDeviceMemoryError(str(error)) from error
-            raise BuildError(f"{self} does not run on {target.device.name}: {error}") from error
+        except DeviceError as error:
+            if type(error) in (BuildError, OutOfDeviceMemoryError):  # a shortage may pass
+                raise
+            raise BuildError(f"{self} does not run on {device.name}: {error}") from error
         if fault:
-            raise BuildError(f"{self} fails its self-check on {target.device.name}: {fault}")
+            raise BuildError(f"{self} fails its self-check on {device.name}: {fault}")
         return kernel
 
     def build_unchecked(self, target: Target, native: Kernel) -> OzakiKernel:
-        facts = self.facts_for(native.facts)
-        return OzakiKernel(target, native, facts, self.block, self.programs(target))
+        context, facts = context_of(target), self.facts_for(native.facts)
+        panels, blocks = (
+            context.build(source, {}, dialect)
+            for source, dialect in zip(self.sources(), self.dialects, strict=True)
+        )
+        return OzakiKernel(target, native, facts, self.block, (panels, blocks))
 
     def sources(self) -> tuple[str, str]:
         """Return the source that works on panels and on C, and the one that multiplies blocks."""
@@ -93,10 +93,10 @@ class Ozaki(ABC):
 
         return source("pack", "reconstruct"), source(self.name, "products", "certify")
 
-    def programs(self, target: Target) -> tuple[cl.Program, cl.Program]:
-        options = ["-cl-std=CL3.0"] if self.dot == "KHR" else []
-        panels, blocks = (build_program(target, source, options) for source in self.sources())
-        return panels, blocks
+    @property
+    def dialects(self) -> tuple[Dialect | None, Dialect | None]:
+        """These are what the two sources need of a compiler."""
+        return ("CL3.0", "CL3.0") if self.dot == "KHR" else (None, None)
 
 
 @dataclass(frozen=True)
@@ -115,19 +115,12 @@ class Wgmma(Ozaki):
         items = super().block.group_items + 32  # one more warp loads
         return Block(self.strip, self.block_columns, items, groups_per_unit=1, persistent=True)
 
-    def nominal_flops(self, device: cl.Device) -> float:
-        return 700e9 * device.max_compute_units
+    def nominal_flops(self, device: Device) -> float:
+        return 700e9 * device.compute_units
 
-    def programs(self, target: Target) -> tuple[cl.Program, cl.Program]:
-        """The driver compiles OpenCL C for sm_90, but it loads PTX that is edited for sm_90a."""
-        panels, blocks = self.sources()
-        commented = build_program(target, f'#define SM90A "{_SM90A_COMMENT}"\n{blocks}')
-        ptx = commented.binaries[commented.devices.index(target.device)].decode()
-        ptx = re.sub(r"\.target sm_90\b", ".target sm_90a", ptx).replace(_SM90A_COMMENT, "")
-        with RUNTIME.lock, warnings.catch_warnings():
-            warnings.simplefilter("ignore", cl.CompilerWarning)
-            edited = cl.Program(target.context, [target.device], [ptx.encode()]).build()
-        return build_program(target, panels), edited
+    @property
+    def dialects(self) -> tuple[Dialect | None, Dialect | None]:
+        return None, "sm_90a"
 
 
 @dataclass(frozen=True)
@@ -143,8 +136,8 @@ class Mma(Ozaki):
         # A multiprocessor has registers for 256 of this kernel's work-items.
         return replace(super().block, groups_per_unit=256 // super().block.group_items)
 
-    def nominal_flops(self, device: cl.Device) -> float:
-        return 250e9 * device.max_compute_units
+    def nominal_flops(self, device: Device) -> float:
+        return 250e9 * device.compute_units
 
 
 @dataclass(frozen=True)
@@ -155,19 +148,19 @@ class PortableInt8(Ozaki):
     warp_columns: int = 32
     dot: str = "PLAIN"
 
-    def nominal_flops(self, device: cl.Device) -> float:
-        if device.type & cl.device_type.CPU:
-            return 0.3e9 * device.max_compute_units
-        return (8e9 if self.dot == "PLAIN" else 30e9) * device.max_compute_units
+    def nominal_flops(self, device: Device) -> float:
+        if device.type == "cpu":
+            return 0.3e9 * device.compute_units
+        return (8e9 if self.dot == "PLAIN" else 30e9) * device.compute_units
 
 
-def candidates(device: cl.Device) -> list[Ozaki]:
+def candidates(device: Device) -> list[Ozaki]:
     """Return the variants that may work on the device, fastest first."""
     portable = PortableInt8()
-    if device.type & cl.device_type.CPU:
+    if device.type == "cpu":
         portable = PortableInt8(strip=32, block_columns=32, warp_rows=16)
     variants: list[Ozaki] = []
-    if capability := compute_capability(device):
+    if capability := device.capability:
         if capability == (9, 0):
             variants.append(Wgmma())
         if capability >= (8, 0):
@@ -175,7 +168,7 @@ def candidates(device: cl.Device) -> list[Ozaki]:
             variants += [Mma(), Mma(block_columns=128, stages=2)]
         if capability >= (6, 1):
             portable = replace(portable, dot="PTX")
-    elif "cl_khr_integer_dot_product" in device.extensions:
+    elif device.has_integer_dot:
         variants.append(replace(portable, dot="KHR"))
-    limit = device.max_work_group_size
+    limit = device.max_group_items
     return [one for one in (*variants, portable) if max(one.block.group_items, ITEMS) <= limit]

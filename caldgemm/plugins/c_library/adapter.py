@@ -148,7 +148,7 @@ def _survives_lazy_binding(path: Path, target: Target) -> bool:
 
     Calling one ends the process, so a child goes through the library's life first.
     """
-    number = [device.handle for device in all_devices()].index(target.device)
+    number = [device.handle for device in all_devices("opencl")].index(target.device)
     child = Child(shows_output=True)
     with closing(child), suppress(TrialError):
         child.call(_rehearse, path, number, target.plugin_transpose, seconds=2 * START_SECONDS)
@@ -157,7 +157,7 @@ def _survives_lazy_binding(path: Path, target: Target) -> bool:
 
 
 def _rehearse(path: Path, device_number: int, transpose: bool) -> None:
-    target = replace(all_devices()[device_number].target(), plugin_transpose=transpose)
+    target = replace(all_devices("opencl")[device_number].target(), plugin_transpose=transpose)
     kernel = SharedLibraryPlugin(path, lazy=True).build(target)
     if kernel.facts.suggest_tile is not None:
         kernel.facts.suggest_tile(64, 64, 64, 1)

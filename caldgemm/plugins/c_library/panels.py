@@ -7,7 +7,8 @@ import numpy as np
 import pyopencl as cl
 
 from caldgemm.arrays import DOUBLE_BYTES, round_up
-from caldgemm.backends.opencl.programs import build_builtin, typed_kernel
+from caldgemm.backends.discovery import context_of
+from caldgemm.backends.opencl.programs import typed_kernel
 from caldgemm.errors import PluginError
 from caldgemm.families.packing import DEPTH_CONTIGUOUS, EXTENT_CONTIGUOUS, Layout, Packer
 from caldgemm.interfaces.kernel import Panel, RawPanel, Side, Target
@@ -47,7 +48,7 @@ class ImagePanels:
 
     def __init__(self, target: Target, layout: Layout) -> None:
         self._context, self._layout = target.context, layout
-        program = build_builtin(target, "pack_image.cl", {})
+        program = context_of(target).build_file("pack_image.cl", {})
         self._kernel = typed_kernel(program, "pack_image", (None, None, *[np.uint32] * 5))
 
     def allocate_panel(self, side: Side, extent: int, depth: int) -> cl.Buffer | cl.Image:

@@ -1,0 +1,63 @@
+"""This is the CUDA back end. Its modules import NVIDIA's bindings, so ask `obstacle` first."""
+
+import ctypes
+import functools
+
+from caldgemm.backends.loading import DRIVERS_VARIABLE, may_load_cuda, require_address_space
+from caldgemm.errors import DeviceError
+from caldgemm.system.lifecycle import RUNTIME
+
+DRIVER_LIBRARY = "libcuda.so.1"
+_EXTRAS = 12, 13  # the major versions of CUDA that have one
+
+
+def driver_version() -> tuple[int, int] | None:
+    """Return the newest CUDA that NVIDIA's driver runs, if there is a driver that we may load."""
+    try:
+        require_address_space()
+    except DeviceError:
+        return None
+    return _installed_version() if may_load_cuda() else None
+
+
+def obstacle() -> str | None:
+    """Start CUDA, or return why it does not start and what to install."""
+    if not may_load_cuda():
+        return f"{DRIVERS_VARIABLE} does not name it"
+    with RUNTIME.lock:
+        return _start()
+
+
+@functools.cache
+def _installed_version() -> tuple[int, int] | None:
+    version = ctypes.c_int()
+    try:
+        ctypes.CDLL(DRIVER_LIBRARY).cuDriverGetVersion(ctypes.byref(version))
+    except OSError:
+        return None
+    return (version.value // 1000, version.value % 1000 // 10) if version.value else None
+
+
+@functools.cache
+def _start() -> str | None:
+    try:
+        require_address_space()
+    except DeviceError as error:
+        return str(error)
+    if (version := _installed_version()) is None:
+        extras = " or ".join(f"caldgemm[cuda{major}]" for major in _EXTRAS)
+        return f"there is no {DRIVER_LIBRARY}; install NVIDIA's driver, and {extras}"
+    if (major := version[0]) < _EXTRAS[0]:
+        return f"NVIDIA's driver runs CUDA {major}; install one for CUDA {_EXTRAS[0]} or later"
+    advice = f"run `pip install 'caldgemm[cuda{min(major, _EXTRAS[-1])}]'`"
+    try:
+        from cuda.bindings import driver, nvrtc
+
+        compiler_major = nvrtc.nvrtcVersion()[1]
+    except (ImportError, RuntimeError, OSError) as error:
+        return f"its packages are missing ({str(error).splitlines()[0]}); {advice}"
+    if compiler_major > major:
+        return f"NVRTC {compiler_major} is newer than the driver's CUDA {major}; {advice}"
+    RUNTIME.drivers_started = True
+    (status,) = driver.cuInit(0)
+    return f"its driver does not start ({status.name})" if status else None
