@@ -8,11 +8,20 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-from harness import Arena, Referee, Timing, against, multiply, print_header, print_row, run_script
+from harness import (
+    Arena,
+    Referee,
+    Timing,
+    against,
+    fill_normal,
+    multiply,
+    print_header,
+    print_row,
+    run_script,
+)
 from host_to_host import cases, memory_of
 
 from caldgemm import Config, Engine
-from caldgemm.arrays import Matrix
 from caldgemm.cpu.elementwise import for_row_chunks
 from caldgemm.diagnostics.workload import Workload
 from caldgemm.engine.engine import device_states_of
@@ -40,13 +49,13 @@ def main() -> None:
         rows = [one for one in table if one.name in options.only and one.workload.pinned == pinned]
         if not rows:
             continue
-        arena = Arena((case.workload for case in rows), pinned, fill=_fill_normal)
+        arena = Arena((case.workload for case in rows), pinned, fill=fill_normal)
         for case in rows:
             operands = arena.operands(case.workload)
             target = _TARGETS.get((case.name, pinned), _NO_LOSS)
             if spoil := _REJECTED.get(case.name):  # these rows come last
-                _fill_normal(operands.a, seed=1)
-                _fill_normal(operands.b, seed=2)
+                fill_normal(operands.a, seed=1)
+                fill_normal(operands.b, seed=2)
                 spoil(operands)
                 target = _REJECTED_TARGET
             _race(case.name, case.workload, operands, target)
@@ -79,14 +88,6 @@ def _race(name: str, workload: Workload, operands: Operands, target: float) -> N
     ours, theirs = timings.values()
     ratio = against(theirs.seconds / ours.seconds, target)
     print_row([name, memory_of(workload), ours, f"{share:.0%}", theirs, ratio])
-
-
-def _fill_normal(matrix: Matrix, seed: int) -> Matrix:
-    def fill(rows: slice) -> None:
-        np.random.default_rng([seed, rows.start]).standard_normal(out=matrix[rows])
-
-    for_row_chunks(matrix, fill)
-    return matrix
 
 
 def _grade(operands: Operands) -> None:

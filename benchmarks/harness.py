@@ -12,6 +12,7 @@ import numpy as np
 
 import caldgemm
 from caldgemm.arrays import Matrix
+from caldgemm.cpu.elementwise import for_row_chunks
 from caldgemm.diagnostics.verification import QuickCheck, fill_random
 from caldgemm.diagnostics.workload import Workload
 from caldgemm.execution.problem import Operands
@@ -24,6 +25,14 @@ _POISON_STRIDE = 61
 def multiply(engine: caldgemm.Engine, operands: Operands) -> Matrix:
     alpha, beta = operands.alpha, operands.beta
     return engine.dgemm(alpha, operands.a, operands.b, beta, operands.c, overwrite_c=True)
+
+
+def fill_normal(matrix: Matrix, seed: int) -> Matrix:
+    def fill(rows: slice) -> None:
+        np.random.default_rng([seed, rows.start]).standard_normal(out=matrix[rows])
+
+    for_row_chunks(matrix, fill)
+    return matrix
 
 
 class Arena:
@@ -69,10 +78,13 @@ class Timing:
     def teraflops(self) -> float:
         return self.flops / self.seconds / 1e12
 
+    @property
+    def spread(self) -> float:
+        """Half the range of the samples, as a share of their median."""
+        return (max(self.samples) - min(self.samples)) / 2 / self.seconds
+
     def __str__(self) -> str:
-        """The median rate, and half the range of the samples."""
-        spread = (max(self.samples) - min(self.samples)) / 2 / self.seconds
-        return f"{self.teraflops:.3g}" + (f" ±{spread:.0%}" if len(self.samples) > 1 else "")
+        return f"{self.teraflops:.3g}" + (f" ±{self.spread:.0%}" if len(self.samples) > 1 else "")
 
 
 class Referee:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from caldgemm.arrays import INT32_MAX, ceil_div
+from caldgemm.arrays import INT32_MAX, Uplo, ceil_div
 from caldgemm.interfaces.kernel import Side
 from caldgemm.planning.facts import DeviceFacts
 from caldgemm.planning.tiling import SlotSizes
@@ -15,6 +15,7 @@ from caldgemm.planning.walks import (
     Shells,
     Slots,
     Stacked,
+    Triangles,
     Walk,
 )
 
@@ -43,6 +44,7 @@ class MemoryBudget:
     overlap: bool
     repeats: int | None = None  # of the region, in a stack
     broadcast: tuple[Side, ...] = ()
+    triangle: Uplo | None = None
 
     def holds_one_tile(self) -> bool:
         sizes, kernel = self.sizes, self.device.kernel
@@ -122,10 +124,14 @@ class MemoryBudget:
         if self.bbuffers is not None and self.bbuffers < panels * region.slices:
             yield Bands(self.limited_side, panels, self.bbuffers)
             return
-        aspect = self._aspect
-        if self.fit(Shells(1, aspect), region):
+        aspect = 1 if self.triangle else self._aspect
+
+        def growing(lead: int) -> Walk:
+            return Triangles(self.triangle, lead) if self.triangle else Shells(lead, aspect)
+
+        if self.fit(growing(1), region):
             for lead in _LEADS if region.slices > 1 and not self.device.is_cpu else _LEADS[:1]:
-                yield Shells(lead, aspect)
+                yield growing(lead)
                 if lead > 1 and lead * aspect >= region.rows and lead >= region.columns:
                     return
 

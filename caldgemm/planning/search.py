@@ -163,8 +163,9 @@ def _part_of(tiling: Tiling, share: float) -> Region:
 def _budget(model: DeviceModel, config: Config, tiling: Tiling, repeats: int = 1) -> MemoryBudget:
     sizes = SlotSizes.of(tiling, model.device)
     side: Side = "a" if model.shape.swapped else "b"
-    stack = (repeats, tiling.broadcast) if tiling.count > 1 else (None, ())
-    return MemoryBudget(model.device, sizes, side, config.bbuffers, model.overlap, *stack)
+    limits = side, config.bbuffers, model.overlap
+    stack = repeats if tiling.count > 1 else None, tiling.broadcast
+    return MemoryBudget(model.device, sizes, *limits, *stack, tiling.triangle)
 
 
 def _candidates(models: Sequence[DeviceModel], config: Config) -> list[Tiling]:

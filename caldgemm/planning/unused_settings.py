@@ -46,6 +46,8 @@ def _unused(plan: Plan, config: Config) -> Iterator[tuple[str, str]]:
                 yield name, "with one device"
     elif config.balancing and config.strips is False:
         yield "balancing", "without strips"
+    if config.gpu_c and plan.shape.needs_host_merge:
+        yield "gpu_c", "on how a triangle or a complex result is merged"
     if config.emulation and config.plugin is not None:
         yield "emulation", "with a plugin"
     if config.plugin_transpose and config.plugin is None:

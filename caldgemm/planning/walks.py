@@ -1,21 +1,24 @@
 """A walk is an order in which a device visits its tiles, with the memory that this order needs.
 
-Shells keep every panel and hide the most transfer. When memory is short, Bands keep part of one
-operand and stream the other, and Blocks keep part of C and stream both. Stacked repeats one of
-these for each matrix of a stack.
+Shells keep every panel and hide the most transfer, as Triangles do for a triangle of C. When memory
+is short, Bands keep part of one operand and stream the other, and Blocks keep part of C and stream
+both. Stacked repeats one of these for each matrix of a stack.
 """
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
 
-from caldgemm.arrays import ceil_div
+from caldgemm.arrays import Uplo, ceil_div
 from caldgemm.interfaces.kernel import Side
 from caldgemm.planning.tiling import Batch, Tile
+
+# A tile's batch and its turn in that batch are keys to sort by.
+_Place = tuple[tuple[int, ...], tuple[int, ...]]
 
 
 class Region(NamedTuple):
@@ -44,6 +47,7 @@ class Phase(NamedTuple):
     late_steps: float  # that cannot start before the phase's last upload
     tiles: float  # finished
     steps_after_first_tile: float
+    paired_panels: float = 0  # of B, first needed in the same step as A's of the same index
 
 
 class Walk(ABC):
@@ -53,8 +57,8 @@ class Walk(ABC):
         return region.rows * region.columns
 
     @abstractmethod
-    def place(self, row: int, column: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """Return a tile's batch and its turn in that batch, as keys to sort by."""
+    def place(self, row: int, column: int) -> _Place:
+        """Return a tile's batch, and its turn in that batch."""
 
     @abstractmethod
     def least_slots(self, region: Region) -> Slots:
@@ -70,9 +74,7 @@ class Walk(ABC):
     def batches(self, tiles: Sequence[Tile]) -> tuple[Batch, ...]:
         row_rank = {row: rank for rank, row in enumerate(sorted({t.row for t in tiles}))}
         column_rank = {col: rank for rank, col in enumerate(sorted({t.column for t in tiles}))}
-        placed = sorted((self.place(row_rank[t.row], column_rank[t.column]), t) for t in tiles)
-        grouped = groupby(placed, key=lambda entry: entry[0][0])
-        return tuple(tuple(tile for _, tile in entries) for _, entries in grouped)
+        return _batched((self.place(row_rank[t.row], column_rank[t.column]), t) for t in tiles)
 
 
 # This many panels may be uploading while the last ones are still in use.
@@ -96,7 +98,7 @@ class Shells(Walk):
     def __str__(self) -> str:
         return "growing squares" + f", the first {self.lead} together" * (self.lead > 1)
 
-    def place(self, row: int, column: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def place(self, row: int, column: int) -> _Place:
         turn = _shell_turn(row, column, self.aspect)
         return (() if turn[0] < self.lead > 1 else turn), turn
 
@@ -138,6 +140,59 @@ class Shells(Walk):
 
 
 @dataclass(frozen=True)
+class Triangles(Walk):
+    """These are growing triangles, of which the first `lead` go through k together, as Shells do.
+
+    Each new row or column starts on the diagonal, where a Gram matrix's two panels are one upload.
+    Its other tiles need only old panels of one operand, so those are all kept.
+    """
+
+    uplo: Uplo
+    lead: int = 1
+
+    def __str__(self) -> str:
+        return "growing triangles" + f", the first {self.lead} together" * (self.lead > 1)
+
+    def tile_count(self, region: Region) -> int:
+        return _triangular(max(region.rows, region.columns))
+
+    def place(self, row: int, column: int) -> _Place:
+        turn = max(row, column), abs(row - column)
+        return (() if turn[0] < self.lead > 1 else turn), turn
+
+    def batches(self, tiles: Sequence[Tile]) -> tuple[Batch, ...]:
+        return _batched((self.place(tile.row, tile.column), tile) for tile in tiles)
+
+    def least_slots(self, region: Region) -> Slots:
+        lead = min(self.lead, max(region.rows, region.columns))
+        return Slots(*self._panels(region, spare=0), _triangular(lead), 2)
+
+    def useful_panels(self, region: Region) -> tuple[int, int]:
+        return self._panels(region, spare=_PREFETCH)
+
+    def phases(self, region: Region, slots: Slots) -> Iterator[Phase]:
+        edge, slices = max(region.rows, region.columns), region.slices
+        lead = min(self.lead, edge)
+        if slices == 1 or lead == 1:
+            yield from _growing_triangles(0, edge, slices, finish=True)
+            return
+        yield from _growing_triangles(0, lead, 1, finish=False)
+        if middle := slices - 2:
+            panels = lead * middle
+            yield Phase(panels, panels, _triangular(lead) * middle, lead, 0, 0, panels)
+        yield from _growing_triangles(0, lead, 1, finish=True)
+        yield from _growing_triangles(lead, edge, slices, finish=True)
+
+    def _panels(self, region: Region, spare: int) -> tuple[int, int]:
+        """Count the slots for A and B, with room for `spare` more rows or slices to arrive."""
+        rows, columns, slices = region
+        if self.lead >= max(rows, columns):  # each slice is used once
+            return rows * min(slices, 1 + spare), columns * min(slices, 1 + spare)
+        passing = min(max(slices, self.lead) * (1 + spare), max(rows, columns) * slices)
+        return (passing, columns * slices) if self.uplo == "lower" else (rows * slices, passing)
+
+
+@dataclass(frozen=True)
 class Bands(Walk):
     """Bands keep `width` panels of one operand, at full depth, and stream the other operand.
 
@@ -151,7 +206,7 @@ class Bands(Walk):
     def __str__(self) -> str:
         return f"bands of {self.width} panels of {self.kept.upper()}"
 
-    def place(self, row: int, column: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def place(self, row: int, column: int) -> _Place:
         passing, kept = (row, column) if self.kept == "b" else (column, row)
         band = kept // self.width
         return (band, _zigzag(passing, band), _zigzag(kept, passing)), ()
@@ -193,7 +248,7 @@ class Blocks(Walk):
     def __str__(self) -> str:
         return f"blocks of {self.high}x{self.wide} tiles"
 
-    def place(self, row: int, column: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def place(self, row: int, column: int) -> _Place:
         block = row // self.high, column // self.wide
         return block, _shell_turn(row % self.high, column % self.wide)
 
@@ -226,9 +281,9 @@ class Stacked(Walk):
         return f"{self.walk}, {self.repeats} times"
 
     def tile_count(self, region: Region) -> int:
-        return self.repeats * region.rows * region.columns
+        return self.repeats * self.walk.tile_count(region)
 
-    def place(self, row: int, column: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def place(self, row: int, column: int) -> _Place:
         return self.walk.place(row, column)
 
     def batches(self, tiles: Sequence[Tile]) -> tuple[Batch, ...]:
@@ -249,11 +304,12 @@ class Stacked(Walk):
         first = list(self.walk.phases(region, slots))
         yield from first
         gone = {f"{side}_panels": 0.0 for side in self.staying}
+        gone |= {"paired_panels": 0.0} if gone else {}
         later = [phase._replace(**gone) for phase in first]
         if (middle := self.repeats - 2) > 0:
-            a, b, steps, _, tiles, _ = (middle * sum(one) for one in zip(*later, strict=True))
+            total = Phase(*(middle * sum(one) for one in zip(*later, strict=True)))
             # Its downloads follow on from the first matrix's, however slowly its steps come.
-            yield Phase(a, b, steps, 1, tiles, steps_after_first_tile=math.inf)
+            yield total._replace(late_steps=1, steps_after_first_tile=math.inf)
         if self.repeats > 1:
             yield from later
 
@@ -262,6 +318,15 @@ class Stacked(Walk):
             region.rows * region.slices if "a" in self.staying else a,
             region.columns * region.slices if "b" in self.staying else b,
         )
+
+
+def _batched(placed: Iterable[tuple[_Place, Tile]]) -> tuple[Batch, ...]:
+    grouped = groupby(sorted(placed), key=lambda entry: entry[0][0])
+    return tuple(tuple(tile for _, tile in entries) for _, entries in grouped)
+
+
+def _triangular(edge: int) -> int:
+    return edge * (edge + 1) // 2
 
 
 def _shell_turn(row: int, column: int, aspect: int = 1) -> tuple[int, int, int, int]:
@@ -293,3 +358,12 @@ def _growing(
         if new_rows := min(rows, shell * aspect) - high:
             yield phase(new_rows, 0, served=wide)
             high += new_rows
+
+
+def _growing_triangles(edge: int, last: int, slices: int, finish: bool) -> Iterator[Phase]:
+    """Do as `_growing` does, for a triangle that grows from one edge to another."""
+    while edge < last:
+        old, edge = edge, min(last, edge + 1 + edge // 4)
+        panels, tiles = (edge - old) * slices, _triangular(edge) - _triangular(old)
+        steps, late = tiles * slices, (edge - 1) * slices + 1
+        yield Phase(panels, panels, steps, late, tiles * finish, steps - slices, panels)
