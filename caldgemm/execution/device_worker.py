@@ -199,7 +199,7 @@ class DeviceWorker:
         if step.is_last:
             del self._accumulators[tile]
         for side in ("a", "b"):
-            step.operands.append(self._fetch_panel(side, tile, slice_index))
+            step.operands.append(self._fetch_panel(side, step))
         if slice_index == 0 and self._problem.beta != 0 and not accumulator.merged_on_host:
             window, direct = tile_window(self._problem, tile), self._plan.routes.direct_c
             buffer, pitch = accumulator.buffer, accumulator.pitch
@@ -213,8 +213,8 @@ class DeviceWorker:
         buffer = self._free_c_buffers.popleft()
         return Accumulator(buffer, ordinal % plan.lanes, pitch, on_host, Counter())
 
-    def _fetch_panel(self, side: Side, tile: Tile, slice_index: int) -> Operand:
-        kernel = self._plan.kernel
+    def _fetch_panel(self, side: Side, step: Step) -> Operand:
+        kernel, tile, slice_index = self._plan.kernel, step.tile, step.slice_index
         if side == "a":
             extent, multiple = tile.rows, kernel.row_multiple
         else:
@@ -232,6 +232,9 @@ class DeviceWorker:
         )
         if not missing:
             return Operand(side, slot, panel)
+        if side == "b" and self._tiling.has_one_panel(tile) and (a := step.operands[0]).raw:
+            step.operands[0] = a._replace(frees_raw=False)
+            return a._replace(side=side, slot=slot, panel=panel)
 
         window, depth_contiguous = panel_window(self._problem, self._whole, side, tile, slice_index)
         layout, kept = (extent, depth, depth_contiguous), self._kept.get(side)
@@ -245,7 +248,7 @@ class DeviceWorker:
             upload = self._transfers.assemble(tile, window, parts, pitch, buffer, direct, after)
         else:
             upload = self._transfers.upload(tile, window, buffer, window.shape[1], direct, after)
-        return Operand(side, slot, panel, RawPanel(buffer, *layout), upload)
+        return Operand(side, slot, panel, RawPanel(buffer, *layout), upload, frees_raw=True)
 
     def _advance(self, may_wait: bool = True) -> bool:
         """Take one step to its next stage, and tell whether there was one to take."""
@@ -314,7 +317,7 @@ class DeviceWorker:
             )
         else:
             self._link.wait([certificate.event])  # the uploads and the packing came before it
-            self._free_raw += [(one.raw.buffer, ()) for one in step.operands if one.raw]
+            self._free_raw += [(one.raw.buffer, ()) for one in (a, b) if one.raw and one.frees_raw]
             kernel, scratch = cast(EmulatingKernel, self._kernel), self._scratch[0]
             event = self._link.multiply_certified(
                 kernel, product, certificate, scratch, self._after(needed)
@@ -329,7 +332,7 @@ class DeviceWorker:
         self._unlaunched.popleft()
 
     def _pack_panel(self, step: Step, operand: Operand) -> None:
-        side, slot, panel, raw, upload = operand
+        side, slot, panel, raw, upload, frees_raw = operand
         if raw is None or upload is None:
             return
         while any(slot is used.slot for earlier in self._unlaunched for used in earlier.operands):
@@ -345,7 +348,7 @@ class DeviceWorker:
         )
         self._recorder.on_device("pack", step.tile, slot.packed[0], size_bytes)
         step.events += slot.packed
-        if not (self._plan.emulates or is_in_place):
+        if frees_raw and not self._plan.emulates:
             self._free_raw.append((raw.buffer, slot.packed))
 
     def _after(self, events: Events) -> Events:

@@ -24,6 +24,7 @@ class Operand(NamedTuple):
     panel: Panel
     raw: RawPanel | None = None  # these two only if the panel is not on the device yet
     upload: Upload | None = None
+    frees_raw: bool = False  # it is the last to read a raw slot
 
 
 class Accumulator(NamedTuple):

@@ -113,6 +113,7 @@ def _panel_uploads(batches: Sequence[Batch], tiling: Tiling, slots: Slots) -> in
         for tile, slice_index in steps(batch, tiling.slices):
             (a, a_count), (b, b_count) = tiling.panel_of("a", tile), tiling.panel_of("b", tile)
             extent = a_count * tile.rows * a_cache.place(a, slice_index)[1]
-            extent += b_count * tile.columns * b_cache.place(b, slice_index)[1]
+            if b_cache.place(b, slice_index)[1] and not (extent and tiling.has_one_panel(tile)):
+                extent += b_count * tile.columns
             elements += extent and extent * tiling.depth_of(slice_index)
     return elements

@@ -36,10 +36,6 @@ def _faster_kernel(shape: Shape, device: DeviceFacts) -> DeviceFacts:
     if device.emulating is None or device.emulating.emulation is None:
         return device
     rates = device.emulating.emulation.rates
-    seconds = 2 * shape.m * shape.n * (shape.k + rates.depth_overhead) / rates.kernel_flops
-    seconds += (shape.m + shape.n) * shape.k / rates.packed_elements
-    return (
-        device.emulating
-        if shape.count * seconds < shape.flops / device.rates.kernel_flops
-        else device
-    )
+    seconds = shape.flops * (1 + rates.depth_overhead / shape.k) / rates.kernel_flops
+    seconds += shape.count * (shape.m + shape.n) * shape.k / rates.packed_elements
+    return device.emulating if seconds < shape.flops / device.rates.kernel_flops else device

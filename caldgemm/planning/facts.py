@@ -51,7 +51,8 @@ class Shape:
     def elements(self) -> tuple[int, int, int]:
         """These are the distinct elements of A, B and C."""
         a, b = (1 if one.broadcast else self.count for one in (self.a, self.b))
-        return a * self.m * self.k, b * self.k * self.n, self.count * self.m * self.n
+        c = self.count * self.m * self.n // (2 if self.triangle else 1)
+        return a * self.m * self.k, 0 if self.is_gram else b * self.k * self.n, c
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from caldgemm.arrays import DOUBLE_BYTES, ceil_div, round_up
@@ -17,6 +18,8 @@ CALL_SECONDS = 400e-6  # waking the threads of a run
 STEP_SECONDS = 90e-6  # Python's work for one launch, upload or download
 STAGED_SECONDS = 400e-6  # handing one transfer to the copy threads
 ROW_BYTES = 2500  # a strided copy pays this much again for each row
+# A triangle's square tiles cannot trade height for longer rows, so they get the copiers' own cost.
+_STAGED_ROW_BYTES = 500
 # Copy engines lose from a tenth to a third of their speed on short rows that lie far apart.
 SHORT_ROW_BYTES = 24 << 10
 SHORT_ROW_COST = 1.2
@@ -146,9 +149,10 @@ class Pipeline:
         row_seconds = depth / emulation.packed_elements if emulation else 0.0
         self._pack_a, self._pack_b = height * row_seconds, width * row_seconds
 
-        self._a = _copy_bytes((height, depth), (shape.m, shape.k), shape.a, routes.direct_a)
-        self._b = _copy_bytes((depth, width), (shape.k, shape.n), shape.b, routes.direct_b)
-        self._c = _copy_bytes((height, width), (shape.m, shape.n), shape.c, routes.direct_c)
+        cost = partial(_copy_bytes, _STAGED_ROW_BYTES if shape.triangle else ROW_BYTES)
+        self._a = cost((height, depth), (shape.m, shape.k), shape.a, routes.direct_a)
+        self._b = cost((depth, width), (shape.k, shape.n), shape.b, routes.direct_b)
+        self._c = cost((height, width), (shape.m, shape.n), shape.c, routes.direct_c)
         self._a, self._b = self._a * (1 - shape.a.kept), self._b * (1 - shape.b.kept)
         if tiling.group > 1:
             self._a *= 1 if shape.a.broadcast else group
@@ -198,9 +202,10 @@ class Pipeline:
         c_staged = self._c_up * (not routes.direct_c)
         uploaded = computed = written = up_bytes = staged_bytes = 0.0
         for phase in phases:
-            panels = phase.a_panels * self._a + phase.b_panels * self._b
+            b_panels = self._uploads_of_b(phase)
+            panels = phase.a_panels * self._a + b_panels * self._b
             up = panels + phase.tiles * self._c_up
-            staged = phase.a_panels * a_staged + phase.b_panels * b_staged + phase.tiles * c_staged
+            staged = phase.a_panels * a_staged + b_panels * b_staged + phase.tiles * c_staged
             # Results that are still on their way down take their share of the link.
             opposing = min(up, max(0.0, written - uploaded) * rates.download, phase.tiles * self._c)
             copied = staged and staged + opposing * routes.c_host_passes() / 2
@@ -219,6 +224,9 @@ class Pipeline:
             up_bytes, staged_bytes = up_bytes + up, staged_bytes + staged
         return written, up_bytes, staged_bytes
 
+    def _uploads_of_b(self, phase: Phase) -> float:
+        return phase.b_panels - phase.paired_panels * self._model.shape.is_gram
+
     def _packing_seconds(self, phase: Phase) -> float:
         return phase.a_panels * self._pack_a + phase.b_panels * self._pack_b
 
@@ -226,7 +234,8 @@ class Pipeline:
         """Return Python's time to enqueue every command and hand over every staged copy."""
         routes, shape = self._model.routes, self._model.shape
         a, b = sum(phase.a_panels for phase in phases), sum(phase.b_panels for phase in phases)
-        a_sent, b_sent = a * (1 - shape.a.kept), b * (1 - shape.b.kept)
+        a_sent = a * (1 - shape.a.kept)
+        b_sent = sum(map(self._uploads_of_b, phases)) * (1 - shape.b.kept)
         staged = a_sent * (not routes.direct_a) + b_sent * (not routes.direct_b)
         launches = _EMULATED_LAUNCHES if self._model.device.emulation else 1
         commands = launches * (tiles * slices + a + b) + a + b + tiles * (1 + bool(self._c_up))
@@ -257,12 +266,18 @@ def _padded(length: int, edge: int, multiple: int) -> int:
 
 
 def _copy_bytes(
-    window: tuple[float, float], whole: tuple[int, int], operand: Storage, direct: bool
+    staged_row_bytes: int,
+    window: tuple[float, float],
+    whole: tuple[int, int],
+    operand: Storage,
+    direct: bool,
 ) -> float:
     """Return the cost of copying a window, in bytes of a contiguous copy."""
     runs, run = window if operand.row_major else window[::-1]
     pitch, run_bytes = whole[operand.row_major], run * DOUBLE_BYTES
     if run >= pitch:
         return runs * run_bytes
-    is_short = direct and run_bytes < SHORT_ROW_BYTES and pitch > 2 * run
+    if not direct:
+        return runs * (run_bytes + staged_row_bytes)
+    is_short = run_bytes < SHORT_ROW_BYTES and pitch > 2 * run
     return runs * (run_bytes + ROW_BYTES) * (SHORT_ROW_COST if is_short else 1)

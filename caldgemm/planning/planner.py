@@ -133,7 +133,7 @@ def _device_models(
 ) -> tuple[DeviceModel, ...]:
     count = len(machine.devices)
     copy_rate = _COPY_EFFICIENCY * machine.rates.copy(copy_threads * count) / count
-    merge_rate = copy_rate / (machine.rates.add_cost if shape.reads_c else 1)
+    merge_rate = copy_rate / (machine.rates.add_cost if shape.reads_c else 1 + shape.is_mirrored)
     seen_rate = min(merge_rate, machine.seen_add_rate or merge_rate)
     overlap = config.overlap is not False
     models = []

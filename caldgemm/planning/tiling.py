@@ -55,6 +55,7 @@ class Tiling:
     group: int = 1  # matrices in a tile
     broadcast: tuple[Side, ...] = ()  # the operands that all matrices share
     triangle: Uplo | None = None  # the only tiles of a square grid that exist
+    is_gram: bool = False  # B is the transpose of A
 
     @classmethod
     def of(cls, shape: Shape, rows: int, columns: int, depth: int, group: int = 1) -> "Tiling":
@@ -66,7 +67,8 @@ class Tiling:
         if shape.triangle:  # the diagonal runs from corner to corner of its tiles
             rows = min(rows, columns * m // n)
             columns = rows * n // m
-        return cls(m, n, k, rows, columns, depth, shape.count, group, sides, shape.triangle)
+        stack = shape.count, group, sides
+        return cls(m, n, k, rows, columns, depth, *stack, shape.triangle, shape.is_gram)
 
     @property
     def groups(self) -> int:
@@ -97,6 +99,10 @@ class Tiling:
         """Return the key of the panels that a tile needs, and how many matrices they span."""
         index = tile.row if side == "a" else tile.column
         return ((0, index), 1) if side in self.broadcast else ((tile.matrix, index), tile.matrices)
+
+    def has_one_panel(self, tile: Tile) -> bool:
+        """Say whether the tile's panels of A and B are the same memory, and so one upload."""
+        return self.is_gram and tile.row == tile.column
 
     def is_ragged(self, tile: Tile) -> bool:
         return (tile.rows, tile.columns) != (self.tile_rows, self.tile_columns)

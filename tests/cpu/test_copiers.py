@@ -11,12 +11,14 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import integers, require, require_device, run_python
 
+from caldgemm.arrays import Triangle
 from caldgemm.cpu import copiers as module
 from caldgemm.cpu.copiers import Copiers
+from caldgemm.cpu.views import Destination, Interleaved
 from caldgemm.errors import ThreadStartError
 from caldgemm.system.threads import ThreadPool
 
@@ -155,3 +157,44 @@ def test_without_a_compiler_the_product_is_right_and_the_report_says_why_it_is_s
     (note,) = json.loads(child.stdout)
     assert "copied more slowly" in note
     assert cause in note
+
+
+@given(
+    shape=st.tuples(st.integers(1, 70), st.integers(1, 300)) | st.just((301, 290)),
+    offset=st.integers(0, 8),
+    triangle=st.none()
+    | st.builds(Triangle, st.sampled_from(["lower", "upper"]), st.integers(-80, 300)),
+    beta=st.sampled_from([0.0, -0.3]),
+)
+@settings(max_examples=40)
+def test_a_triangle_and_its_mirror_image_are_all_that_changes(
+    copiers, shape, offset, triangle, beta
+):
+    rows, columns = shape
+    random = np.random.default_rng(columns)
+    memory, source = random.standard_normal((2, 320, 320)), random.standard_normal(shape)
+    expected, mask = memory.copy(), not triangle or triangle.holds(*np.indices(shape))
+
+    def windows(memory):
+        return memory[0, :rows, offset:][:, :columns], memory[1, :, offset:].T[:rows, :columns]
+
+    c, mirror = windows(expected)
+    np.copyto(c, beta * c + source, where=mask)
+    np.copyto(mirror, source, where=mask & (beta == 0))
+    c, mirror = windows(memory)
+    copiers.merge(Destination(c, triangle, None if beta else mirror), source, beta)
+    np.testing.assert_array_equal(memory, expected)
+
+
+@pytest.mark.parametrize("blocks", [(1, 2), (2, 1), (2, 2)])
+@pytest.mark.parametrize("shape", [(1, 1), (3, 2100), (333, 131)])
+@pytest.mark.parametrize("order", "CF")
+def test_parts_are_interleaved_with_their_signs(copiers, blocks, shape, order):
+    high, wide = blocks
+    parts = [[integers(*shape, 2 * i + j).copy(order) for j in range(wide)] for i in range(high)]
+    signs = np.array([[1.0, -1.0], [-1.0, 1.0]])[:high, :wide]
+    expected = np.einsum("stij,st->isjt", np.array(parts), signs).reshape(high * shape[0], -1)
+    memory = np.full(np.add(expected.shape, 4), np.nan)
+    copiers.merge(memory[1:-3, 1:-3], Interleaved(parts, signs), 0.0)
+    np.testing.assert_array_equal(memory[1:-3, 1:-3], expected)
+    assert np.isfinite(memory).sum() == expected.size
