@@ -12,6 +12,8 @@
 #include <time.h>
 
 #include "gather.h"
+#include "merge.h"
+#include "mirror.h"
 
 #define EXPORTED __attribute__((visibility("default")))
 
@@ -31,6 +33,7 @@ struct job {
     double *target;
     const double *source;
     const struct gathering *gathering; /* takes the source's place, unless it is null */
+    const struct mirror *mirror;       /* also gets the source, unless it is null */
     size_t target_pitch, source_pitch, rows, columns;
     double beta;
     bool urgent;
@@ -96,6 +99,9 @@ static double timed_merge(const struct job *job, size_t first, size_t rows)
         merge_rows(job->target + first * job->target_pitch, job->target_pitch,
                    job->source + first * job->source_pitch, job->source_pitch, rows, job->columns,
                    job->beta);
+    if (job->mirror)
+        mirror_rows(*job->mirror, job->source, job->source_pitch, first, first + rows, job->rows,
+                    job->columns);
     _mm_sfence(); /* before a device or another thread reads what was streamed */
     return now() - start;
 }
@@ -107,8 +113,8 @@ static void merge_next_piece(struct pool *pool)
     size_t first = job->rows_taken, rows = (PIECE + job->columns - 1) / job->columns;
     if (rows > job->rows / LEAST_PIECES)
         rows = (job->rows + LEAST_PIECES - 1) / LEAST_PIECES;
-    if (job->gathering)
-        rows = ((rows - 1) / block_rows(job->gathering) + 1) * block_rows(job->gathering);
+    size_t multiple = job->mirror ? MIRRORED_ROWS : job->gathering ? block_rows(job->gathering) : 1;
+    rows = (rows + multiple - 1) / multiple * multiple;
     if (first == 0)
         job->started = now();
     if (rows >= job->rows - first) {
@@ -188,11 +194,12 @@ EXPORTED void pool_stay_awake(struct pool *pool, double seconds)
 EXPORTED struct effort pool_merge(struct pool *pool, double *target, size_t target_pitch,
                                   const double *source, size_t source_pitch, size_t rows,
                                   size_t columns, double beta, bool urgent,
-                                  const struct gathering *gathering)
+                                  const struct gathering *gathering, const struct mirror *mirror)
 {
     struct job job = {
         .target = target, .target_pitch = target_pitch,
-        .source = source, .source_pitch = source_pitch, .gathering = gathering,
+        .source = source, .source_pitch = source_pitch,
+        .gathering = gathering, .mirror = mirror,
         .rows = rows, .columns = columns, .beta = beta, .urgent = urgent,
         .done = PTHREAD_COND_INITIALIZER,
     };

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from caldgemm.arrays import Matrix, Triangle, byte_span, ceil_div, cuts, merge, round_up, row_pitch
-from caldgemm.cpu.views import Destination, Interleaved
+from caldgemm.cpu.views import Destination, Interleaved, Source, Target
 from caldgemm.errors import CaldgemmError, ThreadStartError
 from caldgemm.system.c_compiler import CLibrary
 from caldgemm.system.locks import SignalSafeLock
@@ -56,13 +56,11 @@ class _Gathering(ctypes.Structure):
     )
 
     @classmethod
-    def of(cls, source: Matrix | Interleaved, triangle: Triangle | None) -> "_Gathering | None":
+    def of(cls, source: Source, triangle: Triangle | None) -> "_Gathering | None":
         """Return None unless the source is made of native doubles."""
         if not isinstance(source, Interleaved):
             source = Interleaved([[source]], np.ones((1, 1)))
-        band = {"upper": -source.shape[0], "lower": source.shape[1]}
-        band |= {triangle.uplo: triangle.diagonal} if triangle else {}
-        gathering = cls(*source.signs.shape, band["upper"], band["lower"])
+        gathering = cls(*source.signs.shape, *_band(source.shape, triangle))
         for (i, j), sign in np.ndenumerate(source.signs):
             part = source.parts[i][j]
             if part.dtype != np.float64 or not part.flags.aligned:
@@ -70,6 +68,23 @@ class _Gathering(ctypes.Structure):
             pitch, step = (stride // part.itemsize for stride in part.strides)
             gathering.parts[i][j] = _Part(part.ctypes.data, pitch, step, sign)
         return gathering
+
+
+class _Mirror(ctypes.Structure):
+    """This describes a mirror image to mirror.h."""
+
+    _fields_ = (
+        ("start", c_void_p),
+        *((name, c_ssize_t) for name in ("pitch", "lowest", "highest")),
+    )
+
+
+def _band(shape: tuple[int, ...], triangle: Triangle | None) -> tuple[int, int]:
+    """Return the least and the greatest column minus row of the elements to merge."""
+    lowest, highest = -shape[0], shape[1]
+    if triangle is None:
+        return lowest, highest
+    return (lowest, triangle.diagonal) if triangle.uplo == "lower" else (triangle.diagonal, highest)
 
 
 class Compiled(NamedTuple):
@@ -87,8 +102,8 @@ def compiled() -> Compiled:
     except CaldgemmError as error:
         return Compiled(problem=f"unpinned arrays are copied more slowly, because {error}")
     window = c_void_p, c_size_t
-    job = *window, *window, c_size_t, c_size_t, c_double, c_bool, ctypes.POINTER(_Gathering)
-    library.pool_merge.argtypes = c_void_p, *job
+    job = *window, *window, c_size_t, c_size_t, c_double, c_bool
+    library.pool_merge.argtypes = c_void_p, *job, *map(ctypes.POINTER, (_Gathering, _Mirror))
     library.pool_merge.restype = Effort
     library.pool_page_in.argtypes = c_void_p, c_size_t, c_size_t
     library.pool_stay_awake.argtypes = c_void_p, c_double
@@ -105,13 +120,7 @@ class Copiers:
         library = compiled().library if threads else None
         self._native = _NativeCopiers(library, threads, cores) if library else None
 
-    def merge(
-        self,
-        target: Matrix | Destination,
-        source: Matrix | Interleaved,
-        beta: float,
-        urgent: bool = False,
-    ) -> Effort:
+    def merge(self, target: Target, source: Source, beta: float, urgent: bool = False) -> Effort:
         """Set target = beta * target + source, for matrices of one shape that do not overlap.
 
         An interleaved source needs a plain target, and beta 0.
@@ -155,40 +164,29 @@ class Copiers:
         self._numpy_pool.close()
 
     def _merge_in_c(
-        self,
-        target: Matrix | Destination,
-        source: Matrix | Interleaved,
-        beta: float,
-        urgent: bool,
-        triangle: Triangle | None = None,
+        self, target: Target, source: Source, beta: float, urgent: bool
     ) -> Effort | None:
         """Return None for what only NumPy can merge."""
         if isinstance(target, Destination):
-            c, triangle, mirror = target.c, target.triangle, target.mirror
-            effort = self._merge_in_c(c, source, beta, urgent, triangle)
-            if effort is None or mirror is None:
-                return effort
-            turned = triangle and triangle.transposed()
-            more = self._merge_in_c(mirror.T, source.T, 0.0, urgent, turned)
-            return more and Effort(
-                effort.seconds + more.seconds, effort.thread_seconds + more.thread_seconds
-            )
-        if self._native is None or not (pitch := row_pitch(target)):
+            c, triangle, image = target.c, target.triangle, target.mirror
+        else:
+            c, triangle, image = target, None, None
+        if self._native is None or not (c_pitch := row_pitch(c)):
             return None
-        window, job = (target.ctypes.data, pitch), (*target.shape, beta, urgent)
-        if triangle is None and isinstance(source, np.ndarray) and (pitch := row_pitch(source)):
-            return self._native.merge(*window, source.ctypes.data, pitch, *job, None)
-        if (gathering := _Gathering.of(source, triangle)) is None:
+        start, pitch, gathering, mirror = None, None, None, None
+        if isinstance(source, np.ndarray):
+            start, pitch = source.ctypes.data, row_pitch(source)
+        if (triangle or not pitch) and not (gathering := _Gathering.of(source, triangle)):
             return None
-        return self._native.merge(*window, None, 0, *job, gathering)
+        if image is not None:
+            if not (pitch and (image_pitch := row_pitch(image.T))):
+                return None
+            mirror = _Mirror(image.ctypes.data, image_pitch, *_band(c.shape, triangle))
+        windows = c.ctypes.data, c_pitch, start, pitch or 0
+        return self._native.merge(*windows, *c.shape, beta, urgent, gathering, mirror)
 
     def _merge_by_numpy(
-        self,
-        target: Matrix | Destination,
-        source: Matrix | Interleaved,
-        beta: float,
-        urgent: bool,
-        job_elements: int,
+        self, target: Target, source: Source, beta: float, urgent: bool, job_elements: int
     ) -> Effort:
         spans: list[tuple[float, float]] = []
         height, width = target.shape

@@ -3,6 +3,8 @@
  *
  * It gathers the source block by block into a buffer that stays in the cache, and merges from there.
  */
+#pragma once
+
 #include <stdbool.h>
 #include <stdlib.h>
 
@@ -26,11 +28,6 @@ enum {
     TRANSPOSED_ROWS = 32, /* of a block, so that it reads a few whole lines of each column */
     COLUMNS_AHEAD = 8,
 };
-
-static inline ptrdiff_t clamped(ptrdiff_t value, ptrdiff_t least, ptrdiff_t most)
-{
-    return value < least ? least : value > most ? most : value;
-}
 
 static inline bool is_transposed(const struct gathering *source)
 {
@@ -78,7 +75,7 @@ static void merge_gathered(double *target, ptrdiff_t target_pitch, const struct 
     for (; top < bottom; top += height) {
         ptrdiff_t rows = clamped(bottom - top, 0, height);
         /* Blocks meet where the target's lines do, since only whole lines are streamed. */
-        ptrdiff_t skew = (uintptr_t)(target + top * target_pitch) / sizeof(double) % LINE;
+        ptrdiff_t skew = place_in_line(target + top * target_pitch);
         for (ptrdiff_t edge = skew % source->wide - skew; edge < columns; edge += width) {
             ptrdiff_t left = clamped(edge, 0, columns), right = clamped(edge + width, 0, columns);
             if (right <= top + source->lowest || left >= top + rows + source->highest)

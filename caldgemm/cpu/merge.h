@@ -3,6 +3,8 @@
  * An ordinary store first reads the line that it overwrites. A streaming store does not, so a copy
  * crosses the memory bus twice instead of three times. Wider vectors than SSE2's gain nothing.
  */
+#pragma once
+
 #include <emmintrin.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -11,6 +13,16 @@ enum {
     LINE = 8,    /* doubles in a cache line */
     AHEAD = 512, /* a page of doubles: the hardware does not prefetch across pages or rows */
 };
+
+static inline ptrdiff_t clamped(ptrdiff_t value, ptrdiff_t least, ptrdiff_t most)
+{
+    return value < least ? least : value > most ? most : value;
+}
+
+static inline ptrdiff_t place_in_line(const double *element)
+{
+    return (uintptr_t)element / sizeof(double) % LINE;
+}
 
 static inline void prefetch(const double *row, const double *next_row, size_t at, size_t columns)
 {
@@ -50,7 +62,7 @@ static void merge_rows(double *target, size_t target_pitch, const double *source
         const double *next_source = rows > 1 ? source + source_pitch : source;
         size_t at = 0;
         /* Streaming pays only for whole lines. */
-        for (; at < columns && (uintptr_t)(target + at) % (LINE * sizeof(double)); at++)
+        for (; at < columns && place_in_line(target + at); at++)
             merge_one(target + at, source + at, beta);
         for (; at + LINE <= columns; at += LINE) {
             prefetch(source, next_source, at, columns);

@@ -92,6 +92,10 @@ class Destination:
             merge(self.mirror, product, 0.0, self.triangle)
 
 
+Source = Matrix | Interleaved
+Target = Matrix | Destination
+
+
 def real_view(matrix: Matrix) -> Matrix | None:
     """View complex numbers as pairs of doubles in a row, if that is how they are stored."""
     is_paired = matrix.dtype == np.complex128 and matrix.strides[1] == matrix.itemsize

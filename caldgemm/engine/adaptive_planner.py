@@ -50,7 +50,7 @@ def shape_of(problem: Problem, pinned: Sequence[bool], kept: Sequence[float] = (
     a, b, c = map(_storage_of, arrays, dtypes, pinned, (*kept, 0.0))
     if problem.is_complex:  # BLAS gets a copy of what it must conjugate, and a device no groups
         a = replace(a, window=a.window and not problem.conjugates[0])
-        b = replace(b, window=b.window and not problem.conjugates[1], kept=0.0)
+        b = replace(b, window=b.window and not problem.conjugates[1])
         c = replace(c, joins=False)
     return Shape(
         *(*problem.sizes, problem.beta != 0, a, b, c, problem.swapped),

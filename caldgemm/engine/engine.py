@@ -265,14 +265,7 @@ class Engine:
 
     def _compute(self, problems: Iterable[Problem], log: CallLog) -> None:
         for problem in problems:
-            if (
-                problem.c.ndim == 2
-                and not (problem.alpha and problem.flops)
-                and (problem.triangle or problem.is_complex)
-            ):
-                problem.scale(self._resources.scheduler.planner.cores)
-            else:
-                self._resources.scheduler.compute(problem, log)
+            self._resources.scheduler.compute(problem, log)
 
 
 class TrialEngine(Engine):

@@ -125,7 +125,7 @@ class Scheduler:
         try:
             problem.scale(self.planner.cores)
         except Exception as error:
-            if problem.beta in (0, 1):
+            if problem.scalars[1] in (0, 1):
                 raise
             raise incomplete_error(error, [problem], []) from error
 
@@ -138,6 +138,8 @@ class Scheduler:
             small, arrays = self.planner.is_small(problem.flops), (problem.a, problem.b, problem.c)
             pins = [None if small else self.device_set.pin_of(array) for array in arrays]
             kept = {} if small else self.device_set.kept_arrays(problem)
+            if problem.is_complex:
+                kept.pop("b", None)  # the device needs it expanded
         shorts, layout = self._short_plans, layout_of(problem, pins)
         is_nested = shorts.is_interrupted
         may_be_short = not (kept or on_queued or is_nested or self._aborted or current_watch())

@@ -3,11 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from caldgemm.errors import (
-    CaldgemmError,
-    PartialResultError,
-    PluginError,
-)
+from caldgemm.errors import Block, CaldgemmError, PartialResultError, PluginError
 from caldgemm.execution.problem import Problem
 from caldgemm.planning.plan import Plan
 from caldgemm.planning.tiling import Tile
@@ -56,18 +52,23 @@ def incomplete_stack_error(
 def incomplete_error(
     cause: BaseException, damaged: Sequence[Problem], untouched: Sequence[Problem]
 ) -> CaldgemmError:
-    def named(parts: Sequence[Problem]) -> str:
-        blocks = [part.callers_block for part in parts[:8]]
-        names = [f"C[{r.start}:{r.stop}, {c.start}:{c.stop}]" for r, c in blocks]
-        return ", ".join(names) + (f" and {len(parts) - 8} more" if len(parts) > 8 else "")
+    def named(blocks: Sequence[Block]) -> str:
+        names = [f"C[{r.start}:{r.stop}, {c.start}:{c.stop}]" for r, c in blocks[:8]]
+        return ", ".join(names) + (f" and {len(blocks) - 8} more" if len(blocks) > 8 else "")
 
-    states = [f"{named(damaged)} cannot be recovered"] if damaged else []
-    states += [f"{named(untouched)} not computed"] if untouched else []
+    lost, left = _blocks_of(damaged), _blocks_of(untouched)
+    states = [f"{named(lost)} cannot be recovered"] if lost else []
+    states += [f"{named(left)} not computed"] if left else []
     reason = cause if isinstance(cause, CaldgemmError) else repr(cause)
     message = "; ".join(
         [str(reason), *states, f"{'the rest' if states else 'all'} of C is finished"]
     )
     if isinstance(cause, PluginError):
         return PluginError(message)
-    blocks = ([part.callers_block for part in parts] for parts in (damaged, untouched))
-    return PartialResultError(message, *blocks)
+    return PartialResultError(message, lost, left)
+
+
+def _blocks_of(parts: Sequence[Problem]) -> list[Block]:
+    """Return where the parts lie in the caller's C, and then where their mirror images do."""
+    mirrored = [part for part in parts if part.mirror is not None and not part.triangle]
+    return [part.callers_block for part in parts] + [part.callers_block[::-1] for part in mirrored]

@@ -92,7 +92,7 @@ class BlasWorker:
         """Compute a piece, unless the run is cancelled first, and say which."""
         in_scratch = needs_scratch(self._shape, self._piece)
         sums = np.empty(piece.c.shape, piece.c.dtype.type) if in_scratch else piece.c
-        alpha, whole_beta = piece.alpha * piece.factors[0], piece.beta * piece.factors[1]
+        alpha, whole_beta = piece.scalars
         beta = 0.0 if in_scratch else whole_beta
         # NumPy computes a stack's matrices whole, and mirrors them itself.
         triangle = Triangle(piece.triangle) if piece.triangle and sums.ndim == 2 else None

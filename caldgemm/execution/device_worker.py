@@ -15,7 +15,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import cast
 
-from caldgemm.arrays import DOUBLE_BYTES, round_up
+from caldgemm.arrays import DOUBLE_BYTES, Matrix, round_up
 from caldgemm.errors import OutOfDeviceMemoryError
 from caldgemm.execution.kept import KeptCopy
 from caldgemm.execution.problem import Problem
@@ -201,7 +201,10 @@ class DeviceWorker:
         for side in ("a", "b"):
             step.operands.append(self._fetch_panel(side, step))
         if slice_index == 0 and self._problem.beta != 0 and not accumulator.merged_on_host:
-            window, direct = tile_window(self._problem, tile), self._plan.routes.direct_c
+            window, direct = (
+                cast(Matrix, tile_window(self._problem, tile)),
+                self._plan.routes.direct_c,
+            )
             buffer, pitch = accumulator.buffer, accumulator.pitch
             step.c_upload = self._transfers.upload(tile, window, buffer, pitch, direct, after=())
 
@@ -238,14 +241,15 @@ class DeviceWorker:
 
         window, depth_contiguous = panel_window(self._problem, self._whole, side, tile, slice_index)
         layout, kept = (extent, depth, depth_contiguous), self._kept.get(side)
-        parts, pitch = (list(kept.parts_of(window)), kept.pitch) if kept else ([], 0)
-        if self._packs_windows and parts and parts[0].rows.stop == len(window):
+        stored = cast(Matrix, window)  # whatever is kept is real
+        parts, pitch = (list(kept.parts_of(stored)), kept.pitch) if kept else ([], 0)
+        if self._packs_windows and parts and parts[0].rows.stop == len(stored):
             in_place = RawWindow(parts[0].buffer, *layout, parts[0].offset, pitch)
             return Operand(side, slot, panel, in_place, Upload())
         buffer, last_use = self._free_raw.popleft()
         direct, after = self._direct[side], self._after(last_use)
         if parts:
-            upload = self._transfers.assemble(tile, window, parts, pitch, buffer, direct, after)
+            upload = self._transfers.assemble(tile, stored, parts, pitch, buffer, direct, after)
         else:
             upload = self._transfers.upload(tile, window, buffer, window.shape[1], direct, after)
         return Operand(side, slot, panel, RawPanel(buffer, *layout), upload, frees_raw=True)

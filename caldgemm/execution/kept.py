@@ -97,7 +97,7 @@ class KeptCopy:
 
     def parts_of(self, window: Matrix) -> Iterator[Part]:
         """Yield the parts of the window that have a place here. They start at its first row."""
-        if not isinstance(window, np.ndarray) or (start := self.array.locate(window)) is None:
+        if (start := self.array.locate(window)) is None:
             return
         top, left = start
         for band, buffer in self.bands:

@@ -103,6 +103,11 @@ class Problem(Operands):
         return self.c.dtype.kind == "c"
 
     @property
+    def scalars(self) -> tuple[complex, complex]:
+        """These are alpha and beta as the caller gave them."""
+        return self.alpha * self.factors[0], self.beta * self.factors[1]
+
+    @property
     def is_gram(self) -> bool:
         """This says that the product is a triangle of a real matrix times its own transpose."""
         return self.triangle is not None and not self.is_complex and is_transpose(self.a, self.b)
@@ -155,7 +160,7 @@ class Problem(Operands):
     def scale(self, cores: Collection[int]) -> None:
         """Apply beta to one matrix, which is all that there is to do when alpha or k is 0."""
         triangle = Triangle(self.triangle) if self.triangle and self.mirror is None else None
-        scale(self.c, self.beta * self.factors[1], cores, triangle)
+        scale(self.c, self.scalars[1], cores, triangle)
 
     @property
     def callers_block(self) -> Block:

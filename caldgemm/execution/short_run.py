@@ -92,7 +92,7 @@ class ShortRun:
             events: list[Event] = []
             for side, buffer, panel in uploads:
                 window, along_k = panel_window(problem, self._plan, side, tile, slice_index)
-                events += self._upload(window, buffer, self._direct[side])
+                events += self._upload(cast(Matrix, window), buffer, self._direct[side])
                 extent, depth = window.shape if along_k else window.shape[::-1]
                 raw = RawPanel(buffer, extent, depth, along_k)
                 packed[id(panel)] = link.pack(kernel, side, raw, panel, events[-1:])

@@ -4,13 +4,17 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from queue import SimpleQueue
+from typing import TypeVar
 
 import numpy as np
 
 from caldgemm.arrays import Matrix, ceil_div, cuts, round_up
 from caldgemm.cpu.copiers import Copiers
+from caldgemm.cpu.views import Source, Target
 from caldgemm.planning.model import chunks_each_way
 from caldgemm.system.threads import ThreadPool
+
+Window = TypeVar("Window", Source, Target)
 
 
 class Direction:
@@ -25,7 +29,7 @@ class Direction:
         for chunk in chunks:
             self._free.put(chunk)
 
-    def parts_of(self, window: Matrix, pitch: int) -> Iterator[tuple[Matrix, int]]:
+    def parts_of(self, window: Window, pitch: int) -> Iterator[tuple[Window, int]]:
         """Yield parts of the window that each fit a chunk, with their offsets on the device."""
         height, width = window.shape
         unit = 1 if isinstance(window, np.ndarray) else 2  # a view is cut between complex numbers
@@ -37,7 +41,7 @@ class Direction:
                 yield window[rows, columns], rows.start * pitch + columns.start
 
     @contextmanager
-    def chunk_for(self, part: Matrix) -> Iterator[Matrix]:
+    def chunk_for(self, part: Source | Target) -> Iterator[Matrix]:
         chunk = self._free.get()
         try:
             yield chunk[: part.size].reshape(part.shape)

@@ -10,8 +10,10 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 from caldgemm.arrays import DOUBLE_BYTES, Matrix, ceil_div
+from caldgemm.cpu.views import Source, Target
 from caldgemm.execution.kept import KeptCopy, Part
 from caldgemm.execution.resources import RunResources
 from caldgemm.execution.watch import Recorder, Stage
@@ -35,7 +37,7 @@ class Writeback:
     """A writeback is one finished tile on its way into C."""
 
     tile: Tile
-    window: Matrix
+    window: Target
     buffer: Buffer
     pitch: int
     beta: float  # for the host to apply
@@ -60,7 +62,7 @@ class Transfers:
     def upload(
         self,
         tile: Tile,
-        window: Matrix,
+        window: Source,
         buffer: Buffer,
         pitch: int,
         direct: bool,
@@ -71,7 +73,7 @@ class Transfers:
         size_bytes = window.size * DOUBLE_BYTES
         self.bytes_up += size_bytes
         if direct:
-            event = self._link.upload(window, buffer, start, pitch, after)
+            event = self._link.upload(cast(Matrix, window), buffer, start, pitch, after)
             self._recorder.on_device("upload", tile, event, size_bytes)
             return Upload([event])
         self.bytes_staged_up += size_bytes
@@ -148,7 +150,7 @@ class Transfers:
 
     def _start_download(self, writeback: Writeback) -> Event:
         self._check_running()
-        window = writeback.window
+        window = cast(Matrix, writeback.window)
         event = self._link.download(window, writeback.buffer, 0, writeback.pitch)
         writeback.touched = True
         with self._counting:
@@ -157,7 +159,7 @@ class Transfers:
         return event
 
     def _stage_up(
-        self, tile: Tile, part: Matrix, buffer: Buffer, offset: int, pitch: int, after: Events
+        self, tile: Tile, part: Source, buffer: Buffer, offset: int, pitch: int, after: Events
     ) -> None:
         self._check_running()
         with self._up.chunk_for(part) as staged:
@@ -170,7 +172,7 @@ class Transfers:
             with self._up.awaiting:
                 self._link.wait([event])
 
-    def _stage_down(self, writeback: Writeback, part: Matrix, offset: int) -> None:
+    def _stage_down(self, writeback: Writeback, part: Target, offset: int) -> None:
         self._check_running()
         with self._down.chunk_for(part) as staged:
             event = self._link.download(staged, writeback.buffer, offset, writeback.pitch)
@@ -184,12 +186,12 @@ class Transfers:
         with self._link.mapped(writeback.buffer, rows, writeback.pitch) as result:
             self._merge(writeback, writeback.window, result[:, :columns])
 
-    def _merge(self, writeback: Writeback, part: Matrix, result: Matrix) -> None:
+    def _merge(self, writeback: Writeback, part: Target, result: Matrix) -> None:
         self._check_running()
         writeback.touched = True
         self._copy("merge", writeback.tile, part, result, writeback.beta)
 
-    def _copy(self, stage: Stage, tile: Tile, target: Matrix, source: Matrix, beta: float) -> None:
+    def _copy(self, stage: Stage, tile: Tile, target: Target, source: Source, beta: float) -> None:
         # Staging comes first, since the device waits for it.
         effort = self._copiers.merge(target, source, beta, urgent=stage == "stage")
         with self._counting:

@@ -16,7 +16,7 @@ from typing import cast
 import numpy as np
 
 from caldgemm.arrays import Matrix, Triangle, as_stored, runs_along_rows
-from caldgemm.cpu.views import Destination, Interleaved, real_view
+from caldgemm.cpu.views import Destination, Interleaved, Source, Target, real_view
 from caldgemm.execution.problem import Problem
 from caldgemm.interfaces.kernel import Side
 from caldgemm.planning.plan import Plan
@@ -25,7 +25,7 @@ from caldgemm.planning.tiling import Tile
 
 def panel_window(
     problem: Problem, plan: Plan, side: Side, tile: Tile, slice_index: int
-) -> tuple[Matrix, bool]:
+) -> tuple[Source, bool]:
     """Return a panel's rows, and whether they run along k."""
     whole, storage = (problem.a, plan.shape.a) if side == "a" else (problem.b, plan.shape.b)
     _, count = plan.tiling.panel_of(side, tile)
@@ -38,14 +38,14 @@ def panel_window(
     real, cut = (real, tile.block[0]) if side == "a" else (real.T, tile.block[1])
     first = slice_index * plan.tiling.k_tile
     panel = real[cut, first : first + plan.tiling.depth_of(slice_index)]
-    return cast(Matrix, panel if along_k else panel.T), along_k
+    return panel if along_k else panel.T, along_k
 
 
-def tile_window(problem: Problem, tile: Tile) -> Matrix:
+def tile_window(problem: Problem, tile: Tile) -> Target:
     if tile.matrices == 1 and (
         problem.is_complex or problem.triangle or problem.mirror is not None
     ):
-        return cast(Matrix, _destination(problem.part_for(tile)))
+        return _destination(problem.part_for(tile))
     if problem.c.ndim == 2:
         return problem.c[tile.block]
     # A group of Gram matrices needs no mirror: a built-in kernel sums (i, j) as it does (j, i).
@@ -53,7 +53,7 @@ def tile_window(problem: Problem, tile: Tile) -> Matrix:
     return cast(Matrix, as_stored(part, row_major=True))
 
 
-def _real_form(problem: Problem, side: Side, operand: Matrix) -> Matrix | Interleaved:
+def _real_form(problem: Problem, side: Side, operand: Matrix) -> Source:
     is_complex = operand.dtype.kind == "c"
     real = operand.real
     imaginary = operand.imag if is_complex else np.broadcast_to(0.0, operand.shape)
@@ -68,7 +68,7 @@ def _real_form(problem: Problem, side: Side, operand: Matrix) -> Matrix | Interl
     return Interleaved([[real, imaginary], [imaginary, real]][:rows], signs[:rows])
 
 
-def _destination(part: Problem) -> Matrix | Destination:
+def _destination(part: Problem) -> Target:
     is_plain = part.triangle is None and part.mirror is None and part.factors == (1, 1)
     if is_plain and (view := real_view(part.c) if part.is_complex else part.c) is not None:
         return view
