@@ -24,6 +24,7 @@ from caldgemm.routines import lapack, lu, passes
 from caldgemm.routines.call import Call, run
 from caldgemm.routines.cholesky import potrf, potrs
 from caldgemm.routines.triangular import trtrs
+from caldgemm.system.lifecycle import RUNTIME
 
 __all__ = ["cholesky", "lu_factor", "solve", "solve_triangular"]
 
@@ -198,7 +199,8 @@ def _run(engine: Engine | None, routine: Callable[[Call], T]) -> T:
 
 
 def _with_scipy(call: Call, flops: int, name: str, *arguments: object, **named: object) -> Any:
-    return call.on_host(flops, partial(getattr(scipy.linalg, name), *arguments, **named))
+    function = partial(getattr(scipy.linalg, name), *arguments, **named)
+    return call.host.counted(flops, partial(RUNTIME.without_fork, function))
 
 
 def _matrix(a: ArrayLike) -> Matrix:

@@ -50,7 +50,9 @@ def _call(name: str, *arguments: str | float | NDArray[Any]) -> None:
     types: dict[type, Any] = {str: "S1", int: integer, float: np.float64}
     arrays = [np.asarray(argument, types.get(type(argument))) for argument in arguments]
     lengths = [ctypes.c_size_t(1) for argument in arguments if isinstance(argument, str)]
-    handle[form.format(name)](*(ctypes.c_void_p(array.ctypes.data) for array in arrays), *lengths)
+    getattr(handle, form.format(name))(
+        *(ctypes.c_void_p(array.ctypes.data) for array in arrays), *lengths
+    )
 
 
 def _integers(count: int) -> Pivots:
@@ -96,11 +98,11 @@ def trsm(t: Matrix, b: Matrix, lower: bool, unit: bool) -> None:
     _call("dtrsm", *flags, *b.shape, 1.0, *_window(t), *_window(b))
 
 
-def laswp(a: Matrix, pivots: Pivots, rows: slice, backwards: bool = False) -> None:
-    """Swap each of these rows of a column-major `a` with its pivot, in turn."""
+def swapper(pivots: Pivots, rows: slice, backwards: bool) -> Callable[[Matrix], None]:
+    """Return what swaps each of these rows of a column-major matrix with its pivot, in turn."""
     from_one = (pivots[: rows.stop] + 1).astype(library().integer)
-    step = -1 if backwards else 1
-    _call("dlaswp", a.shape[1], *_window(a), rows.start + 1, rows.stop, from_one, step)
+    swaps = rows.start + 1, rows.stop, from_one, -1 if backwards else 1
+    return lambda a: _call("dlaswp", a.shape[1], *_window(a), *swaps)
 
 
 def estimate_norm(order: int, apply: Callable[[Matrix, bool], object]) -> float:

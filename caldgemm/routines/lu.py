@@ -7,6 +7,7 @@ import numpy as np
 from caldgemm.arrays import Matrix
 from caldgemm.routines import lapack
 from caldgemm.routines.call import Call
+from caldgemm.routines.host import LEAF_FLOPS, Host
 from caldgemm.routines.lapack import Pivots
 from caldgemm.routines.triangular import substitute, trsm
 
@@ -14,33 +15,36 @@ from caldgemm.routines.triangular import substitute, trsm
 _SWAP_FLOPS = 200
 
 
-def getrf(call: Call, a: Matrix) -> tuple[Pivots, int]:
+def getrf(call: Call | Host, a: Matrix) -> tuple[Pivots, int]:
     """Replace a by L and U. Return the pivots, and 0 or the place of U's first zero, from 1."""
-    order = min(a.shape)
-    pivots, zeros = np.zeros(order, np.int64), []
+    host, order = call.host, min(a.shape)
+    steps, pivots, zeros = call.steps(order), np.zeros(order, np.int64), []
 
     def factor(panel: slice) -> None:  # [A11; A21] = P [L11; L21] U11
         block = a[panel.start :, panel]
-        if block.size:
-            chosen, info = call.on_host(flops(*block.shape), lapack.getrf, block)
-            pivots[panel] = panel.start + chosen
-            zeros.extend([panel.start + info] if info else [])
+        work = flops(*block.shape)
+        is_leaf = work <= LEAF_FLOPS or block.shape[1] == 1
+        chosen, info = host.run(work, lapack.getrf, block) if is_leaf else getrf(host, block)
+        pivots[panel] = panel.start + chosen
+        zeros.extend([panel.start + info] if info else [])
 
-    steps = call.steps(order, len(a))
-    if steps:
-        factor(steps[0].panel)
-    for panel, _, ahead, _ in steps:
-        below, rest = slice(panel.stop, None), slice(ahead.stop, None)
+    def update(panel: slice, columns: slice) -> None:
         # U12 = inverse(L11) P' A12
-        _swap_rows(call, a[:, below], pivots, panel)
-        substitute(call, a[panel, panel], a[panel, below], lower=True, unit=True)
+        _swap_rows(host, a[:, columns], pivots, panel)
+        substitute(host, a[panel, panel], a[panel, columns], lower=True, unit=True)
         # A22 = A22 - L21 U12
-        left = a[below, panel]
-        call.subtract(a[below, ahead], left, a[panel, ahead])
-        call.subtract_during(partial(factor, ahead), a[below, rest], left, a[panel, rest])
+        call.subtract(a[panel.stop :, columns], a[panel.stop :, panel], a[panel, columns])
+
+    if not steps:
+        return pivots, 0
+    factor(steps[0].panel)
+    for panel, ahead, _ in steps[:-1]:
+        update(panel, ahead)
+        call.look_ahead(partial(factor, ahead), partial(update, panel, slice(ahead.stop, None)))
+    update(steps[-1].panel, slice(order, None))  # only a wide matrix has these columns
     # Each column of L takes all its later swaps at once, while it is in the cache.
-    for panel, trailing, _, _ in steps[:-1]:
-        _swap_rows(call, a[:, panel], pivots, trailing)
+    for panel, _, _ in steps[:-1]:
+        _swap_rows(host, a[:, panel], pivots, slice(panel.stop, order))
     return pivots, min(zeros, default=0)
 
 
@@ -50,9 +54,9 @@ def getrs(call: Call, lu: Matrix, pivots: Pivots, b: Matrix, transposed: bool = 
     if transposed:  # A' = U' L' P'
         trsm(call, lu.T, b, lower=True)
         trsm(call, lu.T, b, lower=False, unit=True)
-        _swap_rows(call, b, pivots, rows, backwards=True)
+        _swap_rows(call.host, b, pivots, rows, backwards=True)
     else:
-        _swap_rows(call, b, pivots, rows)
+        _swap_rows(call.host, b, pivots, rows)
         trsm(call, lu, b, lower=True, unit=True)
         trsm(call, lu, b, lower=False)
 
@@ -62,7 +66,8 @@ def flops(rows: int, columns: int) -> int:
     return max(rows, columns) * order**2 - order**3 // 3
 
 
-def _swap_rows(call: Call, a: Matrix, pivots: Pivots, rows: slice, backwards: bool = False) -> None:
-    if swaps := rows.stop - rows.start:
-        for columns in call.column_pieces(a.shape[1], _SWAP_FLOPS * swaps):
-            call.on_host(0, lapack.laswp, a[:, columns], pivots, rows, backwards)
+def _swap_rows(host: Host, a: Matrix, pivots: Pivots, rows: slice, backwards: bool = False) -> None:
+    if a.size:
+        swap = lapack.swapper(pivots, rows, backwards)
+        cost = _SWAP_FLOPS * (rows.stop - rows.start)
+        host.share(a.shape[1], 0, lambda columns: swap(a[:, columns]), cost)

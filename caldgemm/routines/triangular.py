@@ -8,6 +8,7 @@ from caldgemm.arrays import Matrix
 from caldgemm.cpu.elementwise import scale
 from caldgemm.routines import lapack
 from caldgemm.routines.call import Call
+from caldgemm.routines.host import Host
 
 
 def trsm(
@@ -19,14 +20,16 @@ def trsm(
         return
 
     def solve(panel: slice) -> None:  # X1 = inverse(T11) B1
-        substitute(call, t[panel, panel], b[panel], lower, unit)
+        substitute(call.host, t[panel, panel], b[panel], lower, unit)
+
+    def update(panel: slice, rows: slice) -> None:  # B2 = B2 - T21 X1
+        call.subtract(b[rows], t[rows, panel], b[panel])
 
     steps = call.steps(len(t), backwards=not lower)
     solve(steps[0].panel)
-    for panel, _, ahead, rest in steps[:-1]:
-        # B2 = B2 - T21 X1
-        call.subtract(b[ahead], t[ahead, panel], b[panel])
-        call.subtract_during(partial(solve, ahead), b[rest], t[rest, panel], b[panel])
+    for panel, ahead, rest in steps[:-1]:
+        update(panel, ahead)
+        call.look_ahead(partial(solve, ahead), partial(update, panel, rest))
 
 
 def trtrs(call: Call, t: Matrix, b: Matrix, lower: bool, unit: bool = False) -> int:
@@ -37,8 +40,6 @@ def trtrs(call: Call, t: Matrix, b: Matrix, lower: bool, unit: bool = False) -> 
     return 0
 
 
-def substitute(call: Call, t: Matrix, b: Matrix, lower: bool, unit: bool = False) -> None:
-    """Set b = inverse(t) b on the host, for one diagonal block."""
-    for columns in call.column_pieces(b.shape[1], t.size):
-        piece = b[:, columns]
-        call.on_host(len(t) * piece.size, lapack.trsm, t, piece, lower, unit)
+def substitute(host: Host, t: Matrix, b: Matrix, lower: bool, unit: bool = False) -> None:
+    """Set b = inverse(t) b, for one diagonal block."""
+    host.share(b.shape[1], t.size, lambda columns: lapack.trsm(t, b[:, columns], lower, unit))

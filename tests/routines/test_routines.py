@@ -6,10 +6,11 @@ from functools import partial
 import numpy as np
 import pytest
 from scipy.linalg import blas, lapack
-from support import integers, opencl_engine
+from support import integers, opencl_engine, require_device
 from support.solvers import definite, device_flops, random
 
 from caldgemm import Config, Engine
+from caldgemm.routines import cholesky, host, lu
 from caldgemm.routines import lapack as panels
 from caldgemm.routines.call import run
 from caldgemm.routines.cholesky import potrf, potrs
@@ -136,3 +137,35 @@ def test_scipys_lapack_stands_in_for_a_numpy_without_one(monkeypatch):
         pivots, _ = run(engine, partial(getrf, a=a))
     np.testing.assert_array_equal(pivots, expected_pivots)
     close(a, factors)
+
+
+@pytest.mark.parametrize("devices", ["none", "cpu:0"])
+def test_panels_are_halved_and_shared_between_threads(monkeypatch, devices):
+    """Without a device, the host also takes the updates."""
+    for module in cholesky, lu:
+        monkeypatch.setattr(module, "LEAF_FLOPS", 100)
+    monkeypatch.setattr(host, "_SMALLEST_PIECE_FLOPS", 1)
+    monkeypatch.setattr(host, "_LARGEST_PIECE_FLOPS", 20_000)
+    settings = {
+        "devices": require_device(devices),
+        "use_blas": devices == "none",
+        "blas_threads": 3,
+    }
+    with Engine(Config(**settings)) as engine:
+        for shape in (150, 131), (131, 150):
+            a = np.asfortranarray(random(*shape))
+            a[:, 77] = 0
+            factors, expected_pivots, _ = lapack.dgetrf(a)
+            pivots, info = run(engine, partial(getrf, a=a))
+            np.testing.assert_array_equal(pivots, expected_pivots)
+            close(a, factors)
+            assert info == 78
+        for layout in "CF":
+            a, b = np.array(definite(131), order=layout), np.array(random(131, 50), order=layout)
+            assert run(engine, partial(potrf, a=a)) == 0
+            close(a, np.linalg.cholesky(definite(131)) + np.triu(definite(131), 1))
+            run(engine, partial(potrs, factor=a, b=b))
+            close(definite(131) @ b, random(131, 50))
+        a = definite(131)
+        a[77, 77] = -1
+        assert run(engine, partial(potrf, a=a)) == 78
