@@ -1,9 +1,10 @@
 """How much faster unchanged scripts run under `caldgemm run`, from start to exit.
 
-    python benchmarks/whole_programs.py [--scale S] [--only NAME ...] [options of caldgemm run]
+    python benchmarks/whole_programs.py [--size N] [--only NAME ...] [options of caldgemm run]
 
+Each size is chosen from the speed of this machine's BLAS, so that the script takes about 20 s alone.
 The times include making the data and starting the engine. A small run first fills caldgemm's cache.
-Exits with 1 if results differ or no device was used, or if a full size misses the target.
+Exits with 1 if results differ or no device was used, or if a chosen size misses the target.
 """
 
 import argparse
@@ -17,11 +18,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from harness import against, has_gpu, print_header, print_row
+import numpy as np
+from harness import against, has_gpu, print_header, print_row, seconds_of
 
 ROOT = Path(__file__).parents[1]
-# Each takes about 20 s alone on 16 Xeon cores.
-FULL_SIZES = {"covariance": 18000, "ridge_regression": 14000, "linear_system": 22000}
+# A script of size n takes as long alone as this many times n³ flops of NumPy's DGEMM.
+WORK = {"covariance": 1.85, "ridge_regression": 3.1, "linear_system": 0.8}
+SECONDS_ALONE = 20.0
 TARGET_SPEEDUP = 3.0
 TOLERANCE = 1e-6  # a random system's condition number can reach 10⁸
 _WARM_UP_SIZE = 6000
@@ -47,23 +50,29 @@ def run_example(launcher: Sequence[str], name: str, size: int) -> Outcome:
     return Outcome(seconds, results, process.stderr)
 
 
+def dgemm_rate(size: int = 3000) -> float:
+    a, b = np.random.default_rng(0).random((2, size, size))
+    return 2 * size**3 / seconds_of(lambda: a @ b)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
     )
-    parser.add_argument("--scale", type=float, default=1.0, help="divide every size by this")
-    parser.add_argument("--only", nargs="+", choices=FULL_SIZES, default=list(FULL_SIZES))
+    parser.add_argument("--size", type=int, help="for every script; there is then no target")
+    parser.add_argument("--only", nargs="+", choices=WORK, default=list(WORK))
     options, run_options = parser.parse_known_args()
-    if not 0 < options.scale <= min(FULL_SIZES.values()) / 2:
-        parser.error("--scale must be positive, and leave every size at least 2")
+    if options.size is not None and options.size < 2:
+        parser.error("--size must be at least 2")
     if not run_options and not has_gpu():
-        parser.error("there is no GPU; try --scale 32 --min-size 64 --no-blas --devices cpu")
+        parser.error("there is no GPU; try --size 500 --min-size 64 --no-blas --devices cpu")
 
     launcher = [sys.executable, "-m", "caldgemm", "run", "--stats", *run_options, "--"]
     print_header(["Program", "Size", "Alone, s", "Under `caldgemm run`, s", "Ratio"])
     passed, messages = True, []
+    flops_alone = 0.0 if options.size else SECONDS_ALONE * dgemm_rate()
     for name in options.only:
-        size = round(FULL_SIZES[name] / options.scale)
+        size = options.size or 100 * round((flops_alone / WORK[name]) ** (1 / 3) / 100)
         if size > _WARM_UP_SIZE:
             run_example(launcher, name, _WARM_UP_SIZE)
         offloaded, alone = run_example(launcher, name, size), run_example([], name, size)
@@ -73,8 +82,8 @@ def main() -> int:
         if not alone.results or not all(math.isclose(*pair, rel_tol=TOLERANCE) for pair in pairs):
             sys.exit(f"{name} printed {offloaded.results}, but alone it printed {alone.results}")
         speedup = alone.seconds / offloaded.seconds
-        verdict = against(speedup, TARGET_SPEEDUP) if options.scale == 1 else f"{speedup:.2f}×"
-        passed &= options.scale != 1 or speedup >= TARGET_SPEEDUP
+        verdict = f"{speedup:.2f}×" if options.size else against(speedup, TARGET_SPEEDUP)
+        passed &= bool(options.size) or speedup >= TARGET_SPEEDUP
         print_row([name, size, f"{alone.seconds:.1f}", f"{offloaded.seconds:.1f}", verdict])
         messages.append(f"\n{name}:\n{offloaded.messages}")
     print(*messages, sep="", end="")

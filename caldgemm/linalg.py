@@ -20,7 +20,7 @@ from caldgemm.arrays import INT32_MAX, Matrix, Triangle, is_window, may_overlap,
 from caldgemm.engine import Engine
 from caldgemm.errors import PartialResultError
 from caldgemm.execution.problem import is_double
-from caldgemm.routines import lapack, lu, passes
+from caldgemm.routines import lapack, lu, lu_panel, passes
 from caldgemm.routines.call import Call, run
 from caldgemm.routines.cholesky import potrf, potrs
 from caldgemm.routines.triangular import trtrs
@@ -113,7 +113,7 @@ def lu_factor(
         matrix = _matrix(a)
         if not (call.pays_to_factor(*matrix.shape) and _are_finite(call, check_finite, matrix)):
             options = overwrite_a, check_finite
-            return _with_scipy(call, lu.flops(*matrix.shape), "lu_factor", a, *options), 0
+            return _with_scipy(call, lu_panel.flops(*matrix.shape), "lu_factor", a, *options), 0
         factors = _working(call, matrix, overwrite_a, "F")
         with _naming_losses("a", matrix, factors):
             pivots, info = lu.getrf(call, factors)
@@ -149,7 +149,7 @@ def solve(
             and (assume_a is not None or _is_dense(matrix))
             and _are_finite(call, check_finite, matrix, sides)
         ):
-            flops = lu.flops(*matrix.shape) // (2 if assume_a in _DEFINITE else 1)
+            flops = lu_panel.flops(*matrix.shape) // (2 if assume_a in _DEFINITE else 1)
             flops += 2 * len(matrix) * sides.size
             options = lower, overwrite_a, overwrite_b, check_finite
             # Before version 1.15, SciPy's default was "gen" and it refused None.

@@ -1,7 +1,7 @@
 """A routine's call divides its work between the engine and the host, and leaves one report."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from caldgemm.arrays import Matrix, ceil_div
 from caldgemm.cpu.blas import BLAS_THREADS
@@ -13,7 +13,7 @@ from caldgemm.engine.scheduler import Scheduler
 from caldgemm.errors import ThreadStartError
 from caldgemm.execution.problem import Problem, imagined_problem
 from caldgemm.planning.plan import Plan
-from caldgemm.routines.host import Host, Step, steps_of
+from caldgemm.routines.host import Host
 from caldgemm.system.lifecycle import RUNTIME
 from caldgemm.system.threads import Jobs, ThreadPool
 
@@ -26,6 +26,14 @@ _WIDEST_PANEL = 1024
 # A smaller matrix has this many panels, or as few as two if they would be narrower than the next.
 _FEWEST_PANELS = 4
 _NARROWEST_PANEL = 32
+
+
+class Step(NamedTuple):
+    """A step eliminates one panel. What trails it is the next panel, and then the rest."""
+
+    panel: slice
+    ahead: slice
+    rest: slice
 
 
 class Call:
@@ -57,7 +65,16 @@ class Call:
         return self._pays_to_update(order // 2, right_sides, _panel_width(order))
 
     def steps(self, order: int, backwards: bool = False) -> list[Step]:
-        return steps_of(order, _panel_width(order), backwards)
+        width = _panel_width(order)
+
+        def span(start: int, stop: int) -> slice:
+            start, stop = min(start, order), min(stop, order)
+            return slice(order - stop, order - start) if backwards else slice(start, stop)
+
+        return [
+            Step(span(end - width, end), span(end, end + width), span(end + width, order))
+            for end in range(width, order + width, width)
+        ]
 
     def look_ahead(self, panel: Callable[[], T], update: Callable[[], object]) -> T:
         """Run the next panel beside the rest of this step's update, and return its result."""
@@ -65,7 +82,8 @@ class Call:
         try:
             self._panel = self._panel_thread.start([lambda: results.append(panel())])
         except ThreadStartError:
-            return self.host.look_ahead(panel, update)
+            update()
+            return panel()
         update()
         self._panel.wait()
         self._panel = None
@@ -91,12 +109,13 @@ class Call:
 
     def end(self) -> None:
         """Stop the host's work, of which some is left after an error or Ctrl-C, and report it."""
-        self.host.is_stopped = True
+        self.host.stop.value = True
         try:
             self._panel_thread.close()
         finally:
             self.host.close()
         self._log.workers += self.host.reports()
+        self._log.notes += self.host.notes
 
     def _plan(self, problem: Problem) -> Plan:
         with self._log.setting_up():

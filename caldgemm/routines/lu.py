@@ -5,9 +5,9 @@ from functools import partial
 import numpy as np
 
 from caldgemm.arrays import Matrix
-from caldgemm.routines import lapack
+from caldgemm.routines import lapack, lu_panel
 from caldgemm.routines.call import Call
-from caldgemm.routines.host import LEAF_FLOPS, Host
+from caldgemm.routines.host import Host
 from caldgemm.routines.lapack import Pivots
 from caldgemm.routines.triangular import substitute, trsm
 
@@ -15,33 +15,28 @@ from caldgemm.routines.triangular import substitute, trsm
 _SWAP_FLOPS = 200
 
 
-def getrf(call: Call | Host, a: Matrix) -> tuple[Pivots, int]:
+def getrf(call: Call, a: Matrix) -> tuple[Pivots, int]:
     """Replace a by L and U. Return the pivots, and 0 or the place of U's first zero, from 1."""
     host, order = call.host, min(a.shape)
     steps, pivots, zeros = call.steps(order), np.zeros(order, np.int64), []
 
     def factor(panel: slice) -> None:  # [A11; A21] = P [L11; L21] U11
-        block = a[panel.start :, panel]
-        work = flops(*block.shape)
-        is_leaf = work <= LEAF_FLOPS or block.shape[1] == 1
-        chosen, info = host.run(work, lapack.getrf, block) if is_leaf else getrf(host, block)
+        chosen, info = lu_panel.factor(host, a[panel.start :, panel])
         pivots[panel] = panel.start + chosen
         zeros.extend([panel.start + info] if info else [])
 
-    def update(panel: slice, columns: slice) -> None:
-        # U12 = inverse(L11) P' A12
-        _swap_rows(host, a[:, columns], pivots, panel)
-        substitute(host, a[panel, panel], a[panel, columns], lower=True, unit=True)
-        # A22 = A22 - L21 U12
+    def update(panel: slice, columns: slice) -> None:  # A22 = A22 - L21 U12
         call.subtract(a[panel.stop :, columns], a[panel.stop :, panel], a[panel, columns])
 
-    if not steps:
-        return pivots, 0
-    factor(steps[0].panel)
-    for panel, ahead, _ in steps[:-1]:
-        update(panel, ahead)
-        call.look_ahead(partial(factor, ahead), partial(update, panel, slice(ahead.stop, None)))
-    update(steps[-1].panel, slice(order, None))  # only a wide matrix has these columns
+    if steps:
+        factor(steps[0].panel)
+    for panel, ahead, _ in steps:
+        # U12 = inverse(L11) P' A12
+        _swap_rows(host, a[:, panel.stop :], pivots, panel)
+        substitute(host, a[panel, panel], a[panel, panel.stop :], lower=True, unit=True)
+        if panel.stop < order:
+            update(panel, ahead)
+            call.look_ahead(partial(factor, ahead), partial(update, panel, slice(ahead.stop, None)))
     # Each column of L takes all its later swaps at once, while it is in the cache.
     for panel, _, _ in steps[:-1]:
         _swap_rows(host, a[:, panel], pivots, slice(panel.stop, order))
@@ -59,11 +54,6 @@ def getrs(call: Call, lu: Matrix, pivots: Pivots, b: Matrix, transposed: bool = 
         _swap_rows(call.host, b, pivots, rows)
         trsm(call, lu, b, lower=True, unit=True)
         trsm(call, lu, b, lower=False)
-
-
-def flops(rows: int, columns: int) -> int:
-    order = min(rows, columns)
-    return max(rows, columns) * order**2 - order**3 // 3
 
 
 def _swap_rows(host: Host, a: Matrix, pivots: Pivots, rows: slice, backwards: bool = False) -> None:

@@ -1,6 +1,7 @@
 """The in-place routines, on windows of larger arrays, against LAPACK."""
 
 import itertools
+from contextlib import closing
 from functools import partial
 
 import numpy as np
@@ -10,7 +11,7 @@ from support import integers, opencl_engine, require_device
 from support.solvers import definite, device_flops, random
 
 from caldgemm import Config, Engine
-from caldgemm.routines import cholesky, host, lu
+from caldgemm.routines import host, lu_panel
 from caldgemm.routines import lapack as panels
 from caldgemm.routines.call import run
 from caldgemm.routines.cholesky import potrf, potrs
@@ -140,10 +141,9 @@ def test_scipys_lapack_stands_in_for_a_numpy_without_one(monkeypatch):
 
 
 @pytest.mark.parametrize("devices", ["none", "cpu:0"])
-def test_panels_are_halved_and_shared_between_threads(monkeypatch, devices):
+def test_panels_are_shared_between_threads(monkeypatch, devices):
     """Without a device, the host also takes the updates."""
-    for module in cholesky, lu:
-        monkeypatch.setattr(module, "LEAF_FLOPS", 100)
+    monkeypatch.setattr(lu_panel, "_SMALLEST_SHARED_FLOPS", 0)
     monkeypatch.setattr(host, "_SMALLEST_PIECE_FLOPS", 1)
     monkeypatch.setattr(host, "_LARGEST_PIECE_FLOPS", 20_000)
     settings = {
@@ -169,3 +169,43 @@ def test_panels_are_halved_and_shared_between_threads(monkeypatch, devices):
         a = definite(131)
         a[77, 77] = -1
         assert run(engine, partial(potrf, a=a)) == 78
+
+
+def factored_panel(a, threads):
+    with closing(host.Host(threads, ())) as team:
+        return (*lu_panel.factor(team, a), team.notes)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 7])
+def test_a_team_factors_a_panel_as_lapack_does(monkeypatch, threads):
+    monkeypatch.setattr(lu_panel, "_SMALLEST_SHARED_FLOPS", 0)
+    ties = np.sign(random(900, 5))  # whose elimination is exact
+    with_zeros = random(700, 40) * (np.arange(40) % 19 != 18)
+    shapes = (1, 1), (8, 8), (9, 9), (300, 1), (257, 257), (1000, 100), (9000, 17)
+    for matrix in ties[:, :3], with_zeros, *itertools.starmap(random, shapes):
+        a = Framed(matrix)
+        factors, expected_pivots, expected_info = lapack.dgetrf(matrix)
+        pivots, info, notes = factored_panel(a.window, threads)
+        np.testing.assert_array_equal(pivots, expected_pivots)
+        close(a.result(), factors)
+        assert (info, notes) == (expected_info, set())
+
+
+def test_a_team_survives_nan_and_pivots_too_small_to_invert(monkeypatch):
+    monkeypatch.setattr(lu_panel, "_SMALLEST_SHARED_FLOPS", 0)
+    pivots, _, _ = factored_panel(np.full((600, 20), np.nan, order="F"), 3)
+    np.testing.assert_array_equal(pivots, np.arange(20))
+    a = np.array([[1.0], [-4.0], [2.0]]) * 2.0**-1070
+    factored_panel(a, 3)
+    np.testing.assert_array_equal(a[:, 0], [-(2.0**-1068), -0.25, -0.5])
+
+
+def test_without_a_compiler_lapack_takes_the_panels_and_the_report_says_so(monkeypatch, tmp_path):
+    monkeypatch.setenv("CC", str(tmp_path / "missing"))
+    monkeypatch.setattr(lu_panel, "_compiled", lu_panel._compiled.__wrapped__)
+    monkeypatch.setattr(lu_panel, "_SMALLEST_SHARED_FLOPS", 0)
+    a = np.asfortranarray(random(131, 131))
+    with Engine(Config(devices="none")) as engine:
+        run(engine, partial(getrf, a=a))
+        assert "LU's panels are factored more slowly" in engine.last_report.notes[0]
+    close(a, lapack.dgetrf(random(131, 131))[0])
