@@ -2,7 +2,7 @@
 
     python benchmarks/whole_programs.py [--size N] [--only NAME ...] [options of caldgemm run]
 
-Each size is chosen from the speed of this machine's BLAS, so that the script takes about 20 s alone.
+Each size follows the speed of this machine's BLAS, so that the script takes about 20 s alone.
 The times include making the data and starting the engine. A small run first fills caldgemm's cache.
 Exits with 1 if results differ or no device was used, or if a chosen size misses the target.
 """
