@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from caldgemm import CaldgemmError, __version__
 
 _COMMANDS = {
-    "devices": "list the OpenCL devices, and why any is skipped",
+    "devices": "list the devices, and why any is skipped",
     "jupyter": "register a Jupyter kernel that runs as under `caldgemm run`",
     "plugin": "check and time a kernel plugin",
     "run": "run a program with its large BLAS and LAPACK calls on the engine",

@@ -68,7 +68,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--devices", metavar="FILTER", help="such as gpu, nvidia:gpu:0,2 or cpu (default: all GPUs)"
     )
     parser.add_argument(
-        "--no-blas", action="store_true", help="run every tile of an offloaded call on OpenCL"
+        "--no-blas", action="store_true", help="run every tile of an offloaded call on a device"
     )
     parser.add_argument(
         "--emulation",

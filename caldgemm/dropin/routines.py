@@ -36,8 +36,6 @@ def _syrk(request: Request) -> Job:
 def _product(request: Request, a: Matrix, b: Matrix, **options: Any) -> Job:
     alpha, beta, c = request.scalar("alpha"), request.scalar("beta"), request.matrix("c")
     product = Problem.of(alpha, a, b, beta, c, **options)
-    if not (alpha and product.flops):
-        return Job(lambda call: False, lambda call: product.scale(call.cores), product)
     return Job(
         lambda call: call.pays_to_multiply(product), lambda call: call.multiply(product), product
     )

@@ -231,7 +231,7 @@ FAILING_DEVICE = """
     ],
 )
 def test_what_a_failed_device_leaves_is_finished_on_the_cpu(routine, statement):
-    result = run_script(on_blas(64), OPERANDS + FAILING_DEVICE.format("untouched", statement))
+    result = run_script(on_opencl(64), OPERANDS + FAILING_DEVICE.format("untouched", statement))
     assert counts(result, routine) == [(1, 2)]
     assert warnings(result) == ["using the program's own BLAS: the device fell over"]
 
@@ -267,6 +267,6 @@ def test_a_damaged_product_starts_again_if_beta_is_0():
 )
 def test_a_result_that_cannot_be_recovered_ends_the_program(routine, call):
     script = OPERANDS + FAILING_DEVICE.format("damaged", f"print({call}, flush=True)")
-    result = run_script(on_blas(64), script, status=-signal.SIGABRT, launcher=NO_CORE_FILE)
+    result = run_script(on_opencl(64), script, status=-signal.SIGABRT, launcher=NO_CORE_FILE)
     assert result.stdout == ""
     assert f"aborting, since {routine} lost part of its result" in result.stderr

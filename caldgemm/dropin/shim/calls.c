@@ -87,7 +87,8 @@ static bool is_mapped(const double *matrix, double doubles)
 {
     uintptr_t offset = (uintptr_t)matrix % getpagesize();
     double bytes = offset + doubles * sizeof *matrix;
-    return !doubles || (bytes < INTPTR_MAX && !msync((char *)matrix - offset, bytes, MS_ASYNC));
+    return !doubles ||
+           (bytes < (double)INTPTR_MAX && !msync((char *)matrix - offset, bytes, MS_ASYNC));
 }
 
 /* `wide` is the call as such a library would read it. For any other caller it means the same as

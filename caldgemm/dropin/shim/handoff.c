@@ -143,7 +143,7 @@ bool offload(Request *request)
     if (disabled)
         return false;
     if (engine == LEFT_IN_PARENT) {
-        warn_once("OpenCL does not survive fork; start processes with exec, or Python's 'spawn'");
+        warn_once("drivers do not survive fork; start processes with exec, or Python's 'spawn'");
         return false;
     }
     int cancel_state;
