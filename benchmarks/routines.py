@@ -27,8 +27,10 @@ class ComplexReferee(Referee):
 
     def __init__(self, operands: Operands) -> None:
         self.operands, b = operands, operands.b
-        blocks = np.stack([b, 1j * b], axis=1).reshape(-1, b.shape[1])
-        self._check = QuickCheck(1.0, operands.a.view(np.float64), blocks.view(np.float64), 0.0)
+        blocks, pair = np.empty((len(b), 2, b.shape[1]), complex), np.array([[1], [1j]])
+        for_row_chunks(b, lambda rows: np.multiply(b[rows, None], pair, out=blocks[rows]))
+        real_b = blocks.reshape(2 * len(b), -1).view(np.float64)
+        self._check = QuickCheck(1.0, operands.a.view(np.float64), real_b, 0.0)
 
     def verify(self, name: str, result: Matrix) -> None:
         super().verify(name, result.view(np.float64))

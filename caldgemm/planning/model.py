@@ -33,6 +33,8 @@ _EMULATED_LAUNCHES = 4  # take the place of one native launch, to pack or to mul
 _USUAL_MODULI = 14  # an emulated step multiplies each block once for each
 _LEAST_HANDOVERS = 3  # staging hands A, B and C to the copy threads
 _EXPOSED_PYTHON_SHARE = 0.05  # of Python's work is not hidden behind the device's
+# Every plan for a triangle loads the host alike, so even then its pipeline's time counts this much.
+_TRIANGLE_PIPELINE_WEIGHT = 0.3
 _BLAS_PACKING_COST = 32  # BLAS packs an element in the time of this many multiply-adds
 _PIPELINE_SETTINGS = (
     *("tile", "k_tile", "bbuffers", "preallocate", "gpu_c", "simple_queuing", "overlap"),
@@ -178,6 +180,8 @@ class Pipeline:
         python = self._python_seconds(phases, tiles, region.slices)
         if model.overlap:
             busiest = max(written, link + self._lone_step, host + self._lone_step, python)
+            if model.shape.triangle:
+                busiest -= _TRIANGLE_PIPELINE_WEIGHT * (busiest - max(written, python))
             seconds = busiest + self._stalls(walk, region, slots) + _EXPOSED_PYTHON_SHARE * python
         else:
             seconds = kernel + sum(one_way) + host + python

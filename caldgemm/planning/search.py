@@ -234,7 +234,10 @@ def _tile_shapes(models: Sequence[DeviceModel], config: Config) -> Iterator[tupl
     limits = [(longest // aspect, longest) for aspect in _ASPECTS if longest >= aspect]
     if not preferred:
         limits += [(longest // aspect, 2 * longest) for aspect in _WIDE_ASPECTS]
-    limits += [(edge, edge) for edge in _halvings(longest)][1:]
+    squares = [(edge, edge) for edge in _halvings(longest)]
+    limits = squares if shape.triangle else limits + squares[1:]
+    if shape.triangle:
+        row_multiple = column_multiple = math.lcm(row_multiple, column_multiple)
     seen = set()
     if models[0].may_be_short and not preferred:  # strips of whole rows copy fastest
         yield from ((_even(shape.m, shape.m // parts, row_multiple), shape.n) for parts in (4, 8))
