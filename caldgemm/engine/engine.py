@@ -22,16 +22,16 @@ from caldgemm.engine.read_only import read_only
 from caldgemm.engine.resources import EngineResources
 from caldgemm.engine.scheduler import Scheduler
 from caldgemm.engine.submissions import DgemmFuture
-from caldgemm.execution.device_state import DeviceState
-from caldgemm.execution.kept import KeptArray
-from caldgemm.execution.problem import (
+from caldgemm.execution.arguments import (
     DgemmCall,
-    Problem,
     check_dgemm,
     check_dsyrk,
     check_zgemm,
     imagined_problem,
 )
+from caldgemm.execution.device_state import DeviceState
+from caldgemm.execution.kept import KeptArray
+from caldgemm.execution.problem import Problem
 from caldgemm.planning import unused_settings
 from caldgemm.planning.blas_pieces import PIECE_FLOPS_PER_THREAD
 from caldgemm.planning.facts import Shape

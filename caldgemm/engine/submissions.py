@@ -14,7 +14,7 @@ from caldgemm.arrays import Matrix, may_overlap
 from caldgemm.engine.call_log import CallLog
 from caldgemm.engine.scheduler import Scheduler
 from caldgemm.errors import ThreadStartError
-from caldgemm.execution.problem import DgemmCall
+from caldgemm.execution.arguments import DgemmCall
 from caldgemm.report import Report
 from caldgemm.system.threads import Latch, ThreadPool
 

@@ -12,7 +12,8 @@ from numpy.typing import ArrayLike
 
 from caldgemm.api import empty_for
 from caldgemm.arrays import Matrix
-from caldgemm.execution.problem import is_double, real_matrix
+from caldgemm.execution.arguments import real_matrix
+from caldgemm.execution.problem import is_double
 from caldgemm.mpi.grid import Grid, state_of
 from caldgemm.mpi.layout import Axis, Indices, Pair, integer_pair
 from caldgemm.mpi.network import Piece

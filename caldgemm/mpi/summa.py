@@ -10,7 +10,8 @@ from mpi4py import MPI
 from caldgemm.arrays import DOUBLE_BYTES, Matrix, ceil_div, cuts
 from caldgemm.engine import DgemmFuture
 from caldgemm.engine.call_log import CallLog
-from caldgemm.execution.problem import is_transposed, overlaps_itself, real_scalar
+from caldgemm.execution.arguments import is_transposed, real_scalar
+from caldgemm.execution.problem import overlaps_itself
 from caldgemm.mpi.grid import Grid, RankState, state_of
 from caldgemm.mpi.matrix import DistributedMatrix
 from caldgemm.mpi.panels import Operand, gather_panels

@@ -11,7 +11,8 @@ from caldgemm.engine.call_log import CallLog
 from caldgemm.engine.engine import run_routine
 from caldgemm.engine.scheduler import Scheduler
 from caldgemm.errors import ThreadStartError
-from caldgemm.execution.problem import Problem, imagined_problem
+from caldgemm.execution.arguments import imagined_problem
+from caldgemm.execution.problem import Problem
 from caldgemm.planning.plan import Plan
 from caldgemm.routines.host import Host
 from caldgemm.system.lifecycle import RUNTIME
