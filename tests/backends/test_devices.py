@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from support import STRICT, checked_run, require_device, run_python
 from support.bench import SMALL, bench, refusal, tiles_by_kind
-from support.mock_platforms import AMD, INTEL, NVIDIA, card, install, platform, processor
+from support.mock_platforms import AMD, INTEL, NVIDIA, card, hide_cuda, install, platform, processor
 from support.mock_platforms import install_four_gpus_and_a_cpu as install_five
 
 import caldgemm
@@ -108,6 +108,7 @@ def test_each_processor_counts_once(monkeypatch, platforms, expected):
 def test_a_platform_with_only_a_gpu_runs(monkeypatch):
     (real,) = selection.select(require_device("cpu:0"))
     monkeypatch.setattr(devices, "_devices", [replace(real, type="gpu")])
+    hide_cuda(monkeypatch)
     run = bench(f"{SMALL} -_ -Ox 0 -e --json")
     assert run.result["verified"] and tiles_by_kind(run.result) == {"opencl": 6} and not run.err
 
@@ -123,6 +124,7 @@ def test_two_identical_devices_work_alone_and_together():
 
 def test_without_a_gpu_the_bench_takes_the_opencl_cpu_and_the_library_blas(monkeypatch):
     monkeypatch.setattr(devices, "_devices", selection.select(require_device("cpu:0")))
+    hide_cuda(monkeypatch)
     run = bench(f"-B {SMALL} -7 --json")
     assert run.err.startswith("dgemm_bench: no usable GPU, so running on the OpenCL CPU device")
     assert run.result["verified"] and tiles_by_kind(run.result) == {"opencl": 6}
@@ -234,6 +236,7 @@ def test_without_pyopencl_blas_runs_and_says_why():
         assert caldgemm.devices() == []
         assert caldgemm.cli.main(["devices"]) == 1
         sys.exit(caldgemm.cli.bench_main("{SMALL} -e".split()))
-        """
+        """,
+        env={"CALDGEMM_DRIVERS": "none"},  # or CUDA would step in
     )
     assert "Passed!" in child.stdout and child.stderr.count("pyopencl cannot be imported") == 2

@@ -72,7 +72,7 @@ def test_bad_options(options, capsys):
 
 def failure(plugin, *steps, device="cpu:0", **members):
     """What these steps, or all, find in the plugin's kernel once these members are wrapped."""
-    devices = select(require_device(device))
+    devices = select(require_device(device, "opencl"), backend="opencl")
     target = devices[0].target(devices)
     kernel = plugin.build(target)
     for name, wrap in members.items():
