@@ -106,9 +106,8 @@ def may_emulate(config: Config) -> bool:
 
 
 def needs_opencl(config: Config) -> bool:
-    """Tell whether there is a plugin that gets pyopencl's objects, as every outside one does."""
-    plugin = config.plugin
-    return plugin.needs_opencl if isinstance(plugin, BuiltinPlugin) else plugin is not None
+    """Tell whether there is an outside plugin, which expects pyopencl's objects."""
+    return config.plugin is not None and not isinstance(config.plugin, BuiltinPlugin)
 
 
 def needs_device(config: Config) -> bool:

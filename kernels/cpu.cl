@@ -47,9 +47,10 @@ void multiply(__global vector_t* restrict c, __global const double* restrict a,
   a += a_strip * depth * ITEM_ROWS;
   b += b_strip * depth * VECTORS;
 
+  const union { double part[WIDTH]; vector_t whole; } zero = {{0}};
   vector_t sum[ITEM_ROWS][VECTORS];
   UNROLL for (int r = 0; r < ITEM_ROWS; r++)
-    UNROLL for (int j = 0; j < VECTORS; j++) sum[r][j] = 0.0;
+    UNROLL for (int j = 0; j < VECTORS; j++) sum[r][j] = zero.whole;
 
   // Ending on a pointer that differs by work-item stops PoCL from turning the loop inside out,
   // which would move the sums from registers to memory.

@@ -12,7 +12,6 @@ from caldgemm.interfaces.kernel import KernelFacts
 @dataclass(frozen=True)
 class Cpu(RegisterBlocked):
     family = "cpu"
-    needs_opencl = True
     nominal_flops_per_unit = 25e9
     ladders: ClassVar = {
         "item_rows": (2, 3, 4, 5, 6, 8, 10, 12, 14),

@@ -14,7 +14,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar, Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 if TYPE_CHECKING:
     import pyopencl as cl
@@ -160,8 +160,6 @@ class StackingKernel(ABC):
 
 class BuiltinPlugin(ABC):
     """A built-in plugin is the package's own, so it is trusted, and may run on any back end."""
-
-    needs_opencl: ClassVar[bool] = False
 
     @abstractmethod
     def build(self, target: Target) -> Kernel: ...

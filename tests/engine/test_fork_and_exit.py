@@ -122,6 +122,7 @@ def test_a_first_call_imports_only_while_fork_would_wait(device, tmp_path):
     child = run_python(
         f"""
         import sys, threading, numpy as np, caldgemm
+        import gc  # which weakref.finalize imports at exit
         from caldgemm.system.lifecycle import RUNTIME
 
         def note_import(event, arguments):

@@ -8,6 +8,7 @@ import pytest
 from support import require
 
 from caldgemm.errors import BuildError
+from caldgemm.families.cpu import Cpu
 from caldgemm.families.ozaki import Mma, PortableInt8, Wgmma
 from caldgemm.families.portable import Portable
 from caldgemm.families.tensor_core import TensorCore
@@ -78,6 +79,7 @@ def test_the_portable_integer_products_compile():
         (TensorCore("M8N8K4"), "sm_80", 0),
         (TensorCore("STAND_IN", 1, 1), "sm_75", 1536),
         (Portable(8, 8, 8, 8, 2, 16), "sm_89", 32768),
+        (Cpu(), "sm_90", 0),
         (Portable(width=1), "sm_75", 16384),
         (Portable(width=4), "sm_120", 16384),
     ],
