@@ -109,9 +109,8 @@ def select(text: str, origin: str = "devices", backend: Backend | None = None) -
             raise DeviceError(f"{origin} asks for {term.text!r}, but {inventory(backend)}")
         chosen += [matches[index] for index in indices]
     if backend == "cuda" and any(d.platform == "nvidia" and d.backend != "cuda" for d in chosen):
-        raise DeviceError(
-            f"CUDA cannot be used, as {why_no_cuda() or 'it does not reach the card'}"
-        )
+        reason = why_no_cuda() or "it does not reach the card"
+        raise DeviceError(f"CUDA cannot be used, as {reason}")
     return list(dict.fromkeys(chosen))
 
 
@@ -165,9 +164,8 @@ def _cuda_devices(text: str | None, origin: str, is_strict: bool) -> list[Device
     if reason := why_no_cuda():
         raise DeviceError(f"CUDA cannot be used, as {reason}")
     if text is None:
-        return [
-            one for one in select_default(False, "cuda") if one.backend == "cuda" or not is_strict
-        ]
+        found = select_default(False, "cuda")
+        return [device for device in found if device.backend == "cuda" or not is_strict]
     chosen = select(text, origin, "cuda")
     if others := [device.name for device in chosen if device.backend != "cuda"]:
         raise DeviceError(f"{origin} names {', '.join(others)}, which CUDA does not reach")

@@ -189,3 +189,13 @@ def test_without_the_extra_each_way_in_says_what_to_install(
     for settings in ({}, {"devices": "gpu:1"}):
         with pytest.raises(DeviceError, match="CUDA cannot be used"):
             chosen(**settings)
+
+
+def test_an_nvrtc_that_is_newer_than_the_driver_is_not_used(monkeypatch):
+    require(importlib.util.find_spec("cuda"), "the extra caldgemm[cuda13]")
+    from cuda.bindings import nvrtc
+
+    monkeypatch.setattr(nvrtc, "nvrtcVersion", lambda: (0, 13, 0))
+    monkeypatch.setattr(cuda, "_installed_version", lambda: (12, 8))
+    reason = cuda._start.__wrapped__()
+    assert "NVRTC 13 is newer than the driver's CUDA 12" in reason and "caldgemm[cuda12]" in reason

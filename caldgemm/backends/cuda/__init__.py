@@ -57,7 +57,8 @@ def _start() -> str | None:
     except (ImportError, RuntimeError, OSError) as error:
         return f"its packages are missing ({str(error).splitlines()[0]}); {advice}"
     if compiler_major > major:
-        return f"NVRTC {compiler_major} is newer than the driver's CUDA {major}; {advice}"
+        problem = f"NVRTC {compiler_major} is newer than the driver's CUDA {major}"
+        return f"{problem}; uninstall nvidia-cuda-nvrtc, and {advice}"
     RUNTIME.drivers_started = True
     (status,) = driver.cuInit(0)
     return f"its driver does not start ({status.name})" if status else None

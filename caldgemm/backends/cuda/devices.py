@@ -11,7 +11,7 @@ from caldgemm.arrays import Matrix, byte_span
 from caldgemm.backends import pinning
 from caldgemm.backends.cuda import compiler
 from caldgemm.backends.cuda.context import CudaContext
-from caldgemm.backends.cuda.driver import PageLock, Primary, call, in_context
+from caldgemm.backends.cuda.driver import PageLock, Primary, call, in_context, is_locked_by_us
 from caldgemm.backends.cuda.link import CudaLink
 from caldgemm.errors import DeviceError
 from caldgemm.interfaces.device import Device, Link
@@ -78,6 +78,8 @@ class CudaDevice(Device):
     def _pin_of_another_library(self, array: Matrix) -> object | None:
         """Recognise memory that PyTorch or CuPy has pinned, which the array itself keeps."""
         low, high = byte_span(array)
+        if is_locked_by_us(low):
+            return None
         first = call(cu.cuPointerGetAttributes, len(_ALLOCATION), _ALLOCATION, low)
         if first[0] != cu.CUmemorytype.CU_MEMORYTYPE_HOST:
             return None

@@ -12,7 +12,7 @@ from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from cuda.bindings import driver as cu
 
-from caldgemm.arrays import Matrix
+from caldgemm.arrays import Matrix, byte_span
 from caldgemm.errors import DeviceError, OutOfDeviceMemoryError
 from caldgemm.system.lifecycle import RUNTIME
 from caldgemm.system.locks import SignalSafeLock
@@ -155,6 +155,12 @@ class PageLock:
 
 
 _registered: dict[int, Matrix] = {}
+
+
+def is_locked_by_us(address: int) -> bool:
+    """Tell whether a PageLock holds this address, or is only now letting go of it."""
+    spans = map(byte_span, list(_registered.values()))
+    return any(low <= address < high for low, high in spans)
 
 
 def _unregister(memory: Matrix) -> None:
