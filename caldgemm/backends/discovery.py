@@ -7,9 +7,6 @@ from caldgemm.interfaces.device import Device
 from caldgemm.interfaces.kernel import Target
 from caldgemm.report import Backend
 
-# This back end gets a card that both reach. benchmarks/backends.py compares them.
-FASTER_BACKEND: Backend = "opencl"
-
 
 def all_devices(backend: Backend | None = None) -> list[Device]:
     """Start the drivers and list their devices, with NVIDIA's cards on `backend` if it has them.
@@ -25,7 +22,7 @@ def all_devices(backend: Backend | None = None) -> list[Device]:
             return cards
         raise
     has_nvidia = any(device.platform == "nvidia" and not device.defect for device in listed)
-    if backend == "opencl" or (has_nvidia and (backend or FASTER_BACKEND) == "opencl"):
+    if backend == "opencl" or (has_nvidia and backend is None and not cuda.is_faster()):
         return listed
     return _with_cuda(listed)
 

@@ -9,13 +9,14 @@ from support.mock_platforms import AMD, INTEL, NVIDIA, card, install, platform, 
 
 import caldgemm
 from caldgemm import Config, ConfigError, DeviceError
-from caldgemm.backends import cuda, discovery
+from caldgemm.backends import cuda
 from caldgemm.backends.opencl import devices as opencl_devices
 from caldgemm.backends.selection import chosen_devices, filter_of
 from caldgemm.cli import devices_command
 from caldgemm.cli.bench.parser import parse
 from caldgemm.cli.bench.settings import configure
 from caldgemm.diagnostics.workload import Workload
+from caldgemm.engine.profiles import profile_record
 from caldgemm.families.portable import Portable
 
 OBSTACLE, DRIVER_VERSION = cuda.obstacle, cuda.driver_version
@@ -79,7 +80,7 @@ def bench(line):
 @pytest.mark.parametrize("backend", [None, "opencl", "cuda"])
 def test_a_card_that_both_reach_is_one_device_with_one_number(machine, monkeypatch, backend):
     machine(CPU, BOTH)  # CUDA counts these cards the other way round
-    used = backend or discovery.FASTER_BACKEND
+    used = backend or "cuda"
     assert chosen(backend=backend) == [f"N0 {used}", f"N1 {used}"]
     for text in ("gpu:1", "nvidia:gpu:1", "1:gpu:1", "cuda:all:1"):
         assert chosen(devices=text, backend=backend) == [f"N1 {used}"]
@@ -87,6 +88,19 @@ def test_a_card_that_both_reach_is_one_device_with_one_number(machine, monkeypat
     monkeypatch.setenv("CALDGEMM_BACKEND", backend or "auto")
     listed = [(one.name, one.backend) for one in caldgemm.devices()]
     assert listed == [("Xeon", "opencl"), ("N0", used), ("N1", used)]
+
+
+def test_a_card_that_both_reach_keeps_its_stored_profile(machine):
+    machine(BOTH)
+    on_opencl, on_cuda = (chosen_devices(Config(backend=one))[0] for one in ("opencl", "cuda"))
+    assert profile_record(on_cuda).path == profile_record(on_opencl).path
+
+
+def test_an_old_nvrtc_gets_only_the_cards_that_need_it(machine, monkeypatch):
+    machine(BOTH)
+    monkeypatch.setattr("cuda.bindings.nvrtc.nvrtcVersion", lambda: (0, 12, 8))
+    assert chosen() == ["N0 opencl", "N1 opencl"]
+    assert chosen(backend="cuda") == ["N0 cuda", "N1 cuda"]
 
 
 def test_a_card_that_only_cuda_reaches_is_used_with_no_flag(machine, capsys):

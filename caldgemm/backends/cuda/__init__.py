@@ -9,6 +9,7 @@ from caldgemm.system.lifecycle import RUNTIME
 
 DRIVER_LIBRARY = "libcuda.so.1"
 _EXTRAS = 12, 13  # the major versions of CUDA that have one
+_FAST_NVRTC = 12, 9  # an older one has no cache, and serialises wgmma
 
 
 def driver_version() -> tuple[int, int] | None:
@@ -26,6 +27,15 @@ def obstacle() -> str | None:
         return f"{DRIVERS_VARIABLE} does not name it"
     with RUNTIME.lock:
         return _start()
+
+
+def is_faster() -> bool:
+    """Tell whether CUDA should get a card that OpenCL reaches too. See benchmarks/backends.py."""
+    if obstacle():
+        return False
+    from cuda.bindings import nvrtc
+
+    return tuple(nvrtc.nvrtcVersion()[1:]) >= _FAST_NVRTC
 
 
 @functools.cache

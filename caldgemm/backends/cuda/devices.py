@@ -119,7 +119,8 @@ def _describe(card: Any, twins: list[Device], new_platform_number: int) -> Devic
         platform_name="NVIDIA CUDA",  # as NVIDIA's OpenCL calls itself, so that filters agree
         platform_number=twin.platform_number if twin else new_platform_number,
         number=twin.number if twin else int(card),
-        driver=f"CUDA {version // 1000}.{version % 1000 // 10}",
+        # With its twin's driver, a card has one stored profile for both back ends.
+        driver=twin.driver if twin else f"CUDA {version // 1000}.{version % 1000 // 10}",
         has_fp64=True,
         memory_bytes=memory_bytes,
         max_allocation_bytes=memory_bytes // 4,  # as on OpenCL, so that plans agree
