@@ -23,11 +23,11 @@ from harness import against, has_gpu, print_header, print_row, seconds_of
 
 ROOT = Path(__file__).parents[1]
 # A script of size n takes as long alone as this many times n³ flops of NumPy's DGEMM.
-WORK = {"covariance": 1.85, "ridge_regression": 3.1, "linear_system": 0.8}
+WORK = {"covariance": 2.05, "ridge_regression": 5.1, "linear_system": 1.06}
 SECONDS_ALONE = 20.0
 TARGET_SPEEDUP = 3.0
 TOLERANCE = 1e-6  # a random system's condition number can reach 10⁸
-_WARM_UP_SIZE = 6000
+_WARM_UP_SIZE = 7000
 
 
 class Outcome(NamedTuple):

@@ -1,6 +1,6 @@
 """The risk of a portfolio, from the covariance of its assets' returns. This is plain NumPy.
 
-caldgemm run --stats -- python examples/covariance.py 18000
+caldgemm run --stats -- python examples/covariance.py 14000
 """
 
 import argparse

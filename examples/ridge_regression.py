@@ -1,6 +1,6 @@
 """Ridge regression with many features. This is plain scikit-learn.
 
-caldgemm run --stats -- python examples/ridge_regression.py 14000
+caldgemm run --stats -- python examples/ridge_regression.py 10000
 """
 
 import argparse

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from caldgemm.arrays import Matrix, ceil_div
+from caldgemm.config import Config, forces_planning
 from caldgemm.cpu.blas import BLAS_THREADS
 from caldgemm.engine import Engine
 from caldgemm.engine.adaptive_planner import shape_of
@@ -27,6 +28,8 @@ _WIDEST_PANEL = 1024
 # A smaller matrix has this many panels, or as few as two if they would be narrower than the next.
 _FEWEST_PANELS = 4
 _NARROWEST_PANEL = 32
+# Below this order the panels take about as long as LAPACK needs for the whole matrix.
+_SMALLEST_FACTORED_ORDER = 6144
 
 
 class Step(NamedTuple):
@@ -41,13 +44,14 @@ class Call:
     """A call runs updates on the calling thread, where Ctrl-C stops them, and panels beside it."""
 
     def __init__(
-        self, scheduler: Scheduler, log: CallLog, blas_threads: int | None, recover: Recover | None
+        self, scheduler: Scheduler, log: CallLog, config: Config, recover: Recover | None
     ) -> None:
         self._scheduler, self._log, self._recover = scheduler, log, recover
         self._planner = planner = scheduler.planner
         self.cores = planner.cores
-        threads = blas_threads or min(planner.threads, RUNTIME.without_fork(BLAS_THREADS.current))
-        self.host = Host(threads, self.cores)
+        self._is_forced = forces_planning(config)
+        threads = min(planner.threads, RUNTIME.without_fork(BLAS_THREADS.current))
+        self.host = Host(config.blas_threads or threads, self.cores)
         self._panel_thread = ThreadPool("caldgemm-panel", cores=self.cores)
         self._panel: Jobs | None = None
 
@@ -56,13 +60,15 @@ class Call:
         return bool(self._plan(problem).devices)
 
     def pays_to_factor(self, rows: int, columns: int) -> bool:
-        """Say whether a device would still take the update halfway through a factorisation."""
+        """Say whether a device would take the update halfway through a large factorisation."""
         order = min(rows, columns)
+        if rows * columns * order < _SMALLEST_FACTORED_ORDER**3 and not self._is_forced:
+            return False
         half = ceil_div(order, 2)
         return self._pays_to_update(rows - half, columns - half, _panel_width(order))
 
     def pays_to_solve(self, order: int, right_sides: int) -> bool:
-        """Say the same of a triangular solve."""
+        """Say whether a device would take the update halfway through a triangular solve."""
         return self._pays_to_update(order // 2, right_sides, _panel_width(order))
 
     def steps(self, order: int, backwards: bool = False) -> list[Step]:
@@ -137,7 +143,7 @@ def run(engine: Engine, routine: Callable[[Call], T], recover: Recover | None = 
     """Run a routine as one call of the engine. Nothing is still writing when this ends."""
 
     def admitted(scheduler: Scheduler, log: CallLog) -> T:
-        call = Call(scheduler, log, engine.config.blas_threads, recover)
+        call = Call(scheduler, log, engine.config, recover)
         try:
             return routine(call)
         finally:

@@ -28,11 +28,13 @@ _SMALLEST_PIECE_FLOPS = 1 << 22
 _LARGEST_PIECE_FLOPS = PIECE_FLOPS_PER_THREAD // 4
 _PIECE_MULTIPLE = 8  # doubles in a line of the cache
 _FLOPS_PER_LOAD = 16  # a thin product waits for memory about this long for each element
-# OpenBLAS has buffers for a limited number of callers.
+# OpenBLAS has buffers for a limited number of callers, and lu_panel.c has room for 64.
 _MOST_THREADS = 32
 
 
 class Host:
+    """A host holds one call's threads, and counts their work."""
+
     def __init__(self, threads: int, cores: Collection[int]) -> None:
         self.threads = min(threads, _MOST_THREADS)
         self.stop = ctypes.c_bool(False)  # once this is set, no piece begins
@@ -70,6 +72,7 @@ class Host:
         self.run_all(count * flops_each, pieces[::-1])  # a triangle's last rows take longest
 
     def run_all(self, flops: int, pieces: Sequence[Callable[[], object]]) -> None:
+        """Run the pieces side by side, or on this thread if no other can start."""
         waiting, threads = iter(pieces), min(len(pieces), self.threads)
 
         def work() -> None:

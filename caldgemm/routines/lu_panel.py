@@ -23,6 +23,8 @@ _SMALLEST_SHARED_FLOPS = 1 << 25
 
 
 class _Panel(ctypes.Structure):
+    """This is `struct panel` in lu_panel.c."""
+
     _fields_ = (
         *((name, c_void_p) for name in ("a", "pivots")),
         *((name, c_int64) for name in ("rows", "columns", "pitch", "members", "info")),
@@ -44,25 +46,20 @@ def factor(host: Host, panel: Matrix) -> tuple[Pivots, int]:
         host.notes.add(library)
         return host.run(work, partial(lapack.getrf, panel), host.threads)
     pivots = np.zeros(panel.shape[1], np.int64)
-    memory = ctypes.create_string_buffer(c_size_t.in_dll(library, "team_bytes").value)
-    team = _Panel.from_buffer(memory)
-    team.a, team.pivots, team.stop = (
-        panel.ctypes.data,
-        pivots.ctypes.data,
-        ctypes.addressof(host.stop),
-    )
-    (team.rows, team.columns), team.pitch = panel.shape, lapack.window(panel)[1]
-    team.dgemm, team.dtrsm = (
-        ctypes.cast(lapack.symbol(name), c_void_p) for name in ("dgemm", "dtrsm")
-    )
-    team.members = host.threads
+    team = ctypes.create_string_buffer(c_size_t.in_dll(library, "team_bytes").value)
+    fields = _Panel.from_buffer(team)
+    fields.a, fields.pitch = panel.ctypes.data, lapack.window(panel)[1]
+    fields.rows, fields.columns = panel.shape
+    fields.pivots, fields.members = pivots.ctypes.data, host.threads
+    fields.dgemm = ctypes.cast(lapack.symbol("dgemm"), c_void_p)
+    fields.dtrsm = ctypes.cast(lapack.symbol("dtrsm"), c_void_p)
+    fields.stop = ctypes.addressof(host.stop)
 
-    def join() -> Pivots:  # holds the pivots, which the team may write after Ctrl-C
-        library.team_join(memory)
-        return pivots
+    def join(*in_use: object) -> None:  # a second Ctrl-C must not free what the team writes
+        library.team_join(team)
 
-    host.run_all(work, [join] * host.threads)
-    return pivots, team.info
+    host.run_all(work, [partial(join, panel, pivots)] * host.threads)
+    return pivots, fields.info
 
 
 @functools.cache

@@ -209,3 +209,28 @@ def test_without_a_compiler_lapack_takes_the_panels_and_the_report_says_so(monke
         run(engine, partial(getrf, a=a))
         assert "LU's panels are factored more slowly" in engine.last_report.notes[0]
     close(a, lapack.dgetrf(random(131, 131))[0])
+
+
+def test_only_a_large_factorisation_pays_unless_planning_is_forced(engine):
+    def verdicts(call):
+        return [call.pays_to_factor(order, order) for order in (1, 2, 6000, 8000)]
+
+    assert run(engine, verdicts) == [False, True, True, True]
+    with Engine(Config(devices="cpu:0", dynamic=False)) as unforced:
+        assert run(unforced, verdicts) == [False, False, False, True]
+    with Engine(Config(devices="none")) as without_devices:
+        assert not any(run(without_devices, verdicts))
+
+
+def test_a_team_stops_when_its_call_ends(monkeypatch):
+    """The stop comes as the team enters C, and the last columns are then never reached."""
+    library, a = lu_panel._compiled(), np.asfortranarray(random(2000, 256))
+    with closing(host.Host(1, ())) as team:
+
+        def join(memory, real_join=library.team_join):
+            team.stop.value = True
+            real_join(memory)
+
+        monkeypatch.setattr(library, "team_join", join)
+        lu_panel.factor(team, a)
+    assert (a == random(2000, 256)).all(axis=0).tolist() == [False] * 8 + [True] * 248
