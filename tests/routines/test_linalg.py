@@ -18,7 +18,6 @@ import caldgemm
 from caldgemm import Config, Engine, linalg
 
 N = 90
-close = partial(np.testing.assert_allclose, rtol=1e-8, atol=1e-10, strict=True)
 LAYOUTS = {
     "C": np.ascontiguousarray,
     "F": np.asfortranarray,
@@ -40,6 +39,11 @@ CALLS = {
 def engine():
     with opencl_engine() as engine:
         yield engine
+
+
+def close(found, expected):
+    assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+    np.testing.assert_allclose(found, expected, rtol=1e-8, atol=1e-10)
 
 
 def check(engine, name, *arguments, offloaded=True, **options):
@@ -109,7 +113,8 @@ def test_only_the_named_triangle_is_read(engine, lower, order):
 
 @pytest.mark.parametrize("name", ["solve", "solve_triangular"])
 def test_right_hand_sides_of_any_shape_and_real_type(engine, name):
-    for b in random(N, 1), random(N, 1)[:, 0], random(N, 2)[:, 0], np.arange(N), random(N, 4) > 0:
+    vectors = random(N, 1)[:, 0], random(N, 2)[:, 0]
+    for b in random(N, 1), *vectors, np.arange(N), random(N, 4).astype(np.float32):
         check(engine, name, definite(N), b)
 
 
@@ -203,12 +208,14 @@ def test_bad_arguments_get_scipys_errors(engine, name):
 
 
 @pytest.mark.parametrize("name", ["solve_triangular", "cholesky", "lu_factor"])
-def test_a_singular_matrix_gets_scipys_message(engine, name):
+def test_a_singular_matrix_gets_scipys_error_with_the_same_place(engine, name):
+    """SciPy's wording differs between its versions."""
     a, *rest = CALLS[name]()
     a[:, 60] = a[60] = 0
-    found = outcome(getattr(linalg, name), a, *rest, engine=engine)
-    assert found == outcome(getattr(scipy.linalg, name), a, *rest)
-    assert re.search("6[01]", found[1])
+    kind, message = outcome(getattr(linalg, name), a, *rest, engine=engine)
+    their_kind, their_message = outcome(getattr(scipy.linalg, name), a, *rest)
+    assert kind is their_kind
+    assert re.findall(r"\b6[01]\b", their_message) == [re.search(r"\d+", message)[0]]
 
 
 def test_solve_refuses_a_singular_or_indefinite_matrix(engine):
