@@ -9,7 +9,7 @@ import numpy as np
 from caldgemm.arrays import Matrix
 
 _PLACES = (0.1, 0.3, 0.5, 0.7, 0.9)  # away from the edges, whose rows are often special
-_DEPTH = 1024  # every element of a column costs a cache miss, while the device waits
+_DEPTH = 4096
 # With the most moduli, a vector is rounded to integers whose 2-norm is at most this.
 _INTEGER_NORM = 2.0**62
 _EPSILON = 2.0**-52
@@ -21,8 +21,13 @@ def defies_emulation(a: Matrix, b: Matrix) -> bool:
     depth = min(k, _DEPTH)
     places = np.outer(_PLACES, (m, n, k - depth)).astype(int)
     places[:, 1] = np.roll(places[:, 1], 1)  # a Gram matrix's diagonal would always pass
-    passed = sum(_passes(a[i, p : p + depth], b[p : p + depth, j]) for i, j, p in places)
-    return 2 * passed < len(places)
+    # The device waits meanwhile, so sampling stops as soon as one verdict has the majority.
+    verdicts = []
+    for i, j, p in places:
+        verdicts.append(_passes(a[i, p : p + depth], b[p : p + depth, j]))
+        if 2 * verdicts.count(verdicts[-1]) > len(places):
+            break
+    return not verdicts[-1]
 
 
 def _passes(row: Matrix, column: Matrix) -> bool:

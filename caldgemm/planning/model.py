@@ -84,6 +84,7 @@ def may_be_short(shape: Shape, config: Config, device: DeviceFacts, routes: Rout
         and shape.flops < SHORT_RUN_SECONDS * device.rates.kernel_flops
         and shape.count == 1
         and not shape.needs_host_merge
+        and not shape.defies_emulation  # the plan is remembered, and the next data may differ
         and not (shape.reads_c or shape.a.kept or shape.b.kept or device.emulation)
         and routes.output == "device"
         and not config.use_blas
