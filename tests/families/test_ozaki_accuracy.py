@@ -65,7 +65,8 @@ def test_data_takes_the_fewest_moduli_and_meets_the_bound(emulator, name):
 
 def test_samples_foretell_only_rejections():
     foretold = {name for name, operands in all_cases().items() if defies_emulation(*operands)}
-    assert {"φ = 4", "graded along k by 1e6", "Demmel's test, exponents ±32"} <= foretold
+    # Four in five of their elements fail, or more.
+    assert {"block diagonal²", "graded along k by 1e6", "Demmel's test, exponents ±32"} <= foretold
     assert not any(EXPECTED[name] for name in foretold)
 
 

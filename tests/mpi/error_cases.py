@@ -11,6 +11,7 @@ from mpi4py import MPI
 from support import operands
 
 from caldgemm import CaldgemmError, Config, ConfigError, DeviceError, Engine, Placement
+from caldgemm.engine.scheduler import Scheduler
 from caldgemm.mpi import DistributedMatrix, Grid, gather, network, pdgemm, scatter, summa
 from caldgemm.mpi.grid import RankState
 
@@ -144,8 +145,8 @@ def case_ranks_that_disagree(grid):
 def case_failures_in_the_middle(grid):
     for kind, words, fault in (
         (MemoryError, "no room", failing(RankState, "buffers", MemoryError("no room"))),
-        (DeviceError, "lost", failing(Engine, "_compute", DeviceError("lost"))),
-        (DeviceError, "lost", failing(Engine, "_compute", DeviceError("lost"), after=3)),
+        (DeviceError, "lost", failing(Scheduler, "compute", DeviceError("lost"))),
+        (DeviceError, "lost", failing(Scheduler, "compute", DeviceError("lost"), after=3)),
         (CaldgemmError, "closed", failing(Engine, "submit", CaldgemmError("closed"), after=1)),
         (CaldgemmError, "OSError: bus", failing(network, "_copy_band", OSError("bus"), after=2)),
     ):
@@ -158,7 +159,7 @@ def case_failures_in_the_middle(grid):
 
 
 def case_no_product_outlives_an_interrupt(grid):
-    compute, gather_panels, running = Engine._compute, summa.gather_panels, []
+    compute, gather_panels, running = Scheduler.compute, summa.gather_panels, []
 
     def compute_slowly(*arguments):
         running.append(None)
@@ -174,7 +175,7 @@ def case_no_product_outlives_an_interrupt(grid):
 
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     with (
-        mock.patch.object(Engine, "_compute", compute_slowly),
+        mock.patch.object(Scheduler, "compute", compute_slowly),
         mock.patch.object(summa, "gather_panels", interrupt_the_second_gather),
         raises(KeyboardInterrupt, "KeyboardInterrupt"),
     ):

@@ -9,9 +9,10 @@ from mpi4py import MPI
 from numpy.testing import assert_array_equal
 from support import integers, operands
 
-from caldgemm import Config, Engine
+from caldgemm import Config
 from caldgemm.diagnostics.verification import fill_random
 from caldgemm.engine.node_share import share_of_node
+from caldgemm.engine.scheduler import Scheduler
 from caldgemm.mpi import DistributedMatrix, Grid, gather, network, pdgemm, scatter, summa
 from caldgemm.mpi.grid import state_of
 from caldgemm.mpi.verification import DistributedCheck
@@ -166,7 +167,7 @@ def case_long_messages_are_cut(grid):
 
 def case_the_next_panels_arrive_during_a_product(grid):
     second_pair, gathered = threading.Event(), []
-    gather_panels, compute = summa.gather_panels, Engine._compute
+    gather_panels, compute = summa.gather_panels, Scheduler.compute
 
     def gather_and_count(*arguments):
         gathered.append(gather_panels(*arguments))
@@ -180,7 +181,7 @@ def case_the_next_panels_arrive_during_a_product(grid):
 
     with (
         mock.patch.object(summa, "gather_panels", gather_and_count),
-        mock.patch.object(Engine, "_compute", compute_late),
+        mock.patch.object(Scheduler, "compute", compute_late),
     ):
         check_product(grid, (9, 9, 22), [[(1, 1)]] * 3, depth=5)
     assert [left.shape[1] for left, _ in gathered] == [5, 5, 5, 5, 2]
