@@ -20,7 +20,13 @@ from caldgemm.system import topology
 
 ROWS = ("8192", "16384", "32768", "update", "deep", "tall")
 PARTS = ("small", "kernels", "memory", *ROWS, "resident", "shapes")
-_COLOURS = {"caldgemm": "#1f6feb", "cuBLASXt": "#57a773", "PyTorch": "#e8833a", "CuPy": "#9a7fd1"}
+_COLOURS = {
+    "caldgemm": "#1f6feb",
+    "cuBLASXt": "#57a773",
+    "PyTorch": "#e8833a",
+    "CuPy": "#9a7fd1",
+    peers.EMULATED: "#8b949e",
+}
 
 
 def main() -> None:
@@ -85,12 +91,12 @@ def draw(results: Sequence[host_to_host.Result], device_name: str, path: Path) -
         for place, (name, colour) in enumerate(_COLOURS.items()):
             ran = [(x, row.timings[name]) for x, row in enumerate(rows) if name in row.timings]
             lefts, heights = (
-                [x + (place - 1.5) * 0.21 for x, _ in ran],
+                [x + (place - 2) * 0.17 for x, _ in ran],
                 [t.teraflops for _, t in ran],
             )
             if ran:
-                bars = axes.bar(lefts, heights, 0.2, color=colour, label=name)
-                axes.bar_label(bars, fmt="%.2g", fontsize=7, padding=1)
+                bars = axes.bar(lefts, heights, 0.16, color=colour, label=name)
+                axes.bar_label(bars, fmt="%.2g", fontsize=6, padding=1)
         names = [row.case.name + "³" * row.case.name.isdigit() for row in rows]
         axes.set_xticks(range(len(rows)), names)
         axes.set_title("Pinned arrays" if pinned else "Plain NumPy arrays")

@@ -15,7 +15,7 @@ from caldgemm.arrays import Matrix
 from caldgemm.diagnostics.workload import Workload
 from caldgemm.execution.problem import Operands
 
-PEERS = ("cuBLASXt", "PyTorch", "CuPy", "NumPy")
+PEERS = ("cuBLASXt", "PyTorch", "CuPy", peers.EMULATED, "NumPy")
 _NUMPY_MOST_FLOPS = 2 * 8192**3
 
 

@@ -6,8 +6,8 @@ PyTorch and CuPy get their device arrays made beforehand, outside the timing.
 import ctypes
 import functools
 import importlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from ctypes import byref, c_double, c_int, c_size_t, c_void_p
 from typing import Any
 
@@ -17,6 +17,8 @@ from caldgemm.arrays import Matrix
 from caldgemm.execution.problem import Operands
 
 _XT_BLOCKS = (16384, 8192, 4096, 2048, 1024)
+_FP64_EMULATED_FIXEDPOINT_MATH, _EMULATION_STRATEGY_EAGER = 8, 2
+EMULATED = "cuBLAS emulated"
 
 
 @functools.cache
@@ -36,6 +38,18 @@ def _cublas() -> ctypes.CDLL | None:
         with suppress(OSError):
             return ctypes.CDLL(f"libcublas.so.{version}")
     return None
+
+
+def _call(name: str, *arguments: object) -> None:
+    if status := getattr(_cublas(), name)(*arguments):
+        raise SystemExit(f"{name} failed with status {status}")
+
+
+def _dgemm(name: str, handle: c_void_p, operands: Operands, addresses: Iterable[int]) -> None:
+    """cuBLAS is column-major, so it is given the transposed product."""
+    (a, b, c), (m, n, k) = map(c_void_p, addresses), map(c_size_t, operands.sizes)
+    alpha, beta = byref(c_double(operands.alpha)), byref(c_double(operands.beta))
+    _call(name, handle, 0, 0, n, m, k, alpha, b, n, a, k, beta, c, n)
 
 
 def share_pin(memory: Matrix) -> None:
@@ -79,6 +93,12 @@ class OnDevice:
         self.multiply()
         return self.download()
 
+    def with_cublas(self, handle: c_void_p) -> Matrix:
+        """The handle uses the default stream, as PyTorch's copies do."""
+        self.upload()
+        _dgemm("cublasDgemm_v2_64", handle, self._operands, (x.data_ptr() for x in self._device))
+        return self.download()
+
     def with_cupy(self) -> Matrix:
         cupy, operands = library("cupy"), self._operands
         a, b, c = map(cupy.from_dlpack, self._device)
@@ -96,11 +116,9 @@ class OnDevice:
 
 
 class CublasXt:
-    def __init__(self, cublas: ctypes.CDLL, operands: Operands) -> None:
-        self._cublas, self._operands, self._handle = cublas, operands, c_void_p()
-        self._call("Create", byref(self._handle))
-        self._call("DeviceSelect", self._handle, 1, (c_int * 1)(0))
-        self.block = 0
+    def __init__(self, handle: c_void_p, operands: Operands) -> None:
+        self._handle, self._operands, self.block = handle, operands, 0
+        _call("cublasXtDeviceSelect", handle, 1, (c_int * 1)(0))
 
     def choose_block(self, referee: Referee) -> None:
         """From the largest block down, until smaller ones get clearly slower."""
@@ -116,57 +134,38 @@ class CublasXt:
 
     def run(self) -> Matrix:
         operands = self._operands
-        (m, k), n = operands.a.shape, operands.b.shape[1]
-        a, b, c = (c_void_p(x.ctypes.data) for x in (operands.a, operands.b, operands.c))
-        alpha, beta = byref(c_double(operands.alpha)), byref(c_double(operands.beta))
-        rows, columns, depth = map(c_size_t, (n, m, k))  # of the transposed product
-        self._call("SetBlockDim", self._handle, self.block)
-        self._call(
-            "Dgemm",
-            self._handle,
-            0,
-            0,
-            rows,
-            columns,
-            depth,
-            alpha,
-            b,
-            rows,
-            a,
-            depth,
-            beta,
-            c,
-            rows,
-        )
+        _call("cublasXtSetBlockDim", self._handle, self.block)
+        addresses = (x.ctypes.data for x in (operands.a, operands.b, operands.c))
+        _dgemm("cublasXtDgemm", self._handle, operands, addresses)
         return operands.c
-
-    def close(self) -> None:
-        self._call("Destroy", self._handle)
-
-    def _call(self, name: str, *arguments: object) -> None:
-        if status := getattr(self._cublas, f"cublasXt{name}")(*arguments):
-            raise SystemExit(f"cublasXt{name} failed with status {status}")
 
 
 @contextmanager
 def cuda_peers(referee: Referee) -> Iterator[tuple[dict[str, Callable[[], Matrix]], int | None]]:
     """The peers that this machine has, by name, and the block size that suits cuBLASXt."""
     peers: dict[str, Callable[[], Matrix]] = {}
-    cublas, torch = _cublas(), library("torch")
-    xt = CublasXt(cublas, referee.operands) if cublas is not None else None
-    if xt is not None:
-        xt.choose_block(referee)
-        peers["cuBLASXt"] = xt.run
-    if torch is not None:
-        peers["PyTorch"] = (on_device := OnDevice(referee.operands)).with_pytorch
-        if library("cupy") is not None:
-            peers["CuPy"] = on_device.with_cupy
-        del on_device
-    try:
-        yield peers, xt.block if xt else None
-    finally:
-        peers.clear()
-        if xt is not None:
-            xt.close()
+    cublas, torch, block = _cublas(), library("torch"), None
+    with ExitStack() as stack:
+
+        def new_handle(create: str, destroy: str) -> c_void_p:
+            _call(create, byref(handle := c_void_p()))
+            stack.callback(_call, destroy, handle)
+            return handle
+
+        if cublas is not None:
+            xt = CublasXt(new_handle("cublasXtCreate", "cublasXtDestroy"), referee.operands)
+            xt.choose_block(referee)
+            peers["cuBLASXt"], block = xt.run, xt.block
         if torch is not None:
-            torch.cuda.empty_cache()
+            stack.callback(torch.cuda.empty_cache)
+            peers["PyTorch"] = (on_device := OnDevice(referee.operands)).with_pytorch
+            if library("cupy") is not None:
+                peers["CuPy"] = on_device.with_cupy
+            if hasattr(cublas, "cublasSetFixedPointEmulationMantissaControl"):
+                handle = new_handle("cublasCreate_v2", "cublasDestroy_v2")
+                _call("cublasSetMathMode", handle, _FP64_EMULATED_FIXEDPOINT_MATH)
+                _call("cublasSetEmulationStrategy", handle, _EMULATION_STRATEGY_EAGER)
+                peers[EMULATED] = functools.partial(on_device.with_cublas, handle)
+            del on_device
+        stack.callback(peers.clear)
+        yield peers, block
