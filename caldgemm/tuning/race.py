@@ -21,8 +21,8 @@ _PREPARE_SECONDS = 600.0
 
 
 def unmeasured(point: Point) -> PointResult:
-    work = point.workload
-    return PointResult(values=point.values, flops=2 * int(work.m) * int(work.n) * int(work.k))
+    m, n, k = int(point.workload.m), int(point.workload.n), int(point.workload.k)
+    return PointResult(values=point.values, flops=2 * m * n * k, shape=f"{m}x{n}x{k}")
 
 
 def race(
@@ -93,4 +93,5 @@ def _with_sample(result: PointResult, sample: Sample, is_last: bool) -> PointRes
         peak_device_bytes=max(call.peak_device_bytes, result.peak_device_bytes or 0),
         peak_host_bytes=max(call.peak_host_bytes, result.peak_host_bytes or 0),
         emulated_flops=sum(worker.emulated_flops for worker in call.workers),
+        ran_on=" + ".join(worker.name for worker in call.workers if worker.flops) or None,
     )

@@ -33,6 +33,8 @@ class PointResult:
     peak_device_bytes: int | None = None
     peak_host_bytes: int | None = None
     emulated_flops: int | None = None
+    shape: str | None = None  # m, n and k, as in 4096x4096x1024
+    ran_on: str | None = None  # the names of the workers, joined by " + "
 
     @property
     def seconds(self) -> float | None:

@@ -54,7 +54,10 @@ _MEASURED: dict[str, Callable[[str], object]] = {
     "bytes_from_device": _count,
     "peak_device_bytes": _count,
     "peak_host_bytes": _count,
-    "emulated_flops": _count,  # release 0.1 wrote no such column
+    # Release 0.1 wrote none of the columns below.
+    "emulated_flops": _count,
+    "shape": str,
+    "ran_on": str,
 }
 _DERIVED = ("gflops", "seconds", "spread")
 _ENERGY = ("gflops_per_watt", "joules", "steady_joules")

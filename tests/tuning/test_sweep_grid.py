@@ -1,12 +1,13 @@
 """A sweep's axes, ranking and pictures, with no measuring."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
-from support import run_python
+from support import ROOT, run_python
 
 from caldgemm import Config, ConfigError, Placement
-from caldgemm.tuning import PointResult, SweepResult, Workload, sweep, sweep_plots
+from caldgemm.tuning import PointResult, SweepResult, Workload, load_sweep, sweep, sweep_plots
 from caldgemm.tuning.axes import format_value, grid, parse_axes, parse_value
 
 
@@ -116,16 +117,24 @@ def test_ranking_by_energy():
     assert (frugal.gflops_per_watt, measured(1.0).gflops_per_watt) == (0.5, None)
 
 
-def drawn(monkeypatch, points):
+def drawn(monkeypatch, points, rank_by="speed"):
     figures = []
     monkeypatch.setattr(sweep_plots, "save_figure", lambda figure, path: figures.append(figure))
-    SweepResult(tuple(points)).plot("unused.png")
-    return figures[0].axes[0]
+    SweepResult(tuple(points), rank_by).plot("unused.png")
+    return figures[0]
+
+
+def captions(figure):
+    return {axes.get_title(): [text.get_text() for text in axes.texts] for axes in figure.axes}
+
+
+def title(figure):
+    return figure.texts[0].get_text()
 
 
 def test_one_field_is_a_curve(monkeypatch):
     points = [measured(0.5, tile=8, k=4), measured(0.25, tile=None, k=4)]
-    axes = drawn(monkeypatch, [*points, measured(status="hung", tile=16, k=4)])
+    axes = drawn(monkeypatch, [*points, measured(status="hung", tile=16, k=4)]).axes[0]
     assert list(axes.lines[0].get_ydata()[:2]) == [2, 4]
     assert [label.get_text() for label in axes.get_xticklabels()] == ["8", "auto", "16"]
     assert [text.get_text() for text in axes.texts] == ["2", "★ 4", "hung"]
@@ -135,7 +144,7 @@ def test_more_fields_are_a_heat_map(monkeypatch):
     combinations = itertools.product((1, 2), (1, 10), (1, 100))
     axes = drawn(
         monkeypatch, [measured(1 / (m * n * k), m=m, n=n, k=k) for m, n, k in combinations]
-    )
+    ).axes[0]
     rates = axes.collections[0].get_array().ravel().tolist()
     assert rates == pytest.approx([1, 100, 10, 1000, 2, 200, 20, 2000])
     assert [label.get_text() for label in axes.get_yticklabels()] == [
@@ -144,6 +153,43 @@ def test_more_fields_are_a_heat_map(monkeypatch):
         "2, 1",
         "2, 10",
     ]
+
+
+def test_uploads_and_device_memory_are_drawn_beside_speed(monkeypatch):
+    few = replace(measured(0.5, bbuffers=1), bytes_to_device=9 << 20, peak_device_bytes=1 << 20)
+    many = replace(measured(0.25, bbuffers=8), bytes_to_device=3 << 20, peak_device_bytes=5 << 20)
+    emptied = measured(1.0, bbuffers=4)
+    assert captions(drawn(monkeypatch, [few, emptied, many])) == {
+        "Steady GFLOP/s": ["2", "1", "★ 4"],
+        "First call, ms": ["2,000"] * 3,
+        "Uploads, MiB": ["9", "", "3"],
+        "Device memory, MiB": ["1", "", "5"],
+    }
+
+
+def test_a_sweep_without_a_device_has_no_panels_for_one(monkeypatch):
+    figure = drawn(monkeypatch, [measured(1.0, joules=(2.0,), tile=8)], "energy")
+    assert captions(figure) == {"Steady GFLOP/s per watt": ["★ 0.5"], "First call, ms": ["2,000"]}
+
+
+def test_the_title_has_the_range_of_shapes_and_each_worker_once(monkeypatch):
+    points = [
+        replace(measured(1.0, m=m), flops=2 * m * 6, shape=f"{m}x2x3", ran_on=workers)
+        for m, workers in ((9, "H100 + CPU BLAS"), (1, "H100"), (5, None))
+    ]
+    assert title(drawn(monkeypatch, points)) == "m × n × k = 1 × 2 × 3 to 9 × 2 × 3\nH100, CPU BLAS"
+
+
+def test_a_stored_sweep_names_its_shape_and_worker(monkeypatch, tmp_path):
+    path, workload = tmp_path / "out.csv", Workload(m=24, n=16, k=8)
+    sweep({"tile": [8, 16]}, workload, Config(devices="none"), repeats=1, csv=path)
+    assert title(drawn(monkeypatch, load_sweep(path).points)) == "m × n × k = 24 × 16 × 8\nCPU BLAS"
+
+
+def test_a_sweep_stored_by_the_release_is_drawn_without_a_title(monkeypatch):
+    figure = drawn(monkeypatch, load_sweep(ROOT / "tests/release_files/sweep.csv").points)
+    assert title(figure) == ""
+    assert captions(figure)["Device memory, MiB"] == ["0.141", "failed", "0.0938", "failed"]
 
 
 def test_the_public_names_load_only_on_demand():
