@@ -25,14 +25,14 @@ _UPLO = {"upper": 121, "lower": 122}
 def gemm(alpha: complex, a: Matrix, b: Matrix, beta: complex, c: Matrix) -> None:
     """Set c = alpha * a @ b + beta * c, for windows of one type whose sizes fit 32 bits.
 
-    Stacks need alpha 1 and beta 0.
+    NumPy multiplies stacks of such windows.
     """
-    is_plain = alpha == 1 and beta == 0
-    if c.ndim > 2 or (is_plain and not np.may_share_memory(c, a) and not np.may_share_memory(c, b)):
+    is_plain, is_stack = alpha == 1 and beta == 0, c.ndim > 2
+    if is_plain and (is_stack or not (np.may_share_memory(c, a) or np.may_share_memory(c, b))):
         with np.errstate(all="ignore"):
             np.matmul(a, b, out=c)
         return
-    if (routine := _numpy_routine("zgemm" if c.dtype.kind == "c" else "dgemm")) is None:
+    if is_stack or (routine := _numpy_routine("zgemm" if c.dtype.kind == "c" else "dgemm")) is None:
         with np.errstate(all="ignore"):
             merge(c, alpha * (a @ b), beta)
         return

@@ -66,4 +66,6 @@ def scratch_bytes(shape: Shape, threads: int) -> int:
     piece = piece_for(shape, threads)
     copies = piece.rows * (not shape.a.window) + piece.columns * (not shape.b.window)
     sums = piece.rows * piece.columns * needs_scratch(shape, piece)
-    return matrices_per_piece(shape) * (copies * piece.depth + sums) * DOUBLE_BYTES
+    if (matrices := matrices_per_piece(shape)) > 1 and piece.depth < shape.k:
+        sums *= 3  # NumPy makes and scales each slice's product before it is added
+    return matrices * (copies * piece.depth + sums) * DOUBLE_BYTES

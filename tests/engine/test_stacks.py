@@ -72,6 +72,15 @@ def test_every_layout_and_broadcast_is_exact(settings):
         check()
 
 
+@pytest.mark.parametrize("convert", [np.float32, np.asfortranarray, np.complex64])
+def test_blas_adds_up_the_slices_of_deep_matrices_that_it_has_to_copy(convert):
+    a, b = convert(stack(4, 3, 5000)), stack(4, 5000, 2, seed=1)
+    gram = np.asfortranarray(a, np.result_type(a, b))
+    with Engine(Config(devices="none", blas_threads=1)) as engine:
+        for left, right in (a, b), (a, b[0]), (a[0], b), (gram, gram.swapaxes(1, 2)):
+            assert checked(engine, left, right)
+
+
 @pytest.mark.parametrize("rounding", ["on", "off"])
 @pytest.mark.parametrize(
     "variant",
