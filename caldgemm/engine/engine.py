@@ -169,6 +169,7 @@ class Engine:
         for array in arrays:
             if not isinstance(array, np.ndarray):
                 raise TypeError(f"only NumPy arrays can be kept, not {type(array).__name__}")
+            resources.submissions.await_writes(array)
         with ExitStack() as block:
             for array in arrays:
                 block.enter_context(read_only(array))

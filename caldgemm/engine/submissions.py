@@ -13,9 +13,10 @@ from typing import NamedTuple
 from caldgemm.arrays import Matrix, may_overlap
 from caldgemm.engine.call_log import CallLog
 from caldgemm.engine.scheduler import Scheduler
-from caldgemm.errors import ThreadStartError
+from caldgemm.errors import CaldgemmError, ThreadStartError
 from caldgemm.execution.arguments import DgemmCall
 from caldgemm.report import Report
+from caldgemm.system.lifecycle import RUNTIME
 from caldgemm.system.threads import Latch, ThreadPool
 
 
@@ -37,7 +38,7 @@ class Submissions:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self.threads = ThreadPool("caldgemm-submit", 2, scheduler.planner.cores)
-        self.pending: set[DgemmFuture] = set()
+        self.pending: dict[DgemmFuture, DgemmCall] = {}
         self._waiting: deque[_Submission] = deque()
         self._taking = threading.Lock()
         self._last: _Submission | None = None  # that has been taken, until it ends
@@ -46,7 +47,7 @@ class Submissions:
         """Queue a product. If no thread can start, run it now."""
         future = DgemmFuture()
         try:
-            self.pending.add(future)
+            self.pending[future] = call
             self._waiting.append(
                 _Submission(call, future, contextvars.copy_context(), Latch(), Latch())
             )
@@ -58,6 +59,16 @@ class Submissions:
             raise
         return future
 
+    def await_writes(self, array: Matrix) -> None:
+        """Wait for the products that may still write to an array which is about to be kept."""
+        for future, call in self.pending.copy().items():
+            if not future.done() and _writes(call, array):
+                if self.threads.is_current:  # later products end only after this callback
+                    raise CaldgemmError(
+                        "a callback cannot keep an array that a later product writes"
+                    )
+                RUNTIME.wait_until(future.done)
+
     def _run_waiting(self) -> None:
         while True:
             with self._taking:
@@ -68,7 +79,7 @@ class Submissions:
             try:
                 this.context.run(self._fulfil, this, last)
             finally:
-                self.pending.discard(this.future)
+                self.pending.pop(this.future, None)
                 this.queued.set()
                 this.ended.set()
                 with self._taking:
@@ -99,9 +110,12 @@ class Submissions:
 def _conflict(one: DgemmCall, other: DgemmCall) -> bool:
     """Tell whether either product may write memory that the other reads or writes."""
     return any(
-        may_overlap(writer.c, array)
+        _writes(writer, array)
         for writer, user in ((one, other), (other, one))
-        if writer.overwrite_c and writer.c is not None
         for array in (user.a, user.b, user.c)
         if array is not None
     )
+
+
+def _writes(call: DgemmCall, array: Matrix) -> bool:
+    return call.overwrite_c and call.c is not None and may_overlap(call.c, array)

@@ -10,7 +10,7 @@ import pytest
 from support import integers, opencl_engine, operands
 from support.faults import Saboteur, counted_commands
 
-from caldgemm import CaldgemmWarning
+from caldgemm import CaldgemmError, CaldgemmWarning
 from caldgemm.engine.engine import device_states_of
 from caldgemm.execution.watch import Watch, watching
 
@@ -67,6 +67,37 @@ def test_a_product_waits_for_the_last_one_where_their_memory_overlaps(monkeypatc
             engine.submit(*update(*names), overwrite_c=True)
             assert not happens(lambda: counts["upload"] > uploads, 0.1)
     np.testing.assert_equal(arrays, expected)
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_kept_block_waits_for_the_products_that_write_its_array(whole):
+    (a, b, c), gate = operands(32, 32, 32), threading.Event()
+    with opencl_engine(tile=32) as engine:
+        with watching(Watch(progress=lambda flops: gate.wait())):
+            engine.submit(1.0, a, b, 0.0, c[:], overwrite_c=True)
+        reader = engine.submit(1.0, c, b)
+        writer = engine.submit(1.0, a, a, 0.0, c if whole else c[:], overwrite_c=True)
+        threading.Timer(0.1, gate.set).start()
+        with engine.kept(c):
+            np.testing.assert_array_equal(engine.submit(1.0, c, b).result(), a @ a @ b)
+    np.testing.assert_array_equal(reader.result(), a @ b @ b)
+    np.testing.assert_array_equal(writer.result(), a @ a)
+
+
+def test_a_callback_cannot_keep_what_a_later_product_writes():
+    (a, b, c), errors = operands(32, 32, 32), []
+
+    def keep(future):
+        with pytest.raises(CaldgemmError) as raised, engine.kept(c):
+            pass
+        errors.append(str(raised.value))
+
+    with opencl_engine(tile=32) as engine:
+        with held_at_its_end(engine, 1.0, a, b) as first:
+            first.add_done_callback(keep)
+            second = engine.submit(1.0, a, b, 0.0, c, overwrite_c=True)
+        np.testing.assert_array_equal(second.result(), a @ b)
+    assert errors == ["a callback cannot keep an array that a later product writes"]
 
 
 @pytest.mark.parametrize("setting", ["device_memory", "overlap", "preallocate"])
