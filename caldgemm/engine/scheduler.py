@@ -140,6 +140,9 @@ class Scheduler:
             kept = {} if small else self.device_set.kept_arrays(problem)
             if problem.is_complex:
                 kept.pop("b", None)  # the device needs it expanded
+            for side, one in kept.items():  # all of it goes up, by its operand's route
+                index = "ab".index(side)
+                pins[index] = pins[index] and self.device_set.pin_of(one.rows)
         shorts, layout = self._short_plans, layout_of(problem, pins)
         is_nested = shorts.is_interrupted
         may_be_short = not (kept or on_queued or is_nested or self._aborted or current_watch())

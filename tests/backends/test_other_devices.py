@@ -3,6 +3,7 @@
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pyopencl as cl
 import pytest
 from support import checked_run, opencl_engine, require_device
@@ -61,6 +62,17 @@ def test_memory_that_another_gpu_mapped_is_staged(two_gpus, chosen, stages):
     with caldgemm.Engine(config) as engine:
         assert (engine.matmul(a, a, c) == 64).all()
         assert {bool(worker.bytes_staged) for worker in engine.last_report.workers} == {stages}
+
+
+@pytest.mark.parametrize("pinned_rows", [20, 200])
+def test_a_kept_array_goes_up_directly_only_if_all_of_it_is_pinned(two_gpus, pinned_rows):
+    two_gpus("nvidia")
+    a, (b, c) = np.ones((200, 2000)), (caldgemm.empty((rows, 8)) for rows in (2000, 20))
+    b[...] = 1
+    with opencl_engine("gpu:0", output="device") as engine:
+        with caldgemm.pinned(a[:pinned_rows]), engine.kept(a):
+            assert (engine.matmul(a[:20], b, c) == 2000).all()
+        assert engine.last_report.workers[0].bytes_staged == a.nbytes * (pinned_rows < 200)
 
 
 @pytest.mark.parametrize("extension", ["cl_intel_mem_force_host_memory", ""])
