@@ -58,9 +58,12 @@ class Preparation:
             try:
                 plan = planner.plan(shape, devices, device_set.profile, devices_only)
             except ConfigError as error:
-                if self._evicts_kept_arrays():
+                budgets = {state: state.budget_bytes for state in self._healthy()}
+                # Another call, or the end of a shortage, may have changed them since `build`.
+                is_stale = list(budgets.values()) != [one.budget_bytes for one in devices]
+                if is_stale or self._evicts_kept_arrays():
                     continue
-                short = [s for s in self._healthy() if s.budget_bytes < s.full_budget_bytes]
+                short = [one for one, budget in budgets.items() if budget < one.full_budget_bytes]
                 if not short:
                     raise
                 self._lose(short[0], DeviceError(f"it is out of memory: {error}"))

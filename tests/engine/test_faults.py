@@ -12,6 +12,7 @@ from support.faults import Saboteur
 
 from caldgemm import CaldgemmWarning, Config, DeviceError, Engine, PartialResultError
 from caldgemm.backends.opencl.link import OpenCLLink
+from caldgemm.engine.adaptive_planner import AdaptivePlanner
 from caldgemm.engine.engine import device_states_of
 from caldgemm.errors import BuildError, OutOfDeviceMemoryError
 from caldgemm.execution import blas_worker
@@ -201,6 +202,22 @@ def test_no_memory_at_all_leaves_the_work_to_blas(monkeypatch):
     with opencl_engine(use_blas=None, tile=64) as engine:
         with pytest.warns(CaldgemmWarning, match="it is out of memory"):
             assert checked_run(engine, 100, 100, 100).workers[0].kind == "blas"
+
+
+def test_a_shortage_that_ends_during_planning_is_no_error_of_the_settings(monkeypatch):
+    """Another call's failure ends a shortage, and so does time."""
+    plan = AdaptivePlanner.plan
+
+    def end_shortage(*arguments):
+        monkeypatch.undo()
+        state.record_failure()
+        return plan(*arguments)
+
+    with opencl_engine(tile=64) as engine:
+        (state,) = device_states_of(engine)
+        state.shrink(1000)
+        monkeypatch.setattr(AdaptivePlanner, "plan", end_shortage)
+        assert checked_run(engine, 100, 100, 100).workers[0].kind == "opencl"
 
 
 def test_opencl_errors_become_ours():
