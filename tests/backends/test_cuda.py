@@ -239,7 +239,7 @@ def test_ctrl_c_does_not_wait_for_a_stream_that_is_held_up():
             os.kill(os.getpid(), signal.SIGINT)
             return event
 
-        with cuda_engine() as engine:
+        with cuda_engine(tile=50) as engine:  # a short run would wait for its few commands
             checked_run(engine, 50, 50, 50)
             CudaLink.multiply, c = stuck, np.zeros((50, 50))
             with pytest.raises(KeyboardInterrupt):

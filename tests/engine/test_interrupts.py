@@ -85,7 +85,7 @@ def test_ctrl_c_does_not_wait_for_a_running_kernel():
         from caldgemm.engine.engine import device_states_of
         from caldgemm.backends.opencl.link import OpenCLLink
 
-        with opencl_engine() as engine:
+        with opencl_engine(tile=50) as engine:  # a short run would wait for its few commands
             checked_run(engine, 50, 50, 50)
             hold = cl.UserEvent(device_states_of(engine)[0].target.context)
             multiply = OpenCLLink.multiply
