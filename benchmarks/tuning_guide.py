@@ -2,13 +2,15 @@
 
     python benchmarks/tuning_guide.py FOLDER [--parts NAME ...] [--quick]
 
-Prints Markdown tables, and writes them and the pictures to FOLDER. All the sweeps share one child
-process, and with it their matrices. Exits with 1 if a point fails or the defaults miss the target.
+It prints the page's tables, ready to paste, and writes them and the pictures to FOLDER. Like the
+page, it uses OpenCL with emulation off. All the sweeps share one child process, and with it their
+matrices. It exits with 1 if a point fails or the defaults miss the target.
 """
 
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -66,14 +68,14 @@ class Guide:
         result = self._race(grid(self._cube(16384), config, axes), repeats=3)
         result.plot(self._folder / "tuning-buffers.png")
         yield from _table(result)
-        yield from self._defaults_against_best(result, {"bbuffers": None, "preallocate": 0})
+        self._check_defaults(result, {"bbuffers": None, "preallocate": 0})
 
     def square(self) -> Iterator[str]:
         rivals = [{"tile": self._scaled(edge)} for edge in (2048, 4096, 8192)]
         rivals += [{"k_tile": self._scaled(depth)} for depth in (2048, 16384)]
         result = self._compare(self._cube(16384), [{}, *rivals], repeats=3)
         yield from _table(result)
-        yield from self._defaults_against_best(result, {})
+        self._check_defaults(result, {})
 
     def update(self) -> Iterator[str]:
         edge, depth = self._scaled(32768), self._scaled(1920)
@@ -82,7 +84,7 @@ class Guide:
         rivals += [{"gpu_c": False}, {"gpu_c": True}]
         result = self._compare(workload, [{}, *rivals], repeats=3)
         yield from _table(result)
-        yield from self._defaults_against_best(result, {})
+        self._check_defaults(result, {})
 
     def gpu_c(self) -> Iterator[str]:
         workload = replace(self._cube(8192), beta=1.0)
@@ -143,8 +145,8 @@ class Guide:
             yield "No energy counter can be read here."
             return
         settings = [{}, {"pinned": False}, {"overlap": False}]
+        print(f"Energy counts {', '.join(sources)}.", file=sys.stderr)
         yield from _table(self._compare(self._cube(8192), settings, repeats=2, rank_by="energy"))
-        yield f"\nCounted: {', '.join(sources)}."
 
     def timeline(self) -> Iterator[str]:
         work, config = replace(self._cube(16384), pinned=False), self._config
@@ -160,7 +162,7 @@ class Guide:
             self.misses.append("the timeline's product is wrong")
             return
         draw_timeline(watch, self._folder / "tuning-timeline.png")
-        yield f"```\n{explain(watch.plans[-1], report, config)}\n```"
+        yield f"```text\n{explain(watch.plans[-1], report, config)}\n```"
 
     def _scaled(self, size: int) -> int:
         return size // QUICK_DIVISOR if self._quick else size
@@ -197,7 +199,7 @@ class Guide:
         ]
         return SweepResult(tuple(results), rank_by)
 
-    def _defaults_against_best(self, result: SweepResult, defaults: Settings) -> Iterator[str]:
+    def _check_defaults(self, result: SweepResult, defaults: Settings) -> None:
         default = next(point for point in result.points if point.values == defaults)
         if result.best is None or default.status != "ok":
             return
@@ -205,11 +207,15 @@ class Guide:
         line = f"The defaults reach {share:.1%} of the best point ({_name(result.best)})."
         if share < LEAST_SHARE_OF_BEST and not self._quick:
             self.misses.append(line)
-        yield f"\n{line}"
+        print(line, file=sys.stderr)
 
 
 def _name(point: PointResult) -> str:
-    return f"`{label(point.values)}`" if point.values else "defaults"
+    values = dict(point.values)
+    if budget := values.get("device_memory"):
+        mib = budget >> 20
+        values["device_memory"] = f"{mib}MiB" if mib % 1024 else f"{mib >> 10}GiB"
+    return f"`{label(values)}`" if values else "defaults"
 
 
 def _table(result: SweepResult) -> Iterator[str]:
@@ -234,7 +240,9 @@ def _table(result: SweepResult) -> Iterator[str]:
 
 
 def _markdown(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    for row in (headings, ["-", *["-:"] * (len(headings) - 1)], *rows):
+    yield f"| {' | '.join(headings)} |"
+    yield "|-|" + "-:|" * (len(headings) - 1)
+    for row in rows:
         yield f"| {' | '.join(row)} |"
 
 
@@ -249,6 +257,8 @@ def main() -> int:
     )
     parser.add_argument("--seconds", type=float, default=600, help="stop measuring after this long")
     options = parser.parse_args()
+    # The environment also reaches the kernel's own timing, which takes no Config.
+    os.environ.update(CALDGEMM_BACKEND="opencl", CALDGEMM_EMULATION="off")
     options.folder.mkdir(parents=True, exist_ok=True)
     tables = options.folder / "tuning-tables.md"
     with closing(Child(TrialRunner)) as child, tables.open("w", encoding="utf-8") as file:
