@@ -161,10 +161,10 @@ def case_failures_in_the_middle(grid):
 def case_no_product_outlives_an_interrupt(grid):
     compute, gather_panels, running = Scheduler.compute, summa.gather_panels, []
 
-    def compute_slowly(*arguments):
+    def compute_slowly(*arguments, **keywords):
         running.append(None)
         time.sleep(0.1)
-        report = compute(*arguments)
+        report = compute(*arguments, **keywords)
         running.pop()
         return report
 

@@ -175,9 +175,9 @@ def case_the_next_panels_arrive_during_a_product(grid):
             second_pair.set()
         return gathered[-1]
 
-    def compute_late(*arguments):
+    def compute_late(*arguments, **keywords):
         assert second_pair.wait(20)
-        return compute(*arguments)
+        return compute(*arguments, **keywords)
 
     with (
         mock.patch.object(summa, "gather_panels", gather_and_count),
