@@ -41,6 +41,9 @@ def sweep(
     With `csv`, results are saved as they come, and the same call resumes from them. A point has
     hung when one of its turns takes over `point_seconds`. `progress` gets the results so far: at
     the start with None, and then with the point that has just had a turn.
+
+    The matrices are dense and row-major, and their data changes between calls. A resumed sweep
+    repeats no finished point, even a failed one.
     """
     if not isinstance(repeats, Integral) or repeats < 1:
         raise ConfigError(f"repeats must be a positive integer, not {repeats!r}")
@@ -84,14 +87,15 @@ def check_seconds(name: str, seconds: object) -> None:
 
 def _hardware(points: Sequence[Point], is_swept: bool, with_energy: bool) -> list[object]:
     """Return each point's devices and their profiles. Raise if no point could be measured."""
-    selections = []
+    selections, errors = [], []
     for point in points:
         try:
             selections.append(tuple(chosen_devices(point.config)))
-        except DeviceError:
-            if not is_swept:
-                raise
+        except DeviceError as error:
+            errors.append(error)
             selections.append(())  # the point will fail, and say why
+    if len(errors) == len(points) and not is_swept:
+        raise errors[0]
     distinct = set(selections)
     if with_energy and not any(EnergyMeter([d.name for d in some]).sources for some in distinct):
         raise CaldgemmError(

@@ -128,6 +128,12 @@ def test_a_sweep_without_a_winner_fails(capsys):
     assert "Best" not in capsys.readouterr().out
 
 
+def test_a_back_end_that_lacks_the_device_fails_only_its_own_point():
+    result = sweep({"backend": ["cuda", "opencl"]}, SMALL, on_opencl(), repeats=1)
+    assert [point.status for point in result.points] == ["failed", "ok"]
+    assert "CUDA" in result.points[0].cause
+
+
 def test_what_cannot_end_well_is_refused_at_the_start(tmp_path):
     with pytest.raises(CaldgemmError, match=r"should end in \.png"):
         command(["tile=8"], csv=tmp_path / "out.csv", plot=tmp_path / "out.csv")
