@@ -2,6 +2,7 @@
 
 Memory bandwidth limits every product of unpinned arrays. copiers.c streams its stores, which
 NumPy cannot, and shares out the work without the GIL. Both ways give the same bits.
+Pinning the arrays for each call is no alternative, since it holds up the driver's other commands.
 """
 
 import ctypes

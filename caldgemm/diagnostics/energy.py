@@ -35,7 +35,8 @@ class EnergyMeter:
     """A meter counts the energy of the named devices and of the CPUs, as far as it can be read.
 
     `sources` says what is counted. It is empty if a GPU that takes part cannot be read, since the
-    CPUs' energy alone would overstate its efficiency.
+    CPUs' energy alone would overstate its efficiency. Where NVML does not say which of several
+    identical GPUs are in use, all of them count.
     """
 
     def __init__(self, device_names: Sequence[str]) -> None:

@@ -27,7 +27,7 @@ DEPTH_OVERHEAD = 64  # a launch's reading and writing of C, in steps of k
 # A run within these limits needs no hand-offs. Ctrl-C waits for it, and it stages all at once.
 SHORT_RUN_SECONDS, SHORT_RUN_BYTES = 0.02, 256 << 20
 _SHORT_RUN_COST = 0.4  # its Python work, as a share of a device worker's
-STAGING_CHUNK_BYTES = 32 << 20
+STAGING_CHUNK_BYTES = 32 << 20  # large, since a command costs the host 20 to 100 µs
 _LEAST_COMMANDS = 6  # one tile takes two uploads, two packs, a kernel and a download
 _EMULATED_LAUNCHES = 4  # take the place of one native launch, to pack or to multiply
 _USUAL_MODULI = 14  # an emulated step multiplies each block once for each

@@ -1,4 +1,7 @@
-"""These routines solve triangular systems. A transpose, or the right side, is a view's `.T`."""
+"""These routines solve triangular systems. A transpose, or the right side, is a view's `.T`.
+
+No block is ever inverted, so the error bounds are LAPACK's.
+"""
 
 from functools import partial
 

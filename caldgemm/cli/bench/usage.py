@@ -16,6 +16,17 @@ usage: dgemm_bench [FLAG [VALUE]]...
 
 Times C = alpha * op(A) * op(B) + beta * C from host memory to host memory.
 A setting that is not given is chosen for you. A 0 after a switch turns it off: -Oq 0."""
+_NOTES = """\
+Notes:
+  Sizes in bytes take a unit: 512MiB, 4GB, or 4G for 4 GiB. Long flags also take --tile=512.
+  A negative -j, or a -jm below 1, holds the share by turning stealing off, unless -s is given.
+  A device that -y names must exist. One that -/ or a placement flag names is skipped if absent.
+  All OpenCL platforms are searched unless -F names one, and -Y has no default limit.
+  Rows are padded to an odd multiple of 8 doubles. -R does not reset C, unless it is from a file.
+  -x makes one call, from C = 0. With -_, files are first copied into pinned memory.
+  With -v, Kernel counts 2k-1 flops an element, and -9 adds a line of rates whose first kernel
+  rate includes the wait before each launch.
+  As in CALDGEMM's examples, -se stands for -s, and -I needs no number."""
 _COLUMN = 30
 _WIDTH = 100
 # The first flag for each target, which is the one that takes any value.
@@ -29,7 +40,7 @@ def help_text() -> str:
         parts.append("\n".join([f"{title}:", *rows]))
     ignored = textwrap.wrap(" ".join(flag.spellings for flag in IGNORED), _WIDTH - 2)
     parts.append("\n  ".join(["CALDGEMM's flags that are accepted and have no effect:", *ignored]))
-    return "\n\n".join(parts)
+    return "\n\n".join([*parts, _NOTES])
 
 
 def markdown_tables() -> str:
