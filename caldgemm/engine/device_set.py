@@ -1,7 +1,7 @@
 """This module holds an engine's devices."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -86,14 +86,15 @@ class DeviceSet:
         pins = [device.pin_covering(array) for device in gpus]
         return pins[0] if pins and all(pins) else None
 
-    def keep(self, kept: KeptArray) -> None:
-        self._kept[kept] = None
+    def keep(self, arrays: Sequence[KeptArray]) -> None:
+        self._kept.update(dict.fromkeys(arrays))
 
-    def release(self, kept: KeptArray) -> None:
-        kept.is_released = True
-        self._kept.pop(kept, None)
-        for state in self._states or []:
-            state.kept.pop(kept, None)
+    def release(self, arrays: Sequence[KeptArray]) -> None:
+        for kept in arrays:
+            kept.is_released = True
+            self._kept.pop(kept, None)
+            for state in self._states or []:
+                state.kept.pop(kept, None)
 
     def kept_arrays(self, operands: Operands) -> dict[str, KeptArray]:
         """Return the oldest kept array that holds each operand, by the operand's side."""

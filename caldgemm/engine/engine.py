@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from time import perf_counter
 from typing import Any, Literal, TypeVar
@@ -18,7 +18,7 @@ from caldgemm.engine.adaptive_planner import FLOP_FLOOR, shape_of
 from caldgemm.engine.call_log import CallLog
 from caldgemm.engine.device_set import Internals
 from caldgemm.engine.profiles import Profile
-from caldgemm.engine.read_only import read_only
+from caldgemm.engine.read_only import make_read_only, restore_writable
 from caldgemm.engine.resources import EngineResources
 from caldgemm.engine.scheduler import Scheduler
 from caldgemm.engine.submissions import DgemmFuture
@@ -170,13 +170,23 @@ class Engine:
             if not isinstance(array, np.ndarray):
                 raise TypeError(f"only NumPy arrays can be kept, not {type(array).__name__}")
             resources.submissions.await_writes(array)
-        with ExitStack() as block:
+        kept, block = list(filter(None, map(KeptArray.of, arrays))), object()
+
+        def leave() -> None:
+            # A forked child has a new scheduler, and leaves the old one's buffers.
+            resources.scheduler.device_set.release(kept)
+            restore_writable(block)
+
+        try:
             for array in arrays:
-                block.enter_context(read_only(array))
-                if (kept := KeptArray.of(array)) is not None:
-                    block.callback(resources.release, kept)
-                    resources.scheduler.device_set.keep(kept)
+                make_read_only(array, block)
+            resources.scheduler.device_set.keep(kept)
             yield
+        finally:
+            try:
+                leave()
+            finally:  # changes nothing, unless Ctrl-C cut the first call short
+                leave()
 
     def plan(
         self,

@@ -10,7 +10,6 @@ from caldgemm.engine.device_set import Internals
 from caldgemm.engine.scheduler import Scheduler
 from caldgemm.engine.submissions import Submissions
 from caldgemm.errors import CaldgemmError
-from caldgemm.execution.kept import KeptArray
 from caldgemm.system.lifecycle import RUNTIME, leak
 
 T = TypeVar("T")
@@ -43,10 +42,6 @@ class EngineResources:
             return function(*arguments)
         finally:
             calls.pop(call, None)
-
-    def release(self, kept: KeptArray) -> None:
-        """End a `kept` block. A forked child has a new scheduler, and leaves the old buffers."""
-        self.scheduler.device_set.release(kept)
 
     def close(self) -> None:
         self.closed = True

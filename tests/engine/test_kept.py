@@ -2,8 +2,10 @@
 
 import gc
 import itertools
+import sys
 import warnings
 from collections import Counter
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -235,6 +237,26 @@ def test_ctrl_c_leaves_it_usable_and_then_writable(device):
             engine.matmul(a, a)
         assert uploaded(engine, a[:20], a[:, :20]) == 0
     assert a.flags.writeable
+
+
+def test_ctrl_c_at_any_moment_of_leaving_leaves_it_writable_and_no_stale_copy():
+    def interrupt(frame, event, argument):
+        if event in ("call", "c_return") and next(events) == position:
+            raise KeyboardInterrupt
+
+    with opencl_engine() as engine:
+        for position in itertools.count():
+            a, events = integers(8, 8), itertools.count()
+            with suppress(KeyboardInterrupt):
+                with engine.kept(a):
+                    uploaded(engine, a, a)
+                    sys.setprofile(interrupt)
+                sys.setprofile(None)
+            a += 1
+            assert uploaded(engine, a, a) == 2 * a.size
+            if next(events) <= position:
+                break
+    assert position > 10
 
 
 def test_a_forked_child_multiplies_and_leaves_the_block(device):
