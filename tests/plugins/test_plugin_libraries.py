@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import checked_run, opencl_engine, operands, run_python
+from support import checked_run, opencl_engine, operands, require_device, run_python
 from support.plugins import (
     FIXTURE_SOURCE,
     c_example,
@@ -103,6 +103,7 @@ def test_the_order_of_calls(tmp_path):
 
 
 def test_an_engine_left_open_terminates_its_library_at_exit(tmp_path):
+    require_device("cpu:0")
     plugin = c_plugin(tmp_path)
     (scratch := tmp_path / "scratch").mkdir()
     code = f"import support; engine = support.opencl_engine(plugin={str(plugin)!r})"
@@ -150,6 +151,7 @@ def test_suggested_heights(tmp_path):
 
 
 def test_a_bare_name_is_sought_on_the_library_path(library):
+    require_device("cpu:0")
     code = """
         import support
         support.checked_run(support.opencl_engine(plugin="fixture.so"), 4, 5, 6)
