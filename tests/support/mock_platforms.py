@@ -1,9 +1,11 @@
 """Made-up OpenCL platforms, for the machines that the tests cannot have."""
 
+import inspect
 from types import SimpleNamespace
 
 import pyopencl as cl
 
+import support
 from caldgemm.backends import cuda
 from caldgemm.backends.opencl import devices
 
@@ -49,6 +51,8 @@ def hide_cuda(monkeypatch):
     monkeypatch.delenv("CALDGEMM_BACKEND", raising=False)
     monkeypatch.setattr(cuda, "obstacle", lambda: "it is hidden")
     monkeypatch.setattr(cuda, "driver_version", lambda: None)
+    # What require_device learns of made-up devices must not outlast them.
+    monkeypatch.setattr(support, "_missing", inspect.unwrap(support._missing))
 
 
 def install(monkeypatch, *platforms):
