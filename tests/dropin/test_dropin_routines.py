@@ -19,6 +19,7 @@ from support.dropin import (
     run_script,
     warnings,
 )
+from threadpoolctl import threadpool_info
 
 OPERANDS = """
         import numpy as np, scipy.linalg as sl
@@ -187,6 +188,9 @@ EVERY_NAME = """
 def test_every_name_with_the_librarys_own_width_of_integers(tmp_path, bits):
     forms = ["{0}_", "scipy_{0}_", "{0}_64_", "scipy_{0}_64_"]
     forms += ["{0}", "{1}", "{0}_64", "{1}_64"] if platform.machine() == "x86_64" else []
+    if bits == 64 and any(one["internal_api"] == "mkl" for one in threadpool_info()):
+        # NumPy makes MKL global, so the plain names are its own and have 32 bits.
+        forms = [form for form in forms if "scipy" in form or "64" in form]
     cblas = ["cblas_{0}", "scipy_cblas_{0}", "cblas_{0}_64", "cblas_{0}64_", "scipy_cblas_{0}64_"]
     flags = "-shared", "-fPIC", f"-DINTEGER=int{bits}_t"
     library = str(compiled(tmp_path / "libidle.so", "idle_lapack.c", *flags))
