@@ -1,6 +1,6 @@
 """A report says what one call did."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
@@ -104,3 +104,14 @@ class Report:
             "workers": [asdict(worker) for worker in self.workers],
             "notes": list(self.notes),
         }
+
+
+def combine_reports(reports: Sequence[Report]) -> Report:
+    """Add up the reports of products that ran one after another."""
+    return Report(
+        seconds=sum(report.seconds for report in reports),
+        workers=combine_workers(worker for report in reports for worker in report.workers),
+        setup_seconds=sum(report.setup_seconds for report in reports),
+        allocations=sum(report.allocations for report in reports),
+        notes=tuple(dict.fromkeys(note for report in reports for note in report.notes)),
+    )

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Sequence
 from concurrent.futures import wait
+from dataclasses import replace
 
 import numpy as np
 from mpi4py import MPI
@@ -15,7 +16,7 @@ from caldgemm.execution.problem import overlaps_itself
 from caldgemm.mpi.grid import Grid, RankState, state_of
 from caldgemm.mpi.matrix import DistributedMatrix
 from caldgemm.mpi.panels import Operand, gather_panels
-from caldgemm.report import Report
+from caldgemm.report import Report, combine_reports
 
 # Every step takes C to the device and back. At this depth a fast GPU's kernel hides that.
 GPU_DEPTH = 8192
@@ -83,12 +84,9 @@ def pdgemm(
             buffers = state.buffers(sizes * min(_PAIRS, ceil_div(k, depth)))
         with agreement.deferring_interrupts():
             reports = _run_steps(state, alpha, operands, beta, c.local, k, depth, buffers)
-    for report in reports:
-        log.workers += report.workers
-        log.setup_seconds += report.setup_seconds
-        log.allocations += report.allocations
-        log.notes += report.notes
-    grid._last_report = log.report()
+    own, steps = log.report(), combine_reports(reports)
+    setup_seconds = own.setup_seconds + steps.setup_seconds
+    grid._last_report = replace(steps, seconds=own.seconds, setup_seconds=setup_seconds)
     return c
 
 

@@ -20,7 +20,7 @@ from caldgemm.mpi.layout import Axis
 from caldgemm.mpi.matrix import DEFAULT_BLOCK
 from caldgemm.mpi.summa import choose_depth
 from caldgemm.mpi.verification import DistributedCheck
-from caldgemm.report import Report
+from caldgemm.report import Report, combine_reports
 from caldgemm.system.memory import require_memory
 
 
@@ -100,13 +100,9 @@ def _generate(
 
 
 def _combined(reports: list[Report], seconds: float) -> Report:
-    return Report(
-        seconds=seconds,
-        workers=tuple(
-            replace(worker, name=f"rank {rank}: {worker.name}")
-            for rank, report in enumerate(reports)
-            for worker in report.workers
-        ),
-        allocations=sum(report.allocations for report in reports),
-        notes=tuple(dict.fromkeys(note for report in reports for note in report.notes)),
+    workers = tuple(
+        replace(worker, name=f"rank {rank}: {worker.name}")
+        for rank, report in enumerate(reports)
+        for worker in report.workers
     )
+    return replace(combine_reports(reports), seconds=seconds, workers=workers)

@@ -1,4 +1,4 @@
-"""A call's result, as CALDGEMM's lines and as JSON. Scripts parse both, so neither may change."""
+"""This module formats a result as CALDGEMM's lines and as JSON. Scripts rely on both."""
 
 import json
 import math
@@ -14,14 +14,14 @@ from caldgemm.diagnostics.workload import Workload
 from caldgemm.execution.problem import Operands
 from caldgemm.execution.watch import Watch
 from caldgemm.planning.plan import Plan
-from caldgemm.report import Report, combine_workers
+from caldgemm.report import Report, combine_reports
 
 JSON_VERSION = 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
-    """One call, which -r or the torture test may make of several products."""
+    """This is the outcome of one call, which under -r or the torture test is several products."""
 
     workload: Workload
     reports: Sequence[Report]
@@ -32,13 +32,7 @@ class Outcome:
 
     @property
     def report(self) -> Report:
-        reports = self.reports
-        return Report(
-            seconds=sum(report.seconds for report in reports),
-            workers=combine_workers(worker for report in reports for worker in report.workers),
-            allocations=sum(report.allocations for report in reports),
-            notes=tuple(dict.fromkeys(note for report in reports for note in report.notes)),
-        )
+        return combine_reports(self.reports)
 
     @property
     def verified(self) -> bool | None:
@@ -46,7 +40,7 @@ class Outcome:
 
     @property
     def caldgemm_flops(self) -> int:
-        """CALDGEMM also counts the multiplications by alpha and beta."""
+        """This counts as CALDGEMM does, with the multiplications by alpha and beta."""
         w = self.workload
         return w.m * w.n * (2 * w.k + 2) * len(self.reports)
 
@@ -81,7 +75,7 @@ def running_on_lines(plan: Plan) -> Iterator[str]:
 
 
 def starting_line(product: Operands, column_major: bool) -> str:
-    """`product` is row-major: a column-major call is shown with its operands swapped."""
+    """Describe a row-major product. A column-major call is shown with its operands swapped."""
     p, (m, n, k) = product, product.sizes
     return (
         f"Starting DGEMM Run m={m} k={k} n={n} Alpha={p.alpha:f} Beta={p.beta:f} "
