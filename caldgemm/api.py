@@ -115,5 +115,5 @@ def kept(*arrays: Matrix) -> AbstractContextManager[None]:
 
 
 def devices() -> list[DeviceInfo]:
-    """List every OpenCL device, with the reason for any that is skipped."""
+    """List every device, with the reason for any that is skipped."""
     return RUNTIME.without_fork(describe_devices)

@@ -99,7 +99,7 @@ def with_environment(config: Config) -> Config:
 
 
 def may_emulate(config: Config) -> bool:
-    """Tell whether the settings allow emulation. Unasked, it must not make another one idle."""
+    """Tell whether emulation is allowed. Unset, it gives way to settings that it would void."""
     if config.emulation is None:
         return config.plugin is None and config.work_group is None and not config.preallocate
     return config.emulation and config.plugin is None

@@ -33,7 +33,7 @@ from caldgemm.report import WorkerReport
 from caldgemm.system import topology
 from caldgemm.system.lifecycle import RUNTIME
 
-# Below this, about 800 cubed, no device has won by enough to be worth starting OpenCL for.
+# Below this, about 800 cubed, no device has won by enough to be worth starting a driver for.
 FLOP_FLOOR = 10**9
 # Waking a device's threads can take longer than a BLAS call of this length, on a busy host.
 _SHORT_CALL_SECONDS = 0.012

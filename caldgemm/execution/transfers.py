@@ -1,6 +1,6 @@
 """Transfers move windows of host matrices to and from a device: directly, or staged by threads.
 
-An OpenCL command costs far more than handing a job to a thread. So a staged window crosses the
+A device's command costs far more than handing a job to a thread. So a staged window crosses the
 link in a few large chunks, each handled by one mover thread, while all the copier threads
 fill or merge that chunk together.
 """

@@ -1,4 +1,4 @@
-"""The run itself: set up, fill, warm up, then time and check each call."""
+"""A benchmark sets up, fills the matrices and warms up, and then times and checks each call."""
 
 import json
 from collections.abc import Iterator
@@ -40,7 +40,7 @@ class Benchmark:
         self._c_is_fresh = False
 
     def run(self, result_file: Matrix | None, setup_seconds: float) -> bool:
-        """Whether every check passed. `setup_seconds` is what opening the engine took."""
+        """Tell whether every check passed. `setup_seconds` is what opening the engine took."""
         options, w = self._options, self._inputs.workload
         self._setup_seconds = setup_seconds
         with self._console.progress(self._describe):

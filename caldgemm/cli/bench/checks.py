@@ -1,4 +1,4 @@
-"""-e, -7 and the torture test, with CALDGEMM's verdict lines."""
+"""These are the checks of -e, -7 and the torture test, with CALDGEMM's verdict lines."""
 
 import platform
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ class Checker:
         self._history: list[Operands] = []  # what has been added to the first C
 
     def restart(self) -> None:
-        """C holds its first values again."""
+        """Note that C holds its first values again."""
         self._history.clear()
 
     @contextmanager
@@ -80,7 +80,7 @@ class Checker:
         )
 
     def _replay_row(self, i: int) -> Matrix:
-        """What a row of C should hold. The quick check keeps no copy of the old C to tell from."""
+        """Return what a row of C should hold, since the quick check keeps no copy of the old C."""
         row = np.array(self._first_c[i], np.float64)
         whole = self._history[0]  # later products are corners of the first
         sums = np.zeros_like(row)
@@ -94,7 +94,7 @@ class Checker:
 
 
 def check_zero(c: Matrix) -> Finding:
-    """After a round of the torture test."""
+    """Check that a round of the torture test has brought C back to zero."""
     stored = c if runs_along_rows(c) else c.T
     counts: list[int] = []
 

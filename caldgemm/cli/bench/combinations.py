@@ -1,4 +1,4 @@
-"""Flags that make sense only with, or only without, certain others."""
+"""Some flags make sense only with, or only without, certain others."""
 
 from pathlib import Path
 
@@ -29,7 +29,7 @@ _EXCLUDES = {
 
 
 def reconcile(options: Options) -> None:
-    """Refuse a line that contradicts itself, and set aside the flags that others make idle."""
+    """Refuse a line that contradicts itself, and drop the flags that have no effect on it."""
     for target, needed in _NEEDS.items():
         if options.typed(target) and not options.typed(needed):
             raise ConfigError(f"{options.given[target]} needs --{needed}")
@@ -54,15 +54,15 @@ def reconcile(options: Options) -> None:
     if options.a:
         options.disregard("with .npy files", "seed", "unfilled")
     if options.sweep or options.mpi:
-        idle = ("unfilled", "no_warm_up", "extra_figures", "quiet", "quiet_driver")
-        options.disregard("with --sweep or --mpi", *idle)
+        unused = ("unfilled", "no_warm_up", "extra_figures", "quiet", "quiet_driver")
+        options.disregard("with --sweep or --mpi", *unused)
         options.disregard("with --sweep or --mpi, which check every call as -7 does", "verify")
     if options.sweep:
         options.disregard("with --sweep", "seed")
 
 
 def _refuse_overwriting(options: Options) -> None:
-    """Only the result may take the place of an input."""
+    """Raise if a trace or a timeline would replace another of the line's files."""
     paths = {name: getattr(options, name) for name in flags.targets(flags.FILES, flags.OUTPUT)}
     named = {name: path.resolve() for name, path in paths.items() if isinstance(path, Path)}
     for output in named.keys() & {"trace", "timeline"}:

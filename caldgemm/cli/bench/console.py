@@ -1,4 +1,4 @@
-"""Where each kind of line goes, and the progress line of a terminal."""
+"""The console sends each kind of line to its stream, and draws a terminal's progress line."""
 
 import ctypes
 import logging
@@ -31,11 +31,11 @@ class Console:
         self._write(line, sys.stdout)
 
     def answer(self, text: str) -> None:
-        """What the user asked for by name. --json keeps stdout for itself."""
+        """Print what the user asked for by name, on stderr if --json needs stdout."""
         self._write(text, sys.stderr if self._options.json else sys.stdout)
 
     def verdict(self, text: str) -> None:
-        """Of a check that passed, which --json reports in its own way."""
+        """Print that a check has passed, unless --json reports it."""
         if not self._options.json:
             self._write(text, sys.stdout)
 
@@ -48,7 +48,7 @@ class Console:
             self._write(text, sys.stdout)
 
     def notice(self, *texts: str) -> None:
-        """Each is said once, however many calls or channels bring it."""
+        """Print each text once, however many calls or channels bring it."""
         for text in texts:
             if text not in self._noticed:
                 self._noticed.add(text)
@@ -56,7 +56,7 @@ class Console:
 
     @contextmanager
     def keeping_stdout_for_json(self) -> Iterator[None]:
-        """A compiled plugin or a driver may print too. With --json, that goes to stderr."""
+        """With --json, send to stderr whatever a compiled plugin or a driver prints."""
         if not self._options.json or sys.stdout is not sys.__stdout__:
             yield
             return
@@ -72,7 +72,7 @@ class Console:
 
     @contextmanager
     def relaying_library(self) -> Iterator[None]:
-        """The library prints nothing, so its warnings and its log become notices."""
+        """Turn the library's warnings and its log into notices, since it prints nothing itself."""
         logger = logging.getLogger("caldgemm")
         level, handler = logger.level, _Relay(self.notice)
         logger.setLevel(logging.DEBUG if self._options.debug else logging.WARNING)

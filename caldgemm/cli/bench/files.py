@@ -1,4 +1,4 @@
-"""Matrices on disk: CALDGEMM's dumps and NumPy's .npy files. Reading maps them, and copies none."""
+"""This module writes CALDGEMM's dumps and NumPy's .npy files, and reads them by mapping."""
 
 import itertools
 import math
@@ -90,7 +90,7 @@ def read_npy(path: Path) -> Matrix:
 
 
 def check_destination(path: Path) -> None:
-    """Before the run, so that no result is computed only to be lost."""
+    """Raise before the run if its result could not be written."""
     folder = path.resolve().parent
     if path.exists() and not path.is_file():
         raise FileError(f"cannot write {path}: it is not a regular file")
@@ -102,7 +102,7 @@ def check_destination(path: Path) -> None:
 
 @contextmanager
 def writing_npy(path: Path, shape: tuple[int, int]) -> Iterator[Matrix]:
-    """Yields a mapped matrix, which replaces `path` in one step if the block succeeds."""
+    """Yield a mapped matrix, which replaces `path` in one step if the block succeeds."""
     header = {"descr": np.dtype(np.float64).str, "fortran_order": False, "shape": shape}
     with replacing(path.resolve()) as draft:  # through a link, not over it
         with naming(path):

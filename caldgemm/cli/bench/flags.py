@@ -1,4 +1,4 @@
-"""The one table of flags. The parser, the help and the manual's tables all come from it."""
+"""This is the one table of flags, from which the parser, the help and the manual's tables come."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""What to multiply and how it will lie in memory, settled before anything is allocated."""
+"""Inputs say what to multiply and how it will lie in memory, before anything is allocated."""
 
 import math
 import secrets
@@ -53,7 +53,7 @@ def find_inputs(options: Options) -> Inputs:
 
 
 def padded_pitch(columns: int) -> int:
-    """An odd number of cache lines, so that a column does not keep hitting one cache set."""
+    """Round up to an odd number of cache lines, so that a column spreads over the cache's sets."""
     return round_up(columns, 8) | 8
 
 

@@ -1,4 +1,4 @@
-"""The benchmark's matrices: allocating, filling, and the products to run on them."""
+"""These functions allocate and fill the benchmark's matrices."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from caldgemm.system import topology
 
 
 def allocate(inputs: Inputs, config: Config, result_file: Matrix | None) -> Operands:
-    """The whole stored product, unfilled. What `inputs.storage` omits stays in its file."""
+    """Return the stored product, unfilled. What `inputs.storage` omits stays in its file."""
     w, k = inputs.workload, inputs.stored_k
     arrays = {name: _empty(shape, w.pinned, config) for name, shape in inputs.storage.items()}
     if "hpl" in arrays:
@@ -44,7 +44,7 @@ def fill_operands(inputs: Inputs, product: Operands) -> None:
 
 
 def first_c(inputs: Inputs, zero: bool) -> Matrix:
-    """What C starts as, in a form that takes no memory."""
+    """Return C's first values, in a form that takes no memory."""
     m, n = inputs.workload.m, inputs.workload.n
     if inputs.c is not None:
         return inputs.c

@@ -1,4 +1,4 @@
-"""A command line, parsed. None means that the flag was not given."""
+"""Options hold a parsed command line. None means that the flag was not given."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -93,11 +93,11 @@ class Options:
 
     @property
     def required_backend(self) -> Backend | None:
-        """-O 2 is no requirement, since it gives way to OpenCL."""
+        """This is the back end that the line demands. -O 2 does not: it gives way to OpenCL."""
         return "opencl" if self.backend_number == OPENCL or self.typed("plugin") else None
 
     def typed(self, *targets: str) -> list[str]:
-        """Those of these flags that the line has and does not turn off, as the user wrote them."""
+        """Return those of these flags that the line turns on, as the user wrote them."""
         return [
             self.given[target]
             for target in dict.fromkeys(targets)

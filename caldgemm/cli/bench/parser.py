@@ -1,4 +1,4 @@
-"""From words to Options, by CALDGEMM's rules: left to right, and the last setting wins.
+"""The parser reads a line by CALDGEMM's rules: from left to right, and the last setting wins.
 
 argparse cannot do this: `-1` and `--` are flags, and a value may begin with a dash.
 """
@@ -23,7 +23,7 @@ _TORTURE_EDGE = 86016
 
 @dataclass(frozen=True)
 class _Square:
-    """-4 or -6, which count in the -h before them, or failing that in one that comes later."""
+    """This is -4 or -6. It counts in the -h before it, or else in one that comes later."""
 
     flag: str
     value: int
@@ -77,7 +77,7 @@ def _split(word: str) -> tuple[str, str | None]:
 
 
 def _find(name: str, previous: str | None) -> tuple[Flag, int | None]:
-    """The flag, and the number of the device that its name carries."""
+    """Return the flag, and the number of the device that its name carries."""
     if name in _BY_NAME and "<" not in name:
         return _BY_NAME[name], None
     if (match := _DEVICE_FLAG.fullmatch(name)) and (flag := _BY_NAME.get(f"{match[1]}<d>")):

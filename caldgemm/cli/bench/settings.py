@@ -1,4 +1,4 @@
-"""From Options to the engine's Config."""
+"""This module turns Options into the engine's Config."""
 
 from dataclasses import replace
 from typing import Any
@@ -17,7 +17,7 @@ from caldgemm.system import topology
 
 def configure(options: Options, workload: Workload) -> Config:
     workers = choose_workers(options, workload)
-    _set_aside_idle_flags(options, workers)
+    _drop_flags_without_effect(options, workers)
     settings: dict[str, Any] = options.settings | {
         "devices": workers.devices,
         "use_blas": workers.use_blas,
@@ -42,10 +42,10 @@ def device_share(plan: Plan) -> float:
     return on_devices / max(1, plan.shape.flops)
 
 
-def _set_aside_idle_flags(options: Options, workers: Workers) -> None:
+def _drop_flags_without_effect(options: Options, workers: Workers) -> None:
     if workers.use_blas is False:
-        idle = ("share", "most_share", "slow_cpu", "blas_threads")
-        options.disregard("without -c", *idle)
+        unused = ("share", "most_share", "slow_cpu", "blas_threads")
+        options.disregard("without -c", *unused)
     if not workers.count:
         options.disregard("on CPU BLAS", "most_share", "stages")
     if options.stages and options.settings.get("overlap"):
@@ -93,7 +93,7 @@ def _share_work(options: Options, settings: dict[str, Any]) -> None:
 
 
 def _within_tile_cap(options: Options, workload: Workload, config: Config) -> Config:
-    """-l leaves the tile to the planner but bounds it, so it asks what that would choose."""
+    """Apply -l, which leaves the tile to the planner unless that would choose more than -h."""
     if not options.automatic_tile or config.tile is None:
         return config
     free = replace(config, tile=None)
@@ -102,7 +102,7 @@ def _within_tile_cap(options: Options, workload: Workload, config: Config) -> Co
 
 
 def _within_share_cap(options: Options, workload: Workload, config: Config) -> Config:
-    """Even a share below -jm is held, since stealing and later calls could raise it."""
+    """Apply -jm. Even a lower share is held, since stealing and later calls could raise it."""
     if options.most_share is None or options.most_share == 1:
         return config
     share = config.gpu_ratio
@@ -112,7 +112,7 @@ def _within_share_cap(options: Options, workload: Workload, config: Config) -> C
 
 
 def _on_both(workload: Workload, config: Config) -> Config:
-    """The library leaves a small product to BLAS unless it has a tile, but -c -g asks for both."""
+    """Give a small product a tile for -c -g, since the library would leave it to BLAS alone."""
     if forces_planning(config) or _trial_plan(workload, config).devices:
         return config
     return replace(config, tile=round_up(max(workload.m, workload.n) // 4 + 1, 64))
@@ -125,7 +125,7 @@ def _trial_plan(workload: Workload, config: Config) -> Plan:
 
 
 def _placement(options: Options, workers: Workers) -> Placement | None:
-    """Old scripts name cores and devices of other machines, which is no reason to refuse them."""
+    """Place the threads. Old scripts name other machines' cores and devices, so skip those."""
     usable = topology.usable_cores(Placement(avoid_cores=options.avoid_cores))
     placed: dict[str, Any] = {}
     for target, cores in options.cores.items():

@@ -1,4 +1,4 @@
-"""-v: the time and rate of each stage, under CALDGEMM's names for them."""
+"""This module gives -v the time and rate of each stage, under CALDGEMM's names for them."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -58,13 +58,13 @@ def stage_line(spans: Sequence[Span], k: int, tile: int) -> str:
 
 
 def _as_caldgemm_counts(totals: dict[str, Total], k: int) -> dict[str, Total]:
-    """It gives a kernel 2k - 1 flops for each element."""
+    """Count a kernel's flops as CALDGEMM does, at 2k - 1 for each element."""
     kernel = totals["Kernel"]
     return totals | {"Kernel": Total(kernel.seconds, kernel.amount * (1 - 0.5 / max(1, k)))}
 
 
 def _kernel_seconds_with_launches(spans: Iterable[Span]) -> float:
-    """Each kernel counts from the end of its worker's previous operation."""
+    """Return the kernels' time, each counted from the end of its worker's previous operation."""
     kernels = []
     previous_end: dict[str, float] = {}
     for span in sorted(spans, key=lambda span: span.end):

@@ -1,4 +1,4 @@
-"""The table of flags as help, as the manual's tables, and as the line that repeats a run."""
+"""This module prints flags: as help, as the manual's tables, and as a line that repeats a run."""
 
 import shlex
 import textwrap
@@ -64,7 +64,7 @@ def markdown_tables() -> str:
 
 
 def command_line(workload: Workload, config: Config) -> str:
-    """The dgemm_bench line that runs this product with these settings."""
+    """Return the dgemm_bench line that runs this product with these settings."""
     words = ["dgemm_bench"]
     for field in fields(workload):
         value = getattr(workload, field.name)

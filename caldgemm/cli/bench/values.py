@@ -1,4 +1,4 @@
-"""The kinds of value that flags take."""
+"""These are the kinds of value that flags take."""
 
 import math
 import re
@@ -37,7 +37,7 @@ def choice(placeholder: str, meanings: Mapping[str, object]) -> Kind:
 
 
 def _integer(least: int, most: float = math.inf, unset: tuple[int, ...] = ()) -> Kind:
-    """The values in `unset` are CALDGEMM's ways to ask for the default."""
+    """Return a kind of integer. CALDGEMM asks for the default with the values in `unset`."""
 
     def convert(word: str) -> int | None:
         if int(word) in unset:

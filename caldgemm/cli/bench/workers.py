@@ -1,4 +1,4 @@
-"""Who multiplies: from -c, -g, -O and the flags that name devices, to two fields of Config."""
+"""This module chooses the workers from -c, -g, -O and the flags that name devices."""
 
 from __future__ import annotations
 
@@ -103,7 +103,7 @@ def _fall_back(options: Options, reason: str) -> Workers:
 
 
 def _candidates(options: Options) -> list[Device]:
-    """The devices that -y and -/ count in."""
+    """Return the devices that -y and -/ count in."""
     platform, backend = options.platform, options.required_backend
     if named := options.settings.get("devices"):
         options.disregard("with --devices", "cpus_count")

@@ -1,4 +1,4 @@
-"""CALDGEMM's C interface for kernel libraries; see thirdparty_plugins/caldgemm_plugin.h."""
+"""This is CALDGEMM's C interface for kernels, as thirdparty_plugins/caldgemm_plugin.h has it."""
 
 import ctypes
 import os
@@ -44,7 +44,7 @@ class RefusalError(PluginError):
 
 @dataclass(frozen=True)
 class Settings:
-    """kernelLibQuerySettings' answers, in its order."""
+    """These are the answers of kernelLibQuerySettings, in its order."""
 
     tiling_x: int
     tiling_y: int
@@ -58,7 +58,7 @@ class Settings:
 
     @property
     def created_depth(self) -> int:
-        """The one k that kernels are created with: a library may compile it in at first use."""
+        """This is the one k that kernels are created with, since a library may compile it in."""
         return max(1, _DEFAULT_DEPTH // self.min_k) * self.min_k
 
     def fault(self) -> str | None:
@@ -78,7 +78,7 @@ class Settings:
 
 
 class Library:
-    """One life of a kernel library, from kernelLibInitialize to kernelLibTerminate."""
+    """This is a loaded kernel library, from kernelLibInitialize to kernelLibTerminate."""
 
     def __init__(self, path: Path, content: bytes, context: cl.Context, lazy: bool) -> None:
         self._path, self._owner = path, os.getpid()
@@ -107,7 +107,7 @@ class Library:
         self.suggested_max_height: int = self._functions.suggestedMaxHeight()
 
     def create(self, device: cl.Device, kind: KernelType) -> None:
-        """Kernels stay here, so that they can be released before the library ends."""
+        """Create a kernel and keep it here, so that it can be released before the library ends."""
         context, devices = ctypes.byref(self._context), self._devices
         with self._lock:
             # betazero is 0, since slices of k add up in C.

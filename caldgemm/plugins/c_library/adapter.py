@@ -1,4 +1,4 @@
-"""A kernel library written for CALDGEMM, as a Plugin."""
+"""The adapter makes a Plugin of a kernel library that was written for CALDGEMM."""
 
 import ctypes
 import math
@@ -39,7 +39,7 @@ _STANDARD_OUTPUTS = (1, 2)
 
 
 class SharedLibraryPlugin:
-    """The devices of one context share one life of the library, which ends with their kernels."""
+    """The devices of one context share one load of the library, which ends with their kernels."""
 
     def __init__(self, path: Path, lazy: bool = False) -> None:
         self._path, self._content, self._lazy = path, path.read_bytes(), lazy
@@ -71,7 +71,7 @@ class SharedLibraryPlugin:
         return self._open(target)
 
     def _output_of_failure(self, target: Target) -> str:
-        """A library can only print its build log. Have it fail again, and listen this time."""
+        """Return the build log, which a library can only print, by making it fail again."""
         with tempfile.TemporaryFile() as file:
             with RUNTIME.lock, _output_to(file), suppress(PluginError):
                 _LibraryKernel(self._path.name, self._open(target), target)
@@ -81,7 +81,7 @@ class SharedLibraryPlugin:
 
 
 class _Lease:
-    """Keeps a library open. Unlike weakref.finalize, this works while the interpreter exits."""
+    """A lease keeps a library open. Unlike weakref.finalize, it works while Python exits."""
 
     _open: dict[object, Library] = {}  # noqa: RUF012
 
@@ -144,19 +144,19 @@ class _LibraryKernel:
 
 
 def _survives_lazy_binding(path: Path, target: Target) -> bool:
-    """CALDGEMM binds lazily, so a library may name functions that nothing defines.
+    """Tell whether a library that names undefined functions works, as CALDGEMM would let it.
 
-    Calling one ends the process, so a child goes through the library's life first.
+    Calling such a function ends the process, so a child builds the library's kernels first.
     """
     number = [device.handle for device in all_devices("opencl")].index(target.device)
     child = Child(shows_output=True)
     with closing(child), suppress(TrialError):
-        child.call(_rehearse, path, number, target.plugin_transpose, seconds=2 * START_SECONDS)
+        child.call(_build_lazily, path, number, target.plugin_transpose, seconds=2 * START_SECONDS)
         return True
     return False
 
 
-def _rehearse(path: Path, device_number: int, transpose: bool) -> None:
+def _build_lazily(path: Path, device_number: int, transpose: bool) -> None:
     target = replace(all_devices("opencl")[device_number].target(), plugin_transpose=transpose)
     kernel = SharedLibraryPlugin(path, lazy=True).build(target)
     if kernel.facts.suggest_tile is not None:

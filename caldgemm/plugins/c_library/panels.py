@@ -1,4 +1,4 @@
-"""The other homes of a packed panel: images, and whatever a plugin's transposition kernel fills."""
+"""A library's packed panels may be images, or be filled by its own transposition kernel."""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -21,7 +21,7 @@ _TEXEL_GROUP = 8
 
 
 class Panels(Protocol):
-    """The two thirds of a kernel that do not multiply."""
+    """These are a kernel's operations on panels."""
 
     def allocate_panel(self, side: Side, extent: int, depth: int) -> cl.Buffer | cl.Image: ...
 
@@ -36,7 +36,7 @@ class Panels(Protocol):
 
 
 def image_limits(device: cl.Device, depth_contiguous: bool) -> tuple[int, int]:
-    """The largest extent and depth that an image holds."""
+    """Return the largest extent and depth that an image holds."""
     if not device.image_support:
         raise PluginError(f"the plugin sets texture_buffers, and {device.name} has no images")
     width, height = device.image2d_max_width * _TEXEL_DOUBLES, device.image2d_max_height
@@ -44,7 +44,7 @@ def image_limits(device: cl.Device, depth_contiguous: bool) -> tuple[int, int]:
 
 
 class ImagePanels:
-    """Plain matrices in images, two doubles to a texel. A small panel starts at (0, 0)."""
+    """These panels are images with two doubles to a texel. A small panel starts at (0, 0)."""
 
     def __init__(self, target: Target, layout: Layout) -> None:
         self._context, self._layout = target.context, layout
@@ -79,7 +79,7 @@ class ImagePanels:
 
 
 class TransposedPanels:
-    """Panels that the plugin's own kernel turns, and copies into images: CALDGEMM's -Ot.
+    """The plugin's own kernel transposes these panels, or copies them into images, under -Ot.
 
     That kernel cannot pad, so each panel has a buffer of its size beside it for that step.
     """
@@ -128,5 +128,5 @@ def _layout_of(raw: RawPanel) -> Layout:
 
 
 def _stored_shape(extent: int, depth: int, layout: Layout) -> tuple[int, int]:
-    """The length of a row in memory, and the number of rows."""
+    """Return the length of a row in memory, and the number of rows."""
     return (depth, extent) if layout == DEPTH_CONTIGUOUS else (extent, depth)

@@ -1,4 +1,4 @@
-"""Loading a shared library as a copy that shares no global with any other load of it.
+"""This module loads a copy of a shared library, which shares no global with any other load.
 
 A plugin may cache one OpenCL context, and the system's loader would hand every engine the same
 globals, and the same old code after a rebuild.
@@ -56,7 +56,7 @@ class PrivateCopy:
 
 
 def find_on_library_path(name: str) -> Path:
-    """The file that the system's loader takes a bare name to mean."""
+    """Return the file that the system's loader takes a bare name to mean."""
     try:
         library = _open(name, os.RTLD_LAZY)
     except OSError as error:
@@ -113,7 +113,7 @@ class _ElfHeader(NamedTuple):
 
 
 def _check_header(path: Path, content: bytes) -> None:
-    """The loader calls a foreign library missing, and crashes on one that is cut short."""
+    """Refuse a foreign library, which the loader calls missing, or a cut one, which crashes it."""
     if not content.startswith(_ELF_MAGIC) or len(content) < _ELF_HEADER_BYTES:
         raise PluginError(f"the plugin {path} is neither a shared library (ELF) nor a .py file")
     header = _ElfHeader.of(content)
