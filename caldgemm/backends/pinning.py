@@ -110,10 +110,10 @@ def _pages(low: int, high: int) -> tuple[int, int]:
 
 
 def _merged(spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
-    """Join the spans that share a page, such as blocks of one matrix."""
+    """Join the spans that share a page or meet at its edge, such as blocks of one matrix."""
     merged: list[tuple[int, int]] = []
     for low, high in sorted(spans):
-        if merged and low < _pages(*merged[-1])[1]:
+        if merged and low <= _pages(*merged[-1])[1]:
             merged[-1] = (merged[-1][0], max(high, merged[-1][1]))
         else:
             merged.append((low, high))

@@ -35,8 +35,9 @@ def test_nested_pins_are_one_pin_that_the_last_holder_releases():
     assert covering(array) is None
 
 
-def test_blocks_of_one_array_get_one_pin():
-    x = np.ones((500, 500))
+@pytest.mark.parametrize("width", [500, 512], ids=["within a page", "between pages"])
+def test_blocks_of_one_array_get_one_pin_wherever_they_meet(width):
+    x = pinning.aligned_doubles(500 * width, interleave=False).reshape(500, width)
     pins = pin(x[100:, :100], x[:100, 100:], x[100:, 100:])
     assert pins == [covering(x[1:])]
 
