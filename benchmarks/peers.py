@@ -54,8 +54,10 @@ def _dgemm(name: str, handle: c_void_p, operands: Operands, addresses: Iterable[
 
 def share_pin(memory: Matrix) -> None:
     """Make sure that CUDA, too, knows this memory as pinned."""
-    torch = library("torch")
-    if torch is None or torch.from_numpy(memory).is_pinned():
+    if (torch := library("torch")) is None:
+        return
+    torch.cuda.init()  # until then, PyTorch takes no memory for pinned
+    if torch.from_numpy(memory).is_pinned():
         return
     portable = 1
     torch.cuda.cudart().cudaHostRegister(memory.ctypes.data, memory.nbytes, portable)
