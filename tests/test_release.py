@@ -19,6 +19,7 @@ import subprocess
 import sys
 from concurrent.futures import Future
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -255,6 +256,26 @@ def test_json_and_columns_of_a_sweep(command):
     assert_has_every_key_of("bench_sweep.json", json.loads(printed))
     (today,), released = rows_of(Path("sweep.csv")), rows_of(FILES / "sweep.csv")[0]
     assert released.keys() - today.keys() == {"work_group", "device_memory", "gpu_c"}  # not swept
+
+
+def test_keys_and_columns_of_energy(command, tmp_path, monkeypatch):
+    """A made-up NVML meters the CPU device, here and in the sweep's child."""
+    device = require_device("cpu:0")
+    name = next(one.name for one in caldgemm.devices() if one.type == "cpu" and not one.skipped)
+    (tmp_path / "pynvml.py").write_text(
+        "import time\n"
+        "NVMLError = OSError\n"
+        "nvmlInit = nvmlDeviceGetCount = nvmlDeviceGetHandleByIndex = lambda *_: 1\n"
+        f"nvmlDeviceGetName = lambda gpu: {name!r}\n"
+        "nvmlDeviceGetTotalEnergyConsumption = lambda gpu: time.monotonic_ns() // 10**4\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "pynvml", SimpleNamespace(**runpy.run_path("pynvml.py")))
+    line, keys = f"{SMALL} --devices {device} --json", {"joules", "gflops_per_watt"}
+    assert keys <= json.loads(command(line)).keys()
+    point = json.loads(command(f"{line} -R 1 --sweep tile=32 --rank-by energy --csv sweep.csv"))
+    (row,) = rows_of(Path("sweep.csv"))
+    assert keys | {"steady_joules"} <= point.keys() & row.keys()
 
 
 def test_mpi():
