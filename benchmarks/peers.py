@@ -56,7 +56,7 @@ def share_pin(memory: Matrix) -> None:
     """Make sure that CUDA, too, knows this memory as pinned."""
     if (torch := library("torch")) is None:
         return
-    torch.cuda.init()  # until then, PyTorch takes no memory for pinned
+    torch.cuda.init()  # until then, `is_pinned` is always false
     if torch.from_numpy(memory).is_pinned():
         return
     portable = 1

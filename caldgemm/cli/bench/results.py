@@ -1,4 +1,4 @@
-"""This module formats a result as CALDGEMM's lines and as JSON. Scripts rely on both."""
+"""Results print as CALDGEMM's lines and as JSON. Scripts parse both, so neither may change."""
 
 import json
 import math
