@@ -241,6 +241,8 @@ def test_ctrl_c_leaves_it_usable_and_then_writable(device):
 
 def test_ctrl_c_at_any_moment_of_leaving_leaves_it_writable_and_no_stale_copy():
     def interrupt(frame, event, argument):
+        if sys.version_info < (3, 11) and event == "call" and frame.f_lasti >= 0:
+            return  # unlike a signal, this would leave a resuming generator without its `finally`
         if event in ("call", "c_return") and next(events) == position:
             raise KeyboardInterrupt
 
