@@ -192,7 +192,10 @@ def test_bad_arguments_get_scipys_errors(engine, name):
     ours, theirs = partial(getattr(linalg, name), engine=engine), getattr(scipy.linalg, name)
     a, *rest = good = CALLS[name]()
     cases = [(scipy.sparse.csr_matrix(a), *rest)]
-    for index, bad in itertools.product(range(len(good)), (np.nan, np.inf)):
+    # In SciPy 1.15 and 1.16, solve accepts Inf and NaN in b, so it has no error to compare with.
+    accepts_any_b = name == "solve" and scipy.__version__.startswith(("1.15.", "1.16."))
+    checked = len(good) - accepts_any_b
+    for index, bad in itertools.product(range(checked), (np.nan, np.inf)):
         cases.append([argument.copy() for argument in good])
         cases[-1][index][-1, 0] = bad
     cases += [(a[1:], *rest)] if name != "lu_factor" else []
