@@ -5,9 +5,16 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+import scipy
 from support import ROOT, require_device
 from support.dropin import on_opencl
+
+FACTORS_INSIDE_DPOSV = pytest.mark.xfail(
+    np.lib.NumpyVersion(scipy.__version__) < "1.17.0",
+    reason="this SciPy's solve calls dposv, which the drop-in does not take",
+)
 
 
 def run(*command, **variables):
@@ -27,7 +34,7 @@ def run(*command, **variables):
     ("name", "routines"),
     [
         ("covariance", {"dsyrk"}),
-        ("ridge_regression", {"dsyrk", "dpotrf"}),
+        pytest.param("ridge_regression", {"dsyrk", "dpotrf"}, marks=FACTORS_INSIDE_DPOSV),
         ("linear_system", {"dgesv"}),
     ],
 )
