@@ -200,7 +200,8 @@ def test_bad_arguments_get_scipys_errors(engine, name):
         cases[-1][index][-1, 0] = bad
     cases += [(a[1:], *rest)] if name != "lu_factor" else []
     cases += [(a, rest[0][1:])] if rest else []
-    cases += [(np.ma.masked_less(a, 0), *rest)] if name == "solve" else []
+    refuses_masks = name == "solve" and not scipy.__version__.startswith("1.16.")
+    cases += [(np.ma.masked_less(a, 0), *rest)] if refuses_masks else []
     for arguments in cases:
         assert outcome(ours, *arguments) == outcome(theirs, *arguments)
     for option in {"solve": ["assume_a"], "solve_triangular": ["trans"]}.get(name, []):
