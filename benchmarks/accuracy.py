@@ -28,7 +28,7 @@ def main() -> None:
     print("Errors are in eps·|A|·|B|: the root mean square, and in brackets the largest.")
     print_header(["Data", "Moduli", "Emulated", "Native kernel", "CPU BLAS"])
     for name, (a, b) in cases(arguments.depth).items():
-        step = StandaloneStep(link, kernel, a, b, variant.scratch_element_bytes)
+        step = StandaloneStep(link, kernel, a, b)
         product = StandaloneProduct(link, native, a, b)
         product.run()
         reference, moduli = Reference(a, b), step.certificate.moduli

@@ -17,7 +17,6 @@ from caldgemm.diagnostics.verification import fill_random
 from caldgemm.execution.problem import Operands
 from caldgemm.families.defaults import Builtin
 from caldgemm.families.ozaki import OzakiKernel, candidates
-from caldgemm.families.ozaki.kernel import SCRATCH_ELEMENT_BYTES
 from caldgemm.families.ozaki.moduli import COUNTS
 from caldgemm.families.standalone import StandaloneStep
 from caldgemm.interfaces.context import Queue
@@ -81,9 +80,7 @@ def _ours(
     kernel: OzakiKernel, link: Link, queue: Queue, referee: Referee
 ) -> tuple[Contender, Contender]:
     """Return the integer products alone, and with the reconstruction. Neither has packing."""
-    step = StandaloneStep(
-        link, kernel, referee.operands.a, referee.operands.b, SCRATCH_ELEMENT_BYTES
-    )
+    step = StandaloneStep(link, kernel, referee.operands.a, referee.operands.b)
     if step.certificate.moduli != _MODULI:
         raise SystemExit(f"the product is not certified with {_MODULI} moduli")
     referee.verify(kernel.facts.name, step.result())

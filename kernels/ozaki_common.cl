@@ -46,6 +46,10 @@ typedef union {
   uint4 whole;
 } chunk_t;
 
+typedef struct {
+  int row, column;
+} place_t;
+
 // The statistics of a row. The unit of its floats is the sum T of the row's clamped levels.
 typedef struct __attribute__((aligned(16))) {
   float norm1, peak;

@@ -180,6 +180,16 @@ INLINE ulong biased_integer(ulong bits, int shift) {
   return (1UL << 63) + (bits >> 63 ? -magnitude : magnitude);
 }
 
+// The residues of four biased integers for the l-th modulus, as the bytes of a word.
+INLINE uint four_residues(const ulong* integers, int l) {
+  uint word = 0;
+  UNROLL for (int i = 0; i < 4; i++) {
+    const uint low = dot4(integers[i], byte_weights[l][0], byte_weights[l][2]);
+    word |= reduce(dot4(integers[i] >> 32, byte_weights[l][1], low), l) << i * 8;
+  }
+  return word;
+}
+
 // A work-item makes one chunk of every plane, and a work-group's chunks lie together.
 KERNEL(ITEMS) residues(__global const ulong2* restrict copy, __global const row_t* restrict rows,
                        __global uint4* restrict planes, int depth, int choice) {
@@ -193,11 +203,8 @@ KERNEL(ITEMS) residues(__global const ulong2* restrict copy, __global const row_
 
   planes += plane_index(row, chunk, depth);
   for (int l = 0; l < FEWEST_MODULI + choice; l++) {
-    chunk_t bytes = {{0}};
-    UNROLL for (int i = 0; i < 16; i++) {
-      const uint low = dot4(integers[i], byte_weights[l][0], byte_weights[l][2]);
-      bytes.word[i / 4] |= reduce(dot4(integers[i] >> 32, byte_weights[l][1], low), l) << i % 4 * 8;
-    }
+    chunk_t bytes;
+    UNROLL for (int i = 0; i < 4; i++) bytes.word[i] = four_residues(integers + 4 * i, l);
     planes[l * get_global_size(0)] = bytes.whole;
   }
 }

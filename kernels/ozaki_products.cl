@@ -20,10 +20,6 @@
 
 #define SUMS (WARP_ROWS * WARP_COLUMNS / 32)
 
-typedef struct {
-  int row, column;
-} place_t;
-
 // The corner in C of the block with this number.
 INLINE place_t locate_block(int block, int rows, int columns) {
   const int band_blocks = BAND * (columns / BLOCK_COLUMNS), in_band = block % band_blocks;
@@ -42,20 +38,21 @@ INLINE place_t locate_tile(place_t block, int i) {
   return corner;
 }
 
-// A job is one block of one of the first `count` planes. `counter` is 0 before and after.
+// A job is one block of one plane. `counter` is 0 before and after.
 RESERVE_LOCAL_CHUNKS(products, LOCAL_CHUNKS)
 KERNEL(GROUP_ITEMS) products(__global uint4* restrict c, __global const uint4* restrict a,
                              __global const uint4* restrict b, int rows, int columns, int depth,
-                             int count, __global uint* counter) {
+                             int moduli, int planes_per_modulus, __global uint* counter) {
   LOCAL_CHUNK_ARRAY(memory, LOCAL_CHUNKS);
-  const int blocks = rows / STRIP * (columns / BLOCK_COLUMNS), jobs = count * blocks;
+  const int blocks = rows / STRIP * (columns / BLOCK_COLUMNS);
+  const int jobs = moduli * planes_per_modulus * blocks;
   uint steps_done = 0;
   start_pipeline(memory);
   for (int job = get_group_id(0); job < jobs; job = next_job(counter, jobs, memory, &steps_done)) {
-    const int l = job / blocks;
+    const int plane = job / blocks, l = plane / planes_per_modulus;
     const place_t block = locate_block(job % blocks, rows, columns);
-    __global const uint4* a_strip = a + ((size_t)l * rows + block.row) * (depth / 16);
-    __global const uint4* b_strip = b + ((size_t)l * columns + block.column) * (depth / 16);
+    __global const uint4* a_strip = a + ((size_t)plane * rows + block.row) * (depth / 16);
+    __global const uint4* b_strip = b + ((size_t)plane * columns + block.column) * (depth / 16);
     uint sums[SUMS];
     if (multiply_block(sums, a_strip, b_strip, depth / STEP, memory, &steps_done)) {
       UNROLL for (int first = 0; first < SUMS; first += 16) {
@@ -63,7 +60,7 @@ KERNEL(GROUP_ITEMS) products(__global uint4* restrict c, __global const uint4* r
         UNROLL for (int i = 0; i < 16; i++)
           bytes.word[i / 4] |= reduce(sums[first + i], l) << i % 4 * 8;
         const place_t tile = locate_tile(block, first);
-        const size_t fragment = ((size_t)l * rows + tile.row) / 16 * columns + tile.column;
+        const size_t fragment = ((size_t)plane * rows + tile.row) / 16 * columns + tile.column;
         c[fragment + get_local_id(0) % 32] = bytes.whole;
       }
     }

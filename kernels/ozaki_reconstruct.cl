@@ -65,26 +65,25 @@ INLINE double recombine(const uint* sums, int choice, int shift) {
                         shift + crt_shifts[choice]);
 }
 
-KERNEL(ITEMS) reconstruct(__global double2* restrict c, __global const uint* restrict planes,
-                          __global const row_t* restrict a, __global const row_t* restrict b,
-                          int columns, int choice, double alpha, double beta) {
-  const size_t id = get_global_id(0);
+// The corner in C of the four elements in a plane's word with this number.
+INLINE place_t locate_word(size_t id, int columns) {
   const uint fragment = id / 128, across = columns / 32, lane = id / 4 % 32;
-  const uint row = fragment / across * 16 + lane / 4;
-  const uint column = fragment % across * 32 + id % 4 * 8 + lane % 4 * 2;
-  c += ((size_t)row * columns + column) / 2;
+  const place_t corner = {(int)(fragment / across * 16 + lane / 4),
+                          (int)(fragment % across * 32 + id % 4 * 8 + lane % 4 * 2)};
+  return corner;
+}
 
-  // Every load comes before the arithmetic, so that all are in flight together.
-  uint bytes[MOST_MODULI] = {0};
-  UNROLL for (int l = 0; l < MOST_MODULI; l++)
-    if (l < FEWEST_MODULI || l < FEWEST_MODULI + choice)
-      bytes[l] = planes[l * get_global_size(0) + id];
+// Update those four elements from their word for each modulus. Any congruent byte will do.
+INLINE void update_word(__global double2* c, const uint* bytes, __global const row_t* a,
+                        __global const row_t* b, place_t place, int columns, int choice,
+                        double alpha, double beta) {
+  c += ((size_t)place.row * columns + place.column) / 2;
   double2 pairs[2] = {{0, 0}, {0, 0}};
   int row_shifts[2], column_shifts[2];
   UNROLL for (int i = 0; i < 2; i++) {
     if (beta != 0) pairs[i] = c[i * 4 * columns];
-    row_shifts[i] = a[row + 8 * i].shift[choice];
-    column_shifts[i] = b[column + i].shift[choice];
+    row_shifts[i] = a[place.row + 8 * i].shift[choice];
+    column_shifts[i] = b[place.column + i].shift[choice];
   }
 
   uint sums[4][LIMBS] = {{0}};
@@ -104,4 +103,16 @@ KERNEL(ITEMS) reconstruct(__global double2* restrict c, __global const uint* res
     pairs[i].y = alpha * y + beta * pairs[i].y;
     c[i * 4 * columns] = pairs[i];
   }
+}
+
+KERNEL(ITEMS) reconstruct(__global double2* restrict c, __global const uint* restrict planes,
+                          __global const row_t* restrict a, __global const row_t* restrict b,
+                          int columns, int choice, double alpha, double beta) {
+  const size_t id = get_global_id(0);
+  // Every load comes before the arithmetic, so that all are in flight together.
+  uint bytes[MOST_MODULI] = {0};
+  UNROLL for (int l = 0; l < MOST_MODULI; l++)
+    if (l < FEWEST_MODULI || l < FEWEST_MODULI + choice)
+      bytes[l] = planes[l * get_global_size(0) + id];
+  update_word(c, bytes, a, b, locate_word(id, columns), columns, choice, alpha, beta);
 }

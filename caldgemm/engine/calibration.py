@@ -146,19 +146,17 @@ def measure_device(
     )
 
 
-def measure_emulation(
-    link: Link, kernel: EmulatingKernel, variant: EmulationVariant, budget_bytes: int
-) -> EmulationRates:
+def measure_emulation(link: Link, kernel: EmulatingKernel, budget_bytes: int) -> EmulationRates:
     """Time a deep step and a shallow one, whose difference is the integer products alone."""
 
     def time_step(size: int, depth: int, seconds: float) -> tuple[float, float]:
         a = _noise(size)[:, :depth]
-        step = StandaloneStep(link, kernel, a, a[::-1].T, variant.scratch_element_bytes)
+        step = StandaloneStep(link, kernel, a, a[::-1].T)
         packing, once = min((step.time_stages(1) for _ in range(_REPEATS)), key=sum)
         return packing, step.time_stages(math.ceil(seconds / once))[1] if seconds else once
 
-    # Two raw panels, two packed ones, C and the scratch.
-    element_bytes = 3 * 8 + 2 * kernel.facts.panel_element_bytes + variant.scratch_element_bytes
+    # Two raw panels, two packed ones and C, and the residues of the last three.
+    element_bytes = 3 * 8 + 2 * kernel.facts.panel_element_bytes + 3 * kernel.residues.moduli
     size, largest = 256, min(4096, math.isqrt(budget_bytes // element_bytes))
     while time_step(size, size, 0.0)[1] < _LONG_ENOUGH_SECONDS and 2 * size <= largest:
         size *= 2

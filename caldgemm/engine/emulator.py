@@ -38,7 +38,7 @@ class Emulator:
             native,
             kernel=variant.facts_for(native.kernel),
             rates=replace(native.rates, kernel_flops=rates.kernel_flops),
-            emulation=EmulationFacts(rates, variant.panel_row_bytes, variant.scratch_element_bytes),
+            emulation=EmulationFacts(rates, variant.residues),
         )
 
     def is_ready(self, measured: bool) -> bool:
@@ -60,7 +60,7 @@ class Emulator:
         if state.emulating_kernel is not None and self._needs_rates(measured):
             variant = self._variants[0]
             state.free_buffers()  # measuring may take the whole budget
-            setup = state.link(), state.emulating_kernel, variant, state.budget_bytes
+            setup = state.link(), state.emulating_kernel, state.budget_bytes
             measure = partial(calibration.measure_emulation, *setup)
             self._measured = calibration.remembered(self._record(variant), EmulationRates, measure)
 

@@ -71,11 +71,10 @@ class StandaloneStep(_Resident):
 
     _kernel: EmulatingKernel
 
-    def __init__(
-        self, link: Link, kernel: EmulatingKernel, a: Matrix, b: Matrix, scratch_element_bytes: int
-    ) -> None:
+    def __init__(self, link: Link, kernel: EmulatingKernel, a: Matrix, b: Matrix) -> None:
         super().__init__(link, kernel, a, b)
-        self.scratch = link.allocate(self.a.extent * self.b.extent * scratch_element_bytes)
+        element_bytes = kernel.residues.element_bytes(self.a.depth)
+        self.scratch = link.allocate(self.a.extent * self.b.extent * element_bytes)
         link.commit([self.scratch])
         self.certify()
 

@@ -1,8 +1,24 @@
 """These protocols are what the engine knows of a kernel that emulates FP64 on integer units."""
 
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from caldgemm.interfaces.kernel import Kernel, KernelFacts, Panel, Product, RawPanel, Side, Target
+
+
+@dataclass(frozen=True)
+class Residues:
+    """This says how a kernel holds residues, whose memory its facts do not count."""
+
+    moduli: int  # at the most; each takes a byte for an element of a panel or of a step's C
+    row_bytes: int  # for the statistics of a panel's row
+    strassen_depth: int  # deeper steps use Strassen's seven products of quarters
+
+    def uses_strassen(self, depth: int) -> bool:
+        return depth > self.strassen_depth
+
+    def element_bytes(self, depth: int) -> int:
+        return self.moduli * 7 // 4 if self.uses_strassen(depth) else self.moduli
 
 
 class Certificate(Protocol):
@@ -29,6 +45,9 @@ class EmulatingKernel(Protocol):
     @property
     def facts(self) -> KernelFacts: ...
 
+    @property
+    def residues(self) -> Residues: ...
+
     def allocate_panel(self, side: Side, extent: int, depth: int) -> Any: ...
 
     def pack(self, queue: Any, side: Side, raw: RawPanel, panel: Panel, wait_for: Any) -> Any: ...
@@ -45,10 +64,7 @@ class EmulationVariant(Protocol):
     """A variant describes an emulating kernel before it is built, so that planning is free."""
 
     @property
-    def panel_row_bytes(self) -> int: ...
-
-    @property
-    def scratch_element_bytes(self) -> int: ...
+    def residues(self) -> Residues: ...
 
     def nominal_flops(self, device: Any) -> float: ...
 

@@ -1,8 +1,9 @@
 """These facts are the planner's input: the product's shape, and the machine."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from caldgemm.arrays import Uplo
+from caldgemm.interfaces.emulation import Residues
 from caldgemm.interfaces.kernel import KernelFacts
 
 
@@ -88,8 +89,14 @@ class EmulationFacts:
     """These are the costs that an emulating kernel has beyond those of a native one."""
 
     rates: EmulationRates
-    panel_row_bytes: int
-    scratch_element_bytes: int  # for each element of a tile
+    residues: Residues
+
+    def rates_at(self, depth: int) -> EmulationRates:
+        """Return the rates for a step of this depth. Strassen's sums are 7/4 as many bytes."""
+        if not self.residues.uses_strassen(depth):
+            return self.rates
+        kernel_flops, depth_overhead, packed_elements = astuple(self.rates)
+        return EmulationRates(kernel_flops * 8 / 7, depth_overhead * 2, packed_elements * 0.8)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -138,9 +138,10 @@ class Pipeline:
         m = _padded(shape.m, tiling.tile_rows, kernel.row_multiple)
         n = _padded(shape.n, tiling.tile_columns, kernel.column_multiple)
         k = _padded(shape.k, tiling.k_tile, kernel.depth_multiple)
-        emulation = device.emulation and device.emulation.rates
+        emulation = device.emulation and device.emulation.rates_at(sizes.depth)
+        kernel_flops = emulation.kernel_flops if emulation else device.rates.kernel_flops
         k += round(emulation.depth_overhead if emulation else DEPTH_OVERHEAD) * tiling.slices
-        full_speed = 2 * m * n * k / (rows * columns * tiling.slices) / device.rates.kernel_flops
+        full_speed = 2 * m * n * k / (rows * columns * tiling.slices) / kernel_flops
         group = tiling.count / tiling.groups
         full_speed *= group
         # A launch that runs alone takes whole waves of work-groups.

@@ -259,7 +259,11 @@ def _depths(models: Sequence[DeviceModel], config: Config, edge: int) -> list[in
     multiple = math.lcm(*(kernel.depth_multiple for kernel in kernels))
     preferred = filter(None, (kernel.preferred_depth for kernel in kernels))
     deepest = min(k, max(1, _DEEPEST_PANEL_ELEMENTS // edge), *preferred)
-    return list(dict.fromkeys(_even(k, depth, multiple) for depth in _halvings(deepest)))
+    depths, between = list(_halvings(deepest)), 3 * deepest // 4
+    # Strassen's panels are large, so somewhat shallower ones may allow a much better walk.
+    if (emulation := models[0].device.emulation) and emulation.residues.uses_strassen(between):
+        depths.insert(1, between)
+    return list(dict.fromkeys(_even(k, depth, multiple) for depth in depths))
 
 
 def _halvings(value: int) -> Iterator[int]:

@@ -144,8 +144,9 @@ class SlotSizes:
         rows = round_up(tiling.tile_rows, kernel.row_multiple)
         columns = round_up(tiling.tile_columns, kernel.column_multiple)
         depth = round_up(tiling.k_tile, kernel.depth_multiple)
-        row_bytes = depth * kernel.panel_element_bytes
-        row_bytes += emulation.panel_row_bytes if emulation else 0
+        residue_bytes = emulation.residues.element_bytes(depth) if emulation else 0
+        row_bytes = depth * (kernel.panel_element_bytes + residue_bytes)
+        row_bytes += emulation.residues.row_bytes if emulation else 0
         a_group, b_group = (1 if side in tiling.broadcast else tiling.group for side in "ab")
         raw_extent = max(a_group * tiling.tile_rows, b_group * tiling.tile_columns)
         return cls(
@@ -156,7 +157,7 @@ class SlotSizes:
             b_bytes=b_group * columns * row_bytes,
             c_bytes=tiling.group * rows * columns * DOUBLE_BYTES,
             raw_bytes=raw_extent * tiling.k_tile * DOUBLE_BYTES,
-            scratch_bytes=rows * columns * emulation.scratch_element_bytes if emulation else 0,
+            scratch_bytes=rows * columns * residue_bytes,
             group=tiling.group,
             a_group=a_group,
             b_group=b_group,

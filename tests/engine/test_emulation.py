@@ -216,7 +216,7 @@ def test_a_card_that_others_fill_gives_a_smaller_plan_and_no_warning(monkeypatch
     commit = OpenCLLink.commit
 
     def scarce(link, buffers):
-        if sum(buffer.size for buffer in buffers) > 600_000:
+        if sum(buffer.size for buffer in buffers) > 1_500_000:
             raise OutOfDeviceMemoryError("injected")
         commit(link, buffers)
 

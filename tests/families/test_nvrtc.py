@@ -64,7 +64,8 @@ def test_too_much_local_memory_would_be_noticed():
 def test_packing_and_reconstruction_do_not_spill(architecture):
     kernels = resources(compile_log(Mma().sources()[0], architecture))
     spills = {name: spilled for name, (spilled, _) in kernels.items()}
-    assert spills == {"statistics": 0, "residues": 0, "reconstruct": 0}
+    names = "statistics", "residues", "reconstruct", "strassen_sums", "strassen_reconstruct"
+    assert spills == dict.fromkeys(names, 0)
 
 
 def test_the_portable_integer_products_compile():

@@ -31,6 +31,26 @@ def test_variant_is_exact_across_blocks_bands_and_stages(emulator):
     assert_exact_in_every_orientation(emulator, block.rows + 1, 3, 2100)
 
 
+def with_strassen(emulator):
+    return Emulator(emulator.kernel.always_with_strassen(), emulator.target)
+
+
+def test_strassen_is_exact_across_blocks_and_at_the_greatest_depth(emulator):
+    block = emulator.kernel.block
+    sizes = 6 * block.rows - 3, 4 * block.columns + 1, 700
+    assert_exact_in_every_orientation(with_strassen(emulator), *sizes)
+    assert_exact_in_every_orientation(emulator, block.rows + 1, block.columns + 1, 32768)
+
+
+def test_strassen_gives_the_same_bits_for_every_number_of_moduli(emulator):
+    facts = emulator.kernel.facts
+    sizes = facts.row_multiple, facts.column_multiple  # so that no quarter is only padding
+    _, expected = steps_in_every_form(emulator, *sizes)
+    steps, _ = steps_in_every_form(with_strassen(emulator), *sizes)
+    for step, result in zip(steps, expected, strict=True):
+        np.testing.assert_array_equal(step.result(), result)
+
+
 def test_every_candidate_passes_its_self_check(device):
     target, native = native_on(device)
     for variant in candidates_on(target):
@@ -54,10 +74,12 @@ def test_memory_serves_a_smaller_panel_after_a_larger_one(emulator):
     np.testing.assert_array_equal(step.result(), expected)
 
 
-def test_panel_takes_what_the_facts_say_and_is_freed_when_dropped(emulator):
-    step = emulator.step(normal(20, 100), normal(100, 30))
+@pytest.mark.parametrize(("depth", "element_bytes"), [(100, 9 + 16), (8193, 9 + 28)])
+def test_panel_takes_what_the_facts_say_and_is_freed_when_dropped(emulator, depth, element_bytes):
+    step, kernel = emulator.step(normal(20, depth), normal(depth, 30)), emulator.kernel
     step.result()
-    row_bytes = step.a.depth * emulator.kernel.facts.panel_element_bytes + Mma.panel_row_bytes
+    assert kernel.facts.panel_element_bytes + kernel.residues.element_bytes(depth) == element_bytes
+    row_bytes = step.a.depth * element_bytes + kernel.residues.row_bytes
     assert step.a.memory.size == step.a.extent * row_bytes
     memory = weakref.ref(step.a.memory)
     gc.disable()
@@ -68,11 +90,11 @@ def test_panel_takes_what_the_facts_say_and_is_freed_when_dropped(emulator):
         gc.enable()
 
 
-def steps_in_every_form(emulator):
+def steps_in_every_form(emulator, m=30, n=30):
     """The steps share a panel of A, and need it with 14, 15 and 16 moduli and natively."""
-    a, dense = 1 + np.random.default_rng(0).random((30, 512)), normal(512, 30)
+    a, dense = 1 + np.random.default_rng(0).random((m, 512)), normal(512, n)
     a[:, 0] /= 8  # only 16 moduli hold its last bit
-    partners = [dense, dense * (normal(512, 30, 1) > 1.9), np.eye(512, 30), dense * 1e-300]
+    partners = [dense, dense * (normal(512, n, 1) > 1.9), np.eye(512, n), dense * 1e-300]
     steps = [emulator.step(a, b) for b in partners]
     assert [step.certificate.moduli for step in steps] == [14, 15, 16, 0]
     results = [step.result() for step in steps]
@@ -116,6 +138,7 @@ def test_certificates_outlive_their_slots(device, monkeypatch):
     ("lost_kernel", "message"),
     [
         ("_reconstruct", "its product of integers is wrong"),
+        ("_strassen_reconstruct", "its product of integers is wrong"),
         ("_certify", "it certifies an inaccurate product"),
     ],
 )
@@ -160,7 +183,7 @@ def test_candidates_follow_the_device(gpu, expected):
 def test_facts_suit_the_native_kernel_too():
     native = KernelFacts(name="any", row_multiple=48, column_multiple=64, depth_multiple=3)
     facts = Wgmma().facts_for(native)
-    assert (facts.row_multiple, facts.column_multiple, facts.depth_multiple) == (384, 256, 384)
+    assert (facts.row_multiple, facts.column_multiple, facts.depth_multiple) == (768, 512, 768)
     assert (facts.name, facts.max_depth) == ("int8 wgmma", 32768)
 
 
@@ -180,5 +203,6 @@ def test_portable_variant_is_clean_under_oclgrind(tmp_path):
             step = emulator.step(a * scale, b)
             assert bool(step.certificate.moduli) == emulated
             load(step, a * scale, b)
+        load(Emulator(kernel.always_with_strassen(), target).step(a, b), a, b)
     """
     assert oclgrind_log(tmp_path, code) == ""

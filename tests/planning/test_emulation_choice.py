@@ -40,8 +40,13 @@ def test_each_device_takes_its_faster_kernel():
     assert [device.kernel.name for device in plan.devices] == ["int8", "imagined"]
 
 
-def test_emulated_slices_are_deep():
-    assert planned(shape(32768, 32768, 32768), H100).tiling.k_tile >= 4096
+@pytest.mark.parametrize(
+    ("edge", "gibibytes", "strassen"),
+    [(32768, 68, True), (49152, 68, True), (16384, 68, False), (32768, 6, False)],
+)
+def test_slices_are_deep_enough_for_strassen_where_size_and_memory_allow(edge, gibibytes, strassen):
+    plan = planned(shape(edge, edge, edge), emulating(gpu(budget_bytes=gibibytes << 30)))
+    assert (plan.tiling.k_tile > 8192) is strassen
 
 
 @pytest.mark.parametrize("gibibytes", [1, 4, 20, 68])
@@ -49,8 +54,9 @@ def test_panels_and_scratch_stay_within_the_budget(gibibytes):
     device = emulating(gpu(1.0, budget_bytes=gibibytes << 30))
     (part,) = planned(shape(40000, 30000, 50000), device).devices
     sizes, slots = part.sizes, part.slots
-    panels = (slots.a * sizes.rows + slots.b * sizes.columns) * (25 * sizes.depth + 64)
-    tiles = sizes.rows * sizes.columns * (8 * slots.c + 16)
+    residues = 28 if sizes.depth > 8192 else 16
+    panels = (slots.a * sizes.rows + slots.b * sizes.columns) * ((9 + residues) * sizes.depth + 64)
+    tiles = sizes.rows * sizes.columns * (8 * slots.c + residues)
     assert part.emulates
     assert part.peak_device_bytes == panels + tiles + slots.raw * sizes.raw_bytes <= gibibytes << 30
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from caldgemm.interfaces.emulation import Residues
 from caldgemm.planning.facts import (
     DeviceFacts,
     DeviceRates,
@@ -36,9 +37,9 @@ def emulating(device, teraflops=104.0):
     rates = EmulationRates(teraflops * 1e12, depth_overhead=650, packed_elements=45e9)
     other = replace(
         device,
-        kernel=replace(kernel, panel_element_bytes=25, max_depth=32768),
+        kernel=replace(kernel, panel_element_bytes=9, max_depth=32768),
         rates=replace(device.rates, kernel_flops=rates.kernel_flops),
-        emulation=EmulationFacts(rates, panel_row_bytes=64, scratch_element_bytes=16),
+        emulation=EmulationFacts(rates, Residues(16, row_bytes=64, strassen_depth=8192)),
     )
     return replace(device, emulating=other)
 

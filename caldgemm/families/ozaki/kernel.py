@@ -1,5 +1,6 @@
 """This is the host side of kernels/ozaki_*.cl."""
 
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -8,15 +9,15 @@ import numpy as np
 from caldgemm.arrays import DOUBLE_BYTES, ceil_div, round_up
 from caldgemm.backends.discovery import context_of
 from caldgemm.families.ozaki.certificate import Certificate, Verdicts
-from caldgemm.families.ozaki.moduli import COUNTS, MODULI
+from caldgemm.families.ozaki.moduli import COUNTS
 from caldgemm.families.ozaki.panel import PanelMemory
 from caldgemm.families.packing import DEPTH_CONTIGUOUS, Packer
 from caldgemm.interfaces.context import Program, Queue
 from caldgemm.interfaces.device import Buffer, Event, Events
+from caldgemm.interfaces.emulation import Residues
 from caldgemm.interfaces.kernel import Kernel, KernelFacts, Panel, Product, RawPanel, Side, Target
 
 ITEMS = 128  # in a work-group of the kernels that multiply no planes
-SCRATCH_ELEMENT_BYTES = len(MODULI)
 _REJECTING_SHARE = 16  # after a rejection, one in this many work-groups certifies
 _INT, _FLOAT, _DOUBLE = np.int32, np.float32, np.float64
 
@@ -51,20 +52,23 @@ class OzakiKernel:
         target: Target,
         native: Kernel,
         facts: KernelFacts,
+        residues: Residues,
         block: Block,
         programs: tuple[Program, Program],
     ) -> None:
-        self.facts, self.block = facts, block
+        self.facts, self.residues, self.block = facts, residues, block
         self._native, self._last_moduli = native, COUNTS[0]
         self._context = context = context_of(target)
         self._groups_at_once = context.device.compute_units * block.groups_per_unit
         (panels, blocks), function = programs, context.function
         self._statistics = function(panels, "statistics", [*[None] * 4, _INT, _INT])
         self._residues = function(panels, "residues", [*[None] * 3, _INT, _INT])
-        self._reconstruct = function(
-            panels, "reconstruct", [*[None] * 4, _INT, _INT, _DOUBLE, _DOUBLE]
+        self._strassen_sums = function(panels, "strassen_sums", [*[None] * 3, *[_INT] * 4])
+        self._reconstruct, self._strassen_reconstruct = (
+            function(panels, name, [*[None] * 4, *[_INT] * integers, _DOUBLE, _DOUBLE])
+            for name, integers in (("reconstruct", 2), ("strassen_reconstruct", 3))
         )
-        self._products = function(blocks, "products", [*[None] * 3, *[_INT] * 4, None])
+        self._products = function(blocks, "products", [*[None] * 3, *[_INT] * 5, None])
         self._summarise = function(blocks, "summarise", [None, _INT])
         self._screen = function(blocks, "screen", [None, _INT, None, None, _INT, _INT, _FLOAT])
         self._certify = function(blocks, "certify", [None, _INT, *[None] * 4, *[_INT] * 3, _FLOAT])
@@ -74,7 +78,7 @@ class OzakiKernel:
         context.zero(context.queue(), self._job_counter, DOUBLE_BYTES).wait()
 
     def allocate_panel(self, side: Side, extent: int, depth: int) -> Buffer:
-        return PanelMemory(self._context, extent, depth)
+        return PanelMemory(self._context, self.residues, extent, depth)
 
     def pack(
         self, queue: Queue, side: Side, raw: RawPanel, panel: Panel, wait_for: Events
@@ -125,7 +129,16 @@ class OzakiKernel:
         self.integer_products(queue, a, b, moduli, scratch, wait_for)
         buffers = product.c, scratch, _memory(a).rows, _memory(b).rows
         scalars = b.extent, COUNTS.index(moduli), product.alpha, product.beta
-        return self._reconstruct(queue, (a.extent * b.extent // 4,), (ITEMS,), *buffers, *scalars)
+        launch = queue, (a.extent * b.extent // 4,), (ITEMS,)
+        if self.residues.uses_strassen(a.depth):
+            return self._strassen_reconstruct(*launch, *buffers, a.extent, *scalars)
+        return self._reconstruct(*launch, *buffers, *scalars)
+
+    def always_with_strassen(self) -> "OzakiKernel":
+        """Return this kernel with Strassen's algorithm at every depth, to check that quickly."""
+        kernel = copy(self)
+        kernel.residues = replace(self.residues, strassen_depth=0)
+        return kernel
 
     def integer_products(
         self,
@@ -137,11 +150,13 @@ class OzakiKernel:
         wait_for: Events,
     ) -> Event:
         """Multiply the residues of two converted panels, and leave residues in `scratch`."""
-        groups = moduli * self.block.count(a, b)
+        parts, planes = (2, 7) if self.residues.uses_strassen(a.depth) else (1, 1)
+        groups = moduli * planes * self.block.count(a, b) // parts**2
         if self.block.persistent:
             groups = min(groups, self._groups_at_once)
-        buffers, sizes = (scratch, _memory(a).form, _memory(b).form), (a.extent, b.extent, a.depth)
-        arguments = *buffers, *sizes, moduli, self._job_counter
+        buffers = scratch, _memory(a).form, _memory(b).form
+        sizes = (length // parts for length in (a.extent, b.extent, a.depth))
+        arguments = *buffers, *sizes, moduli, planes, self._job_counter
         return self._products(
             queue, *self.block.launch_range(groups), *arguments, wait_for=wait_for
         )
@@ -151,11 +166,14 @@ class OzakiKernel:
         memory = _memory(panel)
         memory.moduli = moduli
         if not moduli:
-            copy = RawPanel(memory.copy, panel.extent, panel.depth, depth_contiguous=True)
-            return self._native.pack(queue, memory.side, copy, _form(panel), wait_for)
-        size = panel.extent * panel.depth // 16
-        arguments = memory.copy, memory.rows, memory.form, panel.depth, COUNTS.index(moduli)
-        return self._residues(queue, (size,), (ITEMS,), *arguments, wait_for=wait_for)
+            raw = RawPanel(memory.copy, panel.extent, panel.depth, depth_contiguous=True)
+            return self._native.pack(queue, memory.side, raw, _form(panel), wait_for)
+        launch = queue, (panel.extent * panel.depth // 16,), (ITEMS,)
+        buffers, choice = (memory.copy, memory.rows, memory.form), COUNTS.index(moduli)
+        if self.residues.uses_strassen(panel.depth):
+            scalars = panel.extent, panel.depth, choice, memory.side == "a"
+            return self._strassen_sums(*launch, *buffers, *scalars, wait_for=wait_for)
+        return self._residues(*launch, *buffers, panel.depth, choice, wait_for=wait_for)
 
 
 def _memory(panel: Panel) -> PanelMemory:

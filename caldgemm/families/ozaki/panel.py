@@ -4,12 +4,11 @@ from functools import partial
 from itertools import accumulate
 
 from caldgemm.arrays import DOUBLE_BYTES
-from caldgemm.families.ozaki.moduli import MODULI
 from caldgemm.interfaces.context import Context
-from caldgemm.interfaces.emulation import RegionedMemory
+from caldgemm.interfaces.emulation import RegionedMemory, Residues
 from caldgemm.interfaces.kernel import Side
 
-ELEMENT_BYTES = DOUBLE_BYTES + len(MODULI) + 1
+ELEMENT_BYTES = DOUBLE_BYTES + 1  # without the form
 ROW_BYTES = 64 + 2  # a row_t of ozaki_common.cl, and room for one more for every 32 rows
 
 
@@ -24,9 +23,9 @@ class PanelMemory(RegionedMemory):
     raw_depth: int  # without padding
     moduli: int  # of the form; 0 is the native layout
 
-    def __init__(self, context: Context, extent: int, depth: int) -> None:
-        elements = extent * depth
-        sizes = [elements * DOUBLE_BYTES, elements * len(MODULI), elements, extent * ROW_BYTES]
+    def __init__(self, context: Context, residues: Residues, extent: int, depth: int) -> None:
+        elements, form_bytes = extent * depth, residues.element_bytes(depth)
+        sizes = [elements * DOUBLE_BYTES, elements * form_bytes, elements, extent * ROW_BYTES]
         super().__init__(context.allocate(sum(sizes)))
         regions = map(partial(context.region, self.buffer), accumulate(sizes, initial=0), sizes)
         self.copy, self.form, self.levels, self.rows = regions

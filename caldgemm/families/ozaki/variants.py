@@ -11,11 +11,12 @@ from caldgemm.backends.discovery import context_of
 from caldgemm.errors import BuildError, DeviceError, OutOfDeviceMemoryError
 from caldgemm.families.ozaki import panel
 from caldgemm.families.ozaki.certificate import REJECTIONS
-from caldgemm.families.ozaki.kernel import ITEMS, SCRATCH_ELEMENT_BYTES, Block, OzakiKernel
-from caldgemm.families.ozaki.moduli import MAX_DEPTH, tables
+from caldgemm.families.ozaki.kernel import ITEMS, Block, OzakiKernel
+from caldgemm.families.ozaki.moduli import MAX_DEPTH, MODULI, tables
 from caldgemm.families.ozaki.self_check import self_check
 from caldgemm.interfaces.context import KERNEL_FOLDER, Dialect
 from caldgemm.interfaces.device import Device
+from caldgemm.interfaces.emulation import Residues
 from caldgemm.interfaces.kernel import Kernel, KernelFacts, Target
 
 _BRACES = str.maketrans("[]", "{}")
@@ -34,8 +35,8 @@ class Ozaki(ABC):
     dot: str = "PTX"
 
     name: ClassVar[str]  # its source is ozaki_<name>.cl
-    panel_row_bytes: ClassVar[int] = panel.ROW_BYTES
-    scratch_element_bytes: ClassVar[int] = SCRATCH_ELEMENT_BYTES
+    # In a shallower step, Strassen's sums cost about as much as they save.
+    residues: ClassVar[Residues] = Residues(len(MODULI), panel.ROW_BYTES, strassen_depth=8192)
 
     @property
     def block(self) -> Block:
@@ -47,12 +48,12 @@ class Ozaki(ABC):
         """Guess the FP64 rate that this variant stands in for, in the same way on every run."""
 
     def facts_for(self, native: KernelFacts) -> KernelFacts:
-        """Return the facts without building. Any step may fall back, so they suit `native` too."""
+        """Return the facts without building. A step may be cut in halves, or go to `native`."""
         return KernelFacts(
             name=f"int8 {self.name}",
-            row_multiple=math.lcm(self.strip, native.row_multiple),
-            column_multiple=math.lcm(self.block_columns, native.column_multiple),
-            depth_multiple=math.lcm(self.step, native.depth_multiple),
+            row_multiple=math.lcm(2 * self.strip, native.row_multiple),
+            column_multiple=math.lcm(2 * self.block_columns, native.column_multiple),
+            depth_multiple=math.lcm(2 * self.step, native.depth_multiple),
             max_tile=native.max_tile,
             max_depth=min(MAX_DEPTH, native.max_depth or MAX_DEPTH),
             panel_element_bytes=panel.ELEMENT_BYTES,
@@ -79,7 +80,7 @@ class Ozaki(ABC):
             context.build(source, {}, dialect)
             for source, dialect in zip(self.sources(), self.dialects, strict=True)
         )
-        return OzakiKernel(target, native, facts, self.block, (panels, blocks))
+        return OzakiKernel(target, native, facts, self.residues, self.block, (panels, blocks))
 
     def sources(self) -> tuple[str, str]:
         """Return the source that works on panels and on C, and the one that multiplies blocks."""
@@ -91,7 +92,7 @@ class Ozaki(ABC):
             files = (KERNEL_FOLDER / f"ozaki_{part}.cl" for part in ("common", *parts))
             return header.translate(_BRACES) + "".join(file.read_text() for file in files)
 
-        return source("pack", "reconstruct"), source(self.name, "products", "certify")
+        return source("pack", "reconstruct", "strassen"), source(self.name, "products", "certify")
 
     @property
     def dialects(self) -> tuple[Dialect | None, Dialect | None]:
