@@ -11,10 +11,7 @@ import scipy
 from support import ROOT, require_device
 from support.dropin import on_opencl
 
-FACTORS_INSIDE_DPOSV = pytest.mark.xfail(
-    np.lib.NumpyVersion(scipy.__version__) < "1.17.0",
-    reason="this SciPy's solve calls dposv, which the drop-in does not take",
-)
+CHOLESKY = "dposv" if np.lib.NumpyVersion(scipy.__version__) < "1.17.0" else "dpotrf"
 
 
 def run(*command, **variables):
@@ -34,7 +31,7 @@ def run(*command, **variables):
     ("name", "routines"),
     [
         ("covariance", {"dsyrk"}),
-        pytest.param("ridge_regression", {"dsyrk", "dpotrf"}, marks=FACTORS_INSIDE_DPOSV),
+        ("ridge_regression", {"dsyrk", CHOLESKY}),
         ("linear_system", {"dgesv"}),
     ],
 )

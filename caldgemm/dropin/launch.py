@@ -23,6 +23,9 @@ SHIM = CLibrary(
 # AddressSanitizer would refuse to start after a preload, though ours hides nothing from it, and its
 # leak check can crash on the thread-local storage of libraries that load late.
 _ASAN_OPTIONS = "verify_asan_link_order=0:intercept_tls_get_addr=0"
+# Programs copy a solver's matrix to fresh memory from malloc, where small pages cost a fault for
+# every 4 KiB and slow our threads. The user's own setting comes later, and so wins.
+_HUGE_PAGES = "glibc.malloc.hugetlb=1"
 _BLAS_NAMES = "dgemm_", "cblas_dgemm", "dgemm_64_", "cblas_dgemm64_", "dgetrf_", "dgetrf_64_"
 
 
@@ -47,6 +50,7 @@ def preloading_environment(config: Config, min_size: int | None, stats: bool) ->
     return environment | {
         "LD_PRELOAD": ":".join([*others[:place], str(SHIM.built()), *others[place:]]),
         "ASAN_OPTIONS": f"{_ASAN_OPTIONS}:{environment.get('ASAN_OPTIONS', '')}",
+        "GLIBC_TUNABLES": f"{_HUGE_PAGES}:{environment.get('GLIBC_TUNABLES', '')}",
         "CALDGEMM_RUN_MIN_SIZE": str(min_size or 0),
         "CALDGEMM_RUN_MIN_FLOPS": str(FLOP_FLOOR if min_size is None else 0),
         "CALDGEMM_RUN_STATS": str(os.getpid() if stats else 0),

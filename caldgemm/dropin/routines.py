@@ -64,6 +64,10 @@ def _potrs(request: Request) -> Job:
     return _solve(b, lambda call: cholesky.potrs(call, factor, b))
 
 
+def _posv(request: Request) -> Job:
+    return _in_turn(_potrf(request), _potrs(request))
+
+
 def _getrf(request: Request) -> Job:
     a = request.matrix("a")
 
@@ -84,9 +88,12 @@ def _getrs(request: Request) -> Job | None:
 
 
 def _gesv(request: Request) -> Job:
-    a, b, factor = request.matrix("a"), request.matrix("c"), _getrf(request)
+    a, b = request.matrix("a"), request.matrix("c")
     ipiv = request.integers("ipiv", len(a))
-    solve = _solve(b, lambda call: lu.getrs(call, a, ipiv - 1, b))
+    return _in_turn(_getrf(request), _solve(b, lambda call: lu.getrs(call, a, ipiv - 1, b)))
+
+
+def _in_turn(factor: Job, solve: Job) -> Job:
     return Job(
         lambda call: factor.pays(call) or solve.pays(call),
         lambda call: factor.run(call) or solve.run(call),
@@ -119,6 +126,7 @@ _JOBS: dict[str, Callable[[Request], Job | None]] = {
     "dtrtrs": _trtrs,
     "dpotrf": _potrf,
     "dpotrs": _potrs,
+    "dposv": _posv,
     "dgetrf": _getrf,
     "dgetrs": _getrs,
     "dgesv": _gesv,

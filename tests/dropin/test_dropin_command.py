@@ -57,3 +57,11 @@ def test_another_system_is_told_what_is_missing(monkeypatch, capsys):
     monkeypatch.setattr(sys, "platform", "darwin")
     assert cli.main(["run", "--", "false"]) == 1
     assert "needs Linux" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("given", "expected"), [("", "0x1"), ("glibc.malloc.hugetlb=0", "0x0")])
+def test_malloc_takes_huge_pages_unless_the_user_says_otherwise(given, expected):
+    loader = shutil.which("ld.so")
+    require(loader, "glibc 2.35")
+    result = run([], loader, "--list-tunables", launcher=("env", f"GLIBC_TUNABLES={given}"))
+    assert f"glibc.malloc.hugetlb: {expected} " in result.stdout

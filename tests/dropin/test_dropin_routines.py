@@ -65,6 +65,7 @@ def test_scipy():
         lu, pivots = sl.lu_factor(a)
         same(product(a.T, sl.lu_solve((lu, pivots), b, trans=1)), b)
         same(product(definite, sl.cho_solve(sl.cho_factor(definite), b)), b)
+        same(product(definite, lapack.dposv(definite, b)[1]), b)
         t = np.tril(definite)
         same(product(t, sl.solve_triangular(definite, b, lower=True)), b)
         same(product(blas.dtrsm(2.0, definite, b.T, side=1, lower=1), t), 2 * b.T)
@@ -74,11 +75,13 @@ def test_scipy():
         a[:, 50] = t[60, 60] = definite[70, 70] = 0
         *_, unsolved, info = lapack.dgesv(a, b)
         assert info == 51 and (unsolved == b).all()
+        _, unsolved, info = lapack.dposv(definite, b, lower=1)
+        assert info == 71 and (unsolved == b).all()
         assert lapack.dtrtrs(t, b, lower=1)[1] == 61 and lapack.dpotrf(definite)[1] == 71
     """
     result = run_script(on_opencl(64), OPERANDS + script)
     others = [routine for routine in (*BLAS, *LAPACK) if routine != "dgemm"]
-    expected = dict.fromkeys(others, (1, 1)) | dict.fromkeys(["dtrtrs", "dpotrf"], (2, 2))
+    expected = dict.fromkeys(others, (1, 1)) | dict.fromkeys(["dtrtrs", "dpotrf", "dposv"], (2, 2))
     assert routine_counts(result) == {"dgemm": (0, 0), **expected}
     assert all(device_percent(result, routine) > 0 for routine in others)
 
@@ -95,8 +98,7 @@ def test_scikit_learn():
     result = run_script(on_opencl(64), OPERANDS + script)
     assert counts(result, "dsyrk") == [(1, 1)]
     assert device_percent(result, "dsyrk") == 100
-    # Older SciPy calls dposv, whose dpotrf is inside its OpenBLAS.
-    assert counts(result, "dpotrf") in ([(1, 1)], [])
+    assert counts(result, "dpotrf") + counts(result, "dposv") == [(1, 1)]  # by SciPy's version
 
 
 def test_by_default_the_model_decides_for_each_routine():
@@ -152,6 +154,7 @@ EVERY_NAME = """
         "dtrtrs": ["U", "N", "N", 2, 1, (t, t), 2, ([[10], [2]], x), 2, ([-1], [0])],
         "dpotrf": ["U", 2, ([[4, 8], [0, 17]], t), 2, ([-1], [0])],
         "dpotrs": ["U", 2, 1, (t, t), 2, ([[20], [42]], x), 2, ([-1], [0])],
+        "dposv": ["U", 2, 1, ([[4, 8], [0, 17]], t), 2, ([[20], [42]], x), 2, ([-1], [0])],
         "dgetrf": [2, 2, (a, lu), 2, ([-1, -1], [2, 2]), ([-1], [0])],
         "dgetrs": ["N", 2, 1, (lu, lu), 2, ([2, 2], [2, 2]), (b, x), 2, ([-1], [0])],
         "dgesv": [2, 1, (a, lu), 2, ([-1, -1], [2, 2]), (b, x), 2, ([-1], [0])],

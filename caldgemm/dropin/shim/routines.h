@@ -28,6 +28,8 @@
            .flops = 1.0 * n * n * n / 3, .size = n, .a = {n, n})                                   \
     LAPACK(dpotrs, DPOTRS, (uplo, n, nrhs, a, lda, c, ldc, info),                                  \
            .flops = 2.0 * n * n * nrhs, .size = MIN(n, nrhs), .a = {n, n}, .c = {n, nrhs})         \
+    LAPACK(dposv, DPOSV, (uplo, n, nrhs, a, lda, c, ldc, info),                                    \
+           .flops = 2.0 * n * n * (n / 6.0 + nrhs), .size = n, .a = {n, n}, .c = {n, nrhs})        \
     LAPACK(dgetrf, DGETRF, (m, n, a, lda, ipiv, info),                                             \
            .flops = (MAX(m, n) - MIN(m, n) / 3.0) * MIN(m, n) * MIN(m, n), .size = MIN(m, n),      \
            .a = {m, n})                                                                            \
