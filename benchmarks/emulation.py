@@ -87,8 +87,10 @@ def _race(name: str, workload: Workload, operands: Operands, target: float, ener
                 run = partial(multiply, engine, operands)
                 if not (turn and both_fit):
                     run()  # makes the buffers, and heats the device
-                runs = range(1 if both_fit else 3)
-                timings[engine].samples += [referee.time(name, run) for _ in runs]
+                samples = [referee.time(name, run)]
+                while not both_fit and sum(samples) < _SECONDS_EACH / 2:
+                    samples.append(referee.time(name, run))
+                timings[engine].samples += samples
                 if energy and engine not in joules:
                     joules[engine] = _joules(engine, operands, timings[engine].seconds)
                 for state in () if both_fit else device_states_of(engine):

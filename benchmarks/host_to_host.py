@@ -61,21 +61,18 @@ def memory_of(workload: Workload) -> str:
 def race_peers(
     chosen: Sequence[Case], arenas: dict[bool, Arena], ceilings: Ceilings, with_peers: bool
 ) -> list[Result]:
-    print_header(["Case", "Memory", "caldgemm", *PEERS, "To best peer", "Roofline", "To roofline"])
+    ratios = "To best peer", "FP64 roofline", "To roofline"
+    print_header(["Case", "Memory", "caldgemm", *PEERS, *ratios])
     results = []
     for case in chosen:
         workload = case.workload
         referee = Referee(operands := arenas[workload.pinned].operands(workload))
         block = None
-        with caldgemm.Engine() as engine:
-            ours: dict[str, Callable[[], Matrix]] = {
-                "caldgemm": partial(multiply, engine, operands)
-            }
-            if with_peers:
-                with peers.cuda_peers(referee) as (others, block):
-                    timings = referee.race(ours | others | _numpy(operands))
-            else:
-                timings = referee.race(ours)
+        with caldgemm.Engine() as engine:  # the device cannot hold its buffers and the peers' too
+            timings = referee.race({"caldgemm": partial(multiply, engine, operands)})
+        if with_peers:
+            with peers.cuda_peers(referee) as (others, block):
+                timings |= referee.race(others | _numpy(operands))
         seconds = timings["caldgemm"].seconds
         best = min((t.seconds for name, t in timings.items() if name in PEERS), default=None)
         cells = {name: str(timings.get(name, "missing" if with_peers else "-")) for name in PEERS}
@@ -102,7 +99,7 @@ def against_resident_cublas(operands: Operands) -> None:
     referee, resident = Referee(operands), peers.OnDevice(operands)
     resident.upload()
     ours, theirs = Timing(operands.flops), Timing(operands.flops)
-    with caldgemm.Engine() as engine:
+    with caldgemm.Engine(caldgemm.Config(emulation=False)) as engine:
         referee.time("caldgemm", partial(multiply, engine, operands))
         for _ in range(2):
             theirs.samples.append(seconds_of(resident.multiply, repeats=1))

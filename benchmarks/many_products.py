@@ -16,7 +16,7 @@ from caldgemm.execution.problem import Operands
 
 Shapes = tuple[tuple[int, ...], tuple[int, ...]]  # of A and B
 
-PARTS = ("stacks", "sizes", "kept", "submitted", "numpy")
+PARTS = ("stacks", "link", "sizes", "kept", "submitted", "numpy")
 STACKS = ((64, 1024), (512, 512), (16, 2048))
 SIZES = (2048, 3072, 4096, 6144, 8192)
 SUBMITTED = ((16, 2048), (4, 4096))
@@ -26,6 +26,7 @@ SMALL_SIZES = (16, 128, 512, 1024, 1536, 2048)
 SMALL_STACKS = ((8, 16), (50_000, 8), (8192, 48), (4096, 100), (1024, 128), (128, 256), (8, 1024))
 # Ratios on pinned memory, and on plain.
 TARGETS = {"stacks": (1.2, 3.0), "sizes": (1.0, 2.5), "kept": (6.0, 6.0), "submitted": (1.0, 1.0)}
+TARGETS["link"] = (0.9, 0.0)
 _ROW = 4096
 
 
@@ -94,6 +95,13 @@ def against_peers(engine: caldgemm.Engine, referee: Referee) -> tuple[float, str
     return seconds, best, timings[best].seconds
 
 
+def against_copies(engine: caldgemm.Engine, referee: Referee) -> tuple[float, str, float]:
+    (on_device := OnDevice(referee.operands)).with_pytorch()
+    runs = {"caldgemm": ours(engine, referee.operands), "copies": on_device.copy_only}
+    product, copies = referee.race(runs, seconds_each=0.25, rounds=7).values()
+    return product.seconds, "the copies alone", copies.seconds
+
+
 def against_not_keeping(engine: caldgemm.Engine, referee: Referee) -> tuple[float, str, float]:
     race = partial(referee.race, {"caldgemm": ours(engine, referee.operands)}, seconds_each=0.5)
     streamed = race()["caldgemm"].seconds
@@ -158,12 +166,13 @@ def main() -> None:
     edge, width = map(scaled, KEPT)
     parts: dict[str, dict[str, Shapes]] = {
         "stacks": cubes(list(STACKS)),
+        "link": cubes(list(STACKS) if library("torch") else []),
         "sizes": cubes([(n,) for n in SIZES]),
         "kept": {f"kept {edge}² times {edge} × {width}": ((edge, edge), (edge, width))},
         "submitted": {f"{name}, submitted": one for name, one in cubes(list(SUBMITTED)).items()},
     }
-    races = {"kept": against_not_keeping, "submitted": against_waiting}
-    parts = {part: cases for part, cases in parts.items() if part in options.only}
+    races = {"link": against_copies, "kept": against_not_keeping, "submitted": against_waiting}
+    parts = {part: cases for part, cases in parts.items() if part in options.only and cases}
     with caldgemm.Engine(caldgemm.Config(devices=options.devices)) as engine:
         if parts:
             print_header(["Case", "Memory", "caldgemm, ms", "Against", "Its ms", "Ratio"])
@@ -172,7 +181,7 @@ def main() -> None:
         blocks = {pinned: Memory(every_case, pinned) for pinned in (True, False) if parts}
         for pinned, memory in blocks.items():
             for part, cases in parts.items():
-                for name, shapes in cases.items():
+                for name, shapes in cases.items() if pinned or part != "link" else ():
                     race = races.get(part, against_peers)
                     seconds, other, its_seconds = race(engine, memory.referee(shapes))
                     ratio = against(its_seconds / seconds, TARGETS[part][not pinned])

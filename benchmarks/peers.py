@@ -72,6 +72,7 @@ class OnDevice:
         self._operands, self._torch = operands, library("torch")
         self._host = [self._torch.from_numpy(x) for x in (operands.a, operands.b, operands.c)]
         self._device = [self._torch.empty_like(x, device="cuda") for x in self._host]
+        self._side_stream = self._torch.cuda.Stream()
 
     def upload(self) -> None:
         for device, host in zip(
@@ -88,6 +89,14 @@ class OnDevice:
 
     def download(self) -> Matrix:
         self._host[2].copy_(self._device[2])
+        return self._operands.c
+
+    def copy_only(self) -> Matrix:
+        """Upload beside the download of the last result, which no product can do faster."""
+        with self._torch.cuda.stream(self._side_stream):
+            self._host[2].copy_(self._device[2], non_blocking=True)
+        self.upload()
+        self._torch.cuda.synchronize()
         return self._operands.c
 
     def with_pytorch(self) -> Matrix:

@@ -4,6 +4,7 @@
 
 Each size follows the speed of this machine's BLAS, so that the script takes about 20 s alone.
 The times include making the data and starting the engine. A small run first fills caldgemm's cache.
+"Offloaded" is the seconds in offloaded calls; the rest of a run is the program's own work.
 Exits with 1 if results differ or no device was used, or if a chosen size misses the target.
 """
 
@@ -68,7 +69,7 @@ def main() -> int:
         parser.error("there is no GPU; try --size 500 --min-size 64 --no-blas --devices cpu")
 
     launcher = [sys.executable, "-m", "caldgemm", "run", "--stats", *run_options, "--"]
-    print_header(["Program", "Size", "Alone, s", "Under `caldgemm run`, s", "Ratio"])
+    print_header(["Program", "Size", "Alone, s", "Under `caldgemm run`, s", "Offloaded", "Ratio"])
     passed, messages = True, []
     flops_alone = 0.0 if options.size else SECONDS_ALONE * dgemm_rate()
     for name in options.only:
@@ -84,7 +85,9 @@ def main() -> int:
         speedup = alone.seconds / offloaded.seconds
         verdict = f"{speedup:.2f}×" if options.size else against(speedup, TARGET_SPEEDUP)
         passed &= bool(options.size) or speedup >= TARGET_SPEEDUP
-        print_row([name, size, f"{alone.seconds:.1f}", f"{offloaded.seconds:.1f}", verdict])
+        in_calls = sum(map(float, re.findall(r"\(\S+ flops in (\S+) s", offloaded.messages)))
+        seconds = (f"{one:.1f}" for one in (alone.seconds, offloaded.seconds, in_calls))
+        print_row([name, size, *seconds, verdict])
         messages.append(f"\n{name}:\n{offloaded.messages}")
     print(*messages, sep="", end="")
     return int(not passed)

@@ -50,7 +50,7 @@ def preloading_environment(config: Config, min_size: int | None, stats: bool) ->
     return environment | {
         "LD_PRELOAD": ":".join([*others[:place], str(SHIM.built()), *others[place:]]),
         "ASAN_OPTIONS": f"{_ASAN_OPTIONS}:{environment.get('ASAN_OPTIONS', '')}",
-        "GLIBC_TUNABLES": f"{_HUGE_PAGES}:{environment.get('GLIBC_TUNABLES', '')}",
+        "GLIBC_TUNABLES": ":".join(filter(None, [_HUGE_PAGES, environment.get("GLIBC_TUNABLES")])),
         "CALDGEMM_RUN_MIN_SIZE": str(min_size or 0),
         "CALDGEMM_RUN_MIN_FLOPS": str(FLOP_FLOOR if min_size is None else 0),
         "CALDGEMM_RUN_STATS": str(os.getpid() if stats else 0),

@@ -1,10 +1,13 @@
 """These facts are the planner's input: the product's shape, and the machine."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 from caldgemm.arrays import Uplo
 from caldgemm.interfaces.emulation import Residues
 from caldgemm.interfaces.kernel import KernelFacts
+
+# Strassen's sums are 7/4 as many bytes to write and read, which costs this much more on an H100.
+_STRASSEN_OVERHEAD, _STRASSEN_PACKING = 2.5, 1.3
 
 
 @dataclass(frozen=True)
@@ -92,11 +95,14 @@ class EmulationFacts:
     residues: Residues
 
     def rates_at(self, depth: int) -> EmulationRates:
-        """Return the rates for a step of this depth. Strassen's sums are 7/4 as many bytes."""
+        """Return the rates for a step of this depth."""
         if not self.residues.uses_strassen(depth):
             return self.rates
-        kernel_flops, depth_overhead, packed_elements = astuple(self.rates)
-        return EmulationRates(kernel_flops * 8 / 7, depth_overhead * 2, packed_elements * 0.8)
+        return EmulationRates(
+            self.rates.kernel_flops * 8 / 7,
+            self.rates.depth_overhead * _STRASSEN_OVERHEAD,
+            self.rates.packed_elements / _STRASSEN_PACKING,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -65,3 +65,10 @@ def test_malloc_takes_huge_pages_unless_the_user_says_otherwise(given, expected)
     require(loader, "glibc 2.35")
     result = run([], loader, "--list-tunables", launcher=("env", f"GLIBC_TUNABLES={given}"))
     assert f"glibc.malloc.hugetlb: {expected} " in result.stdout
+
+
+def test_no_tunable_is_empty_since_glibc_would_then_ignore_them_all(monkeypatch):
+    require(sys.platform == "linux" and shutil.which("cc"), "a C compiler for Linux")
+    monkeypatch.setenv("GLIBC_TUNABLES", "")
+    environment = preloading_environment(Config(), min_size=None, stats=False)
+    assert environment["GLIBC_TUNABLES"] == "glibc.malloc.hugetlb=1"
