@@ -16,6 +16,7 @@ from support.solvers import definite, device_flops, random
 
 import caldgemm
 from caldgemm import Config, Engine, linalg
+from caldgemm.families.ozaki import OzakiKernel
 
 N = 90
 LAYOUTS = {
@@ -282,3 +283,22 @@ def test_residuals_are_within_twice_lapacks(device, emulation):
             found = residuals(linalg, matrices, engine=engine)
             np.testing.assert_array_less(found, 2 * residuals(scipy.linalg, matrices))
         assert any(worker.emulated_flops for worker in engine.last_report.workers) == emulation
+
+
+def test_an_emulated_update_takes_a_spare_modulus(device, monkeypatch):
+    """With the fewest moduli, LU's residual grows past twice LAPACK's at large orders."""
+    used, integer_products = [], OzakiKernel.integer_products
+
+    def recording(kernel, queue, a, b, moduli, *rest):
+        used.append(moduli)
+        return integer_products(kernel, queue, a, b, moduli, *rest)
+
+    a = random(400, 400)
+    with opencl_engine(device, emulation=True) as engine:
+        engine.matmul(a, a)  # builds the kernel, whose self-check would be recorded
+        monkeypatch.setattr(OzakiKernel, "integer_products", recording)
+        engine.matmul(a, a)
+        assert set(used) == {14}
+        used.clear()
+        linalg.lu_factor(a, engine=engine)
+        assert min(used) == 15

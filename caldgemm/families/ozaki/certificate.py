@@ -26,12 +26,17 @@ class Certificate:
 
     def __init__(self, event: Event, slot: int, verdicts: "Verdicts") -> None:
         self.event, self.slot = event, slot
-        self._verdicts = verdicts
+        self._verdicts, self._least_choice = verdicts, 0
+
+    def add_margin(self) -> None:
+        """Never take the fewest moduli. What is proved with some is proved with more."""
+        self._least_choice = 1
 
     @property
     def moduli(self) -> int:
         """This is the fewest moduli that are proved accurate, or 0 if the step is rejected."""
-        return COUNTS[self._outcome] if self._outcome < len(COUNTS) else 0
+        choice = max(self._outcome, self._least_choice)
+        return COUNTS[choice] if choice < len(COUNTS) else 0
 
     @property
     def reason(self) -> str | None:
