@@ -2,7 +2,7 @@
 
     python benchmarks/whole_programs.py [--size N] [--only NAME ...] [options of caldgemm run]
 
-Each size follows the speed of this machine's BLAS, so that the script takes about 20 s alone.
+Each size is adjusted until the script takes about 20 s alone.
 The times include making the data and starting the engine. A small run first fills caldgemm's cache.
 "Offloaded" is the seconds in offloaded calls; the rest of a run is the program's own work.
 Exits with 1 if results differ or no device was used, or if a chosen size misses the target.
@@ -19,16 +19,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-from harness import against, has_gpu, print_header, print_row, seconds_of
+from harness import against, has_gpu, print_header, print_row
 
 ROOT = Path(__file__).parents[1]
-# A script of size n takes as long alone as this many times n³ flops of NumPy's DGEMM.
-WORK = {"covariance": 2.05, "ridge_regression": 5.1, "linear_system": 1.06}
+PROGRAMS = ("covariance", "ridge_regression", "linear_system")
 SECONDS_ALONE = 20.0
 TARGET_SPEEDUP = 3.0
 TOLERANCE = 1e-6  # a random system's condition number can reach 10⁸
 _WARM_UP_SIZE = 7000
+_MOST_RESIZINGS = 3
+_GROWTH = 2.5  # a script's time grows as this power of its size: between its copies and its flops
 
 
 class Outcome(NamedTuple):
@@ -51,9 +51,17 @@ def run_example(launcher: Sequence[str], name: str, size: int) -> Outcome:
     return Outcome(seconds, results, process.stderr)
 
 
-def dgemm_rate(size: int = 3000) -> float:
-    a, b = np.random.default_rng(0).random((2, size, size))
-    return 2 * size**3 / seconds_of(lambda: a @ b)
+def run_alone(name: str, size: int | None) -> tuple[int, Outcome]:
+    """Run at the given size, or find one that takes about SECONDS_ALONE."""
+    resizings = 0 if size else _MOST_RESIZINGS
+    size = size or _WARM_UP_SIZE
+    alone = run_example([], name, size)
+    for _ in range(resizings):
+        if math.isclose(alone.seconds, SECONDS_ALONE, rel_tol=0.15):
+            break
+        size = int(round(size * (SECONDS_ALONE / alone.seconds) ** (1 / _GROWTH), -2))
+        alone = run_example([], name, size)
+    return size, alone
 
 
 def main() -> int:
@@ -61,7 +69,7 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
     )
     parser.add_argument("--size", type=int, help="for every script; there is then no target")
-    parser.add_argument("--only", nargs="+", choices=WORK, default=list(WORK))
+    parser.add_argument("--only", nargs="+", choices=PROGRAMS, default=PROGRAMS)
     options, run_options = parser.parse_known_args()
     if options.size is not None and options.size < 2:
         parser.error("--size must be at least 2")
@@ -71,12 +79,11 @@ def main() -> int:
     launcher = [sys.executable, "-m", "caldgemm", "run", "--stats", *run_options, "--"]
     print_header(["Program", "Size", "Alone, s", "Under `caldgemm run`, s", "Offloaded", "Ratio"])
     passed, messages = True, []
-    flops_alone = 0.0 if options.size else SECONDS_ALONE * dgemm_rate()
     for name in options.only:
-        size = options.size or 100 * round((flops_alone / WORK[name]) ** (1 / 3) / 100)
+        size, alone = run_alone(name, options.size)
         if size > _WARM_UP_SIZE:
             run_example(launcher, name, _WARM_UP_SIZE)
-        offloaded, alone = run_example(launcher, name, size), run_example([], name, size)
+        offloaded = run_example(launcher, name, size)
         if not re.search(r"devices did [1-9]", offloaded.messages):
             sys.exit(f"{name} used no device:\n{offloaded.messages}")
         pairs = zip(offloaded.results, alone.results, strict=True)
