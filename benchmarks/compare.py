@@ -96,10 +96,11 @@ def draw(results: Sequence[host_to_host.Result], device_name: str, path: Path) -
             )
             if ran:
                 bars = axes.bar(lefts, heights, 0.16, color=colour, label=name)
-                axes.bar_label(bars, fmt="%.2g", fontsize=6, padding=1)
+                axes.bar_label(bars, fmt="%.3g", fontsize=6, padding=2, rotation=90)
         names = [row.case.name + "³" * row.case.name.isdigit() for row in rows]
         axes.set_xticks(range(len(rows)), names)
         axes.set_title("Pinned arrays" if pinned else "Plain NumPy arrays")
+        axes.margins(y=0.12)  # room for the labels
         axes.spines[["top", "right"]].set_visible(False)
     figure.axes[0].set_ylabel("TFLOP/s, host to host")
     figure.axes[-1].legend(frameon=False)
