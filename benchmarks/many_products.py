@@ -24,9 +24,9 @@ KEPT = 32768, 256
 # Near these, a product or a stack changes hands between BLAS and the device.
 SMALL_SIZES = (16, 128, 512, 1024, 1536, 2048)
 SMALL_STACKS = ((8, 16), (50_000, 8), (8192, 48), (4096, 100), (1024, 128), (128, 256), (8, 1024))
-# Ratios on pinned memory, and on plain.
-TARGETS = {"stacks": (1.2, 3.0), "sizes": (1.0, 2.5), "kept": (6.0, 6.0), "submitted": (1.0, 1.0)}
-TARGETS["link"] = (0.9, 0.0)
+# The parts that run on each kind of memory, with their ratios.
+PINNED_TARGETS = {"stacks": 1.2, "link": 0.9, "sizes": 1.0, "kept": 6.0, "submitted": 1.0}
+PLAIN_TARGETS = {"stacks": 3.0, "sizes": 2.5, "kept": 6.0, "submitted": 1.0}
 _ROW = 4096
 
 
@@ -180,11 +180,11 @@ def main() -> None:
         every_case = [one for cases in parts.values() for one in cases.values()]
         blocks = {pinned: Memory(every_case, pinned) for pinned in (True, False) if parts}
         for pinned, memory in blocks.items():
-            for part, cases in parts.items():
-                for name, shapes in cases.items() if pinned or part != "link" else ():
+            for part, target in (PINNED_TARGETS if pinned else PLAIN_TARGETS).items():
+                for name, shapes in parts.get(part, {}).items():
                     race = races.get(part, against_peers)
                     seconds, other, its_seconds = race(engine, memory.referee(shapes))
-                    ratio = against(its_seconds / seconds, TARGETS[part][not pinned])
+                    ratio = against(its_seconds / seconds, target)
                     times = f"{1e3 * seconds:.1f}", other, f"{1e3 * its_seconds:.1f}"
                     print_row([name, "pinned" if pinned else "plain", *times, ratio])
         if "numpy" in options.only:
