@@ -115,10 +115,11 @@ class Referee:
         contenders: Mapping[str, Callable[[], Matrix]],
         seconds_each: float = 2.0,
         rounds: int = 5,
+        needs_set_up: bool = True,
     ) -> dict[str, Timing]:
         """A warm-up each, then rounds in turn until each has two samples and has had its time.
 
-        A peer's warm-up counts if it takes longer than that time, since it has nothing to set up.
+        Where no contender `needs_set_up`, a warm-up that outlasts that time counts as a sample.
         """
         timings = {name: Timing(self.operands.flops) for name in contenders}
         for round_number in range(rounds + 1):
@@ -126,7 +127,7 @@ class Referee:
                 samples = timings[name].samples
                 if len(samples) < 2 or sum(samples) < seconds_each:
                     seconds = self.time(name, run)
-                    if round_number or (name != "caldgemm" and seconds > seconds_each):
+                    if round_number or (not needs_set_up and seconds > seconds_each):
                         samples.append(seconds)
         return timings
 

@@ -72,7 +72,7 @@ def race_peers(
             timings = referee.race({"caldgemm": partial(multiply, engine, operands)})
         if with_peers:
             with peers.cuda_peers(referee) as (others, block):
-                timings |= referee.race(others | _numpy(operands))
+                timings |= referee.race(others | _numpy(operands), needs_set_up=False)
         seconds = timings["caldgemm"].seconds
         best = min((t.seconds for name, t in timings.items() if name in PEERS), default=None)
         cells = {name: str(timings.get(name, "missing" if with_peers else "-")) for name in PEERS}
