@@ -35,10 +35,22 @@ static inline void merge_one(double *target, const double *source, double beta)
     *target = beta == 0 ? *source : beta * *target + *source;
 }
 
-static inline void stream_line(double *target, const double *source)
+static inline __m128d load_pair(const double *source, ptrdiff_t at, ptrdiff_t step)
 {
-    for (int i = 0; i < LINE; i += 2)
-        _mm_stream_pd(target + i, _mm_loadu_pd(source + i));
+    return _mm_set_pd(source[(at + 1) * step], source[at * step]);
+}
+
+/* Stream one line from every step-th double. All loads come first: a load that follows a streaming
+ * store to the same place in another page (4K aliasing) can make a copy 15 times slower. A NumPy
+ * array, which starts 16 bytes into its page, would meet that beside a staging buffer. */
+static inline void stream_line(double *target, const double *source, ptrdiff_t step)
+{
+    __m128d first = load_pair(source, 0, step), second = load_pair(source, 2, step);
+    __m128d third = load_pair(source, 4, step), fourth = load_pair(source, 6, step);
+    _mm_stream_pd(target, first);
+    _mm_stream_pd(target + 2, second);
+    _mm_stream_pd(target + 4, third);
+    _mm_stream_pd(target + 6, fourth);
 }
 
 static inline void add_line(double *target, const double *source, double beta)
@@ -67,7 +79,7 @@ static void merge_rows(double *target, size_t target_pitch, const double *source
         for (; at + LINE <= columns; at += LINE) {
             prefetch(source, next_source, at, columns);
             if (beta == 0) {
-                stream_line(target + at, source + at);
+                stream_line(target + at, source + at, 1);
             } else {
                 prefetch(target, next_target, at, columns);
                 add_line(target + at, source + at, beta);

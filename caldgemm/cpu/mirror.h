@@ -20,8 +20,7 @@ static inline void stream_column(double *target, const double *source, ptrdiff_t
     for (; at < end && place_in_line(target + at); at++)
         target[at] = source[at * pitch];
     for (; at + LINE <= end; at += LINE)
-        for (ptrdiff_t i = at; i < at + LINE; i += 2)
-            _mm_stream_pd(target + i, _mm_set_pd(source[(i + 1) * pitch], source[i * pitch]));
+        stream_line(target + at, source + at * pitch, pitch);
     for (; at < end; at++)
         target[at] = source[at * pitch];
 }
