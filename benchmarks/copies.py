@@ -8,6 +8,7 @@ import itertools
 import mmap
 import statistics
 import sys
+from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 
@@ -35,14 +36,14 @@ def matrix_at(offset: int) -> Matrix:
 def copy_rate(copiers: Copiers, target: Target, source: Matrix) -> float:
     seconds = seconds_of(partial(copiers.merge, target, source, 0.0), repeats=7)
     written = (target.c, target.mirror) if isinstance(target, Destination) else (target,)
-    if not all(np.array_equal(one, source) for one in written):
+    if not all(np.array_equal(one, source) for one in written if one is not None):
         sys.exit("a copy is wrong")
     return source.nbytes / seconds / 1e9
 
 
 def main() -> int:
     argparse.ArgumentParser(description=__doc__).parse_args()
-    copies = {
+    copies: dict[str, Callable[[int], tuple[Target, Matrix]]] = {
         "to staging": lambda offset: (matrix_at(0), matrix_at(offset)),
         "from staging": lambda offset: (matrix_at(offset), matrix_at(0)),
         "from staging, mirrored": lambda offset: (
