@@ -1,6 +1,7 @@
 """The host's copies between a staging buffer and a plain array, wherever that starts in its page.
 
 Rates are in GB/s. Exits with 1 if a copy is wrong, or if its slowest start misses the target.
+The rate that calibration gives the planner has the same target.
 """
 
 import argparse
@@ -16,8 +17,10 @@ import numpy as np
 from harness import against, fill_normal, print_header, print_row, seconds_of
 
 from caldgemm.arrays import DOUBLE_BYTES, Matrix
+from caldgemm.cpu.blas import BLAS_THREADS
 from caldgemm.cpu.copiers import Copiers
 from caldgemm.cpu.views import Destination, Target
+from caldgemm.engine.calibration import measure_host
 from caldgemm.system import topology
 
 # Bytes from a page's edge. NumPy's large arrays start at 16, and staging buffers at 0.
@@ -52,14 +55,19 @@ def main() -> int:
         ),
     }
     print_header(["Copy", *map(str, OFFSETS), "Slowest to median"])
-    passed = True
-    with closing(Copiers(topology.thread_budget(topology.allowed_cores()))) as copiers:
+    threads, medians, ratios = topology.thread_budget(topology.allowed_cores()), {}, []
+    with closing(Copiers(threads)) as copiers:
         for name, arrays in copies.items():
             rates = [copy_rate(copiers, *arrays(offset)) for offset in OFFSETS]
-            ratio = min(rates) / statistics.median(rates)
-            print_row([name, *(f"{rate:.1f}" for rate in rates), against(ratio, TARGET_TO_MEDIAN)])
-            passed &= ratio >= TARGET_TO_MEDIAN
-    return int(not passed)
+            medians[name] = statistics.median(rates)
+            ratios.append(min(rates) / medians[name])
+            verdict = against(ratios[-1], TARGET_TO_MEDIAN)
+            print_row([name, *(f"{rate:.1f}" for rate in rates), verdict])
+    calibrated = measure_host(threads, BLAS_THREADS.current()).copy_total / 1e9
+    ratios.append(calibrated / medians["to staging"])
+    verdict = against(ratios[-1], TARGET_TO_MEDIAN)
+    print(f"\nCalibration finds {calibrated:.1f}; to the median to staging: {verdict}")
+    return int(min(ratios) < TARGET_TO_MEDIAN)
 
 
 if __name__ == "__main__":

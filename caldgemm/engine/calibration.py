@@ -37,6 +37,8 @@ _NOMINAL_DEPTH_OVERHEAD = 600.0
 LEAST_BUDGET_BYTES = 256 << 20
 _LONG_ENOUGH_SECONDS = 0.015
 _SUSTAINED_SECONDS = 0.25  # integer products reach the power cap, which a short burst escapes
+# BLAS's threads spin on every core for up to this long after a call, which slows the copiers.
+_BLAS_SPIN_SECONDS = 0.2
 _COPY_ELEMENTS = 1 << 23
 _COPY_ROW = 4096
 _REPEATS = 3
@@ -107,6 +109,7 @@ def measure_host(threads: int, blas_threads: int) -> HostRates:
         return _best_seconds(lambda: RUNTIME.without_fork(np.matmul, a, b, c))
 
     blas_flops = _flops_per_second(multiply, largest=2048)
+    blas_idle_at = time.perf_counter() + _BLAS_SPIN_SECONDS
     # The arrays are larger than a cache, as when staging.
     source, target = np.empty((2, 4 * _COPY_ELEMENTS // _COPY_ROW, _COPY_ROW))
 
@@ -116,6 +119,8 @@ def measure_host(threads: int, blas_threads: int) -> HostRates:
 
     with closing(Copiers(threads)) as together, closing(Copiers(1)) as alone:
         together.merge(source, np.broadcast_to(1.0, source.shape), 0.0)
+        while time.perf_counter() < blas_idle_at:  # a warm-up, since new threads start slowly
+            together.merge(target, source, 0.0)
         copy_total, add_total = (copy_rate(together, len(source), beta) for beta in (0.0, 1.0))
         copy_per_thread = copy_rate(alone, len(source) // 8, 0.0)
     return HostRates(blas_flops / blas_threads, copy_per_thread, copy_total, copy_total / add_total)
