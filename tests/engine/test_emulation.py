@@ -114,7 +114,14 @@ def test_devices_emulate_beside_each_other_and_blas(use_blas):
     assert all(one.emulated_flops == one.flops * (one.kind != "blas") for one in workers)
 
 
-def test_a_small_budget_holds_the_scratch_and_the_larger_panels():
+@pytest.fixture
+def small_padding(monkeypatch):
+    """Emulated tiles are padded to 64x64 on every CPU, so that a budget in bytes means the same."""
+    kernel = Cpu(item_rows=4, item_columns=8, width=2)
+    monkeypatch.setattr(Cpu, "defaults_for", lambda device: [kernel])
+
+
+def test_a_small_budget_holds_the_scratch_and_the_larger_panels(small_padding):
     with opencl_engine(emulation=True, device_memory=700_000) as engine:
         report = checked_run(engine, 130, 100, 300)
         assert emulated_share(engine) == 1
@@ -212,7 +219,7 @@ def test_a_shortage_during_the_self_check_does_not_drop_the_variant(monkeypatch)
         assert emulated_share(engine) == 1
 
 
-def test_a_card_that_others_fill_gives_a_smaller_plan_and_no_warning(monkeypatch):
+def test_a_card_that_others_fill_gives_a_smaller_plan_and_no_warning(monkeypatch, small_padding):
     commit = OpenCLLink.commit
 
     def scarce(link, buffers):
