@@ -1,9 +1,9 @@
 /* A pool of threads works through a queue of merges together, without the GIL.
  *
  * All of them take small pieces of the first merge in the queue. So merges end in order and as
- * early as they can, and a thread that loses its core holds up little. With no merge to
- * do, they fault in the pages of a new result. Waking a thread can take as long as a small merge,
- * so for a few milliseconds they can be told to poll instead of sleeping.
+ * early as they can, and a thread that loses its core holds up little. They also fault in the
+ * pages of a new result. Waking a thread can take as long as a small merge, so for a few
+ * milliseconds they can be told to poll instead of sleeping.
  */
 #include <pthread.h>
 #include <sched.h>
@@ -48,6 +48,7 @@ struct pool {
     pthread_cond_t changed;
     struct job *queue; /* the jobs with rows left to take */
     uintptr_t unpaged, unpaged_end;
+    unsigned threads;
     bool closed;
     _Atomic double awake_until; /* until then, threads poll the next field */
     _Atomic unsigned changes;
@@ -153,11 +154,14 @@ EXPORTED void pool_init(struct pool *pool)
 EXPORTED void pool_serve(struct pool *pool)
 {
     lock(pool);
+    /* Merging into untouched pages is slower than faulting them in beforehand, and a busy pool has
+     * no idle time for that. So every third thread puts pages ahead of merges. */
+    bool pages_first = ++pool->threads % 3 == 0;
     while (pool->queue || !pool->closed) {
-        if (pool->queue)
-            merge_next_piece(pool);
-        else if (pool->unpaged < pool->unpaged_end)
+        if (pool->unpaged < pool->unpaged_end && (pages_first || !pool->queue))
             page_in_next_piece(pool);
+        else if (pool->queue)
+            merge_next_piece(pool);
         else
             await(pool, &pool->changed);
     }

@@ -141,7 +141,7 @@ class Copiers:
 
     @contextmanager
     def paging_in(self, array: Matrix) -> Iterator[None]:
-        """Fault in a new array's pages, which is slow, whenever the copiers are idle."""
+        """Fault in a new array's pages, which is slow, beside the merges."""
         if self._native is None:
             yield
             return

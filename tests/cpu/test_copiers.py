@@ -124,6 +124,16 @@ def test_a_new_array_is_paged_in_and_keeps_its_values(compiled):
     assert (memory[5], memory.sum()) == (7.0, 7.0)
 
 
+@pytest.mark.parametrize("threads", [1, 3, 7])
+def test_merges_into_an_array_that_is_being_paged_in_are_kept(compiled, threads):
+    source = integers(2000, 2000)
+    target = np.frombuffer(mmap.mmap(-1, source.nbytes)).reshape(source.shape)
+    with closing(Copiers(threads)) as copiers, copiers.paging_in(target):
+        for columns in (slice(1000), slice(1000, None)):
+            copiers.merge(target[:, columns], source[:, columns], 0.0)
+    np.testing.assert_array_equal(target, source)
+
+
 def test_the_caller_copies_where_no_thread_can_start(copiers, monkeypatch):
     def refuse(pool):
         raise ThreadStartError("can't start new thread")
