@@ -9,6 +9,8 @@ from caldgemm.planning.plan import Plan
 
 # Emulation takes more memory, and some data is rejected, so it must save this share of the time.
 _LEAST_SAVING = 0.05
+# The model flatters a short emulated call that is staged: on an H100, 8192³ by a fifth, or 6 ms.
+_STAGED_MARGIN, _STAGED_MARGIN_SECONDS = 0.2, 0.006
 
 
 def faster_plan(
@@ -22,13 +24,20 @@ def faster_plan(
     reason = "that would not be faster here"
     if any(device.emulation for device in emulating):
         try:
-            if (plan := plan_on(emulating)).seconds < (1 - _LEAST_SAVING) * native.seconds:
+            if _saves_enough(plan := plan_on(emulating), native.seconds):
                 return plan
         except ConfigError as error:  # its panels do not fit the budget or the user's tile
             reason = str(error)
     if native.devices and any(device.emulating for device in devices):
         return replace(native, notes=(f"nothing is emulated, since {reason}",))
     return native
+
+
+def _saves_enough(plan: Plan, native_seconds: float) -> bool:
+    least = _LEAST_SAVING * native_seconds
+    if any(device.routes.stages for device in plan.devices):
+        least = max(least, min(_STAGED_MARGIN * native_seconds, _STAGED_MARGIN_SECONDS))
+    return native_seconds - plan.seconds > least
 
 
 def _faster_kernel(shape: Shape, device: DeviceFacts) -> DeviceFacts:

@@ -1,13 +1,17 @@
 """The model chooses between the native kernel and emulation, on imaginary machines."""
 
+from dataclasses import replace
+
 import pytest
 from support.machines import emulating, gpu, machine, shape
 
 from caldgemm import Config
 from caldgemm.planning.emulation import faster_plan
+from caldgemm.planning.facts import DeviceRates, HostRates
 from caldgemm.planning.planner import make_plan
 
 H100 = emulating(gpu())
+H100_ON_AN_IDLE_LINK = emulating(gpu(rates=DeviceRates(54e12, 55e9, 54e9, 99e9)), teraflops=116.0)
 GAMING_CARD = emulating(gpu(1.2, budget_bytes=20 << 30), teraflops=30.0)
 
 
@@ -33,6 +37,24 @@ def test_a_product_is_emulated_only_where_that_is_faster(device, sizes, emulates
     plan = planned(shape(*sizes), device)
     assert plan.devices[0].emulates is emulates
     assert bool(plan.notes) is not emulates
+
+
+@pytest.mark.parametrize(
+    ("device", "edge", "pinned", "emulates"),
+    [
+        (H100_ON_AN_IDLE_LINK, 8192, True, True),
+        (H100_ON_AN_IDLE_LINK, 8192, False, False),
+        (H100_ON_AN_IDLE_LINK, 16384, False, True),
+        (GAMING_CARD, 1536, False, True),  # it saves under 6 ms, but that is most of its time
+    ],
+)
+def test_a_short_staged_product_must_save_more(device, edge, pinned, emulates):
+    product, config = shape(edge, edge, edge, pinned=pinned), Config(use_blas=False)
+    host = HostRates(blas_flops_per_thread=60e9, copy_per_thread=9e9, copy_total=95e9)
+    plan = faster_plan(
+        product, [device], lambda on: make_plan(product, config, replace(machine(*on), rates=host))
+    )
+    assert plan.devices[0].emulates is emulates
 
 
 def test_each_device_takes_its_faster_kernel():
