@@ -1,9 +1,7 @@
 """The model chooses between the native kernel and emulation, on imaginary machines."""
 
-from dataclasses import replace
-
 import pytest
-from support.machines import emulating, gpu, machine, shape
+from support.machines import HOST, emulating, gpu, machine, shape
 
 from caldgemm import Config
 from caldgemm.planning.emulation import faster_plan
@@ -15,9 +13,11 @@ H100_ON_AN_IDLE_LINK = emulating(gpu(rates=DeviceRates(54e12, 55e9, 54e9, 99e9))
 GAMING_CARD = emulating(gpu(1.2, budget_bytes=20 << 30), teraflops=30.0)
 
 
-def planned(product, *devices, **settings):
+def planned(product, *devices, host=HOST, **settings):
     config = Config(use_blas=False, **settings)
-    return faster_plan(product, devices, lambda some: make_plan(product, config, machine(*some)))
+    return faster_plan(
+        product, devices, lambda some: make_plan(product, config, machine(*some, host=host))
+    )
 
 
 @pytest.mark.parametrize(
@@ -49,11 +49,8 @@ def test_a_product_is_emulated_only_where_that_is_faster(device, sizes, emulates
     ],
 )
 def test_a_short_staged_product_must_save_more(device, edge, pinned, emulates):
-    product, config = shape(edge, edge, edge, pinned=pinned), Config(use_blas=False)
     host = HostRates(blas_flops_per_thread=60e9, copy_per_thread=9e9, copy_total=95e9)
-    plan = faster_plan(
-        product, [device], lambda on: make_plan(product, config, replace(machine(*on), rates=host))
-    )
+    plan = planned(shape(edge, edge, edge, pinned=pinned), device, host=host)
     assert plan.devices[0].emulates is emulates
 
 

@@ -48,8 +48,8 @@ def gpus(teraflops):
     return [gpu(speed, f"gpu {number}") for number, speed in enumerate(teraflops)]
 
 
-def machine(*devices, threads=16):
-    return Machine(devices=devices, threads=threads, blas_threads=threads, rates=HOST)
+def machine(*devices, threads=16, host=HOST):
+    return Machine(devices=devices, threads=threads, blas_threads=threads, rates=host)
 
 
 def shape(m, n, k, reads_c=False, pinned=True):
