@@ -1,7 +1,8 @@
-"""What release 0.1.0 (commit 1abc3b9) gave its users, and what every later one must keep.
+"""What releases 0.1.0 (commit 1abc3b9) and 0.2.0 (e0e9f07) gave users, and later ones must keep.
 
 Additions pass. A removal, a rename, a reordering or a changed default fails, and then the code is
-wrong, not the table. The data in release_files/ is what that commit wrote: never regenerate it.
+wrong, not the table. The data in release_files/ is what 0.1.0 wrote, and its folder 0.2.0/ has the
+files that grew or were new then: never regenerate either.
 Everything is reached as a user reaches it, so that any internal module may move.
 """
 
@@ -12,6 +13,7 @@ import importlib
 import inspect
 import json
 import os
+import platform
 import re
 import runpy
 import shutil
@@ -33,22 +35,30 @@ FILES = Path(__file__).with_name("release_files")
 # Names and signatures
 
 DGEMM = "alpha, a, b, beta=0.0, c=None, trans_a=False, trans_b=False"
+ZGEMM = "alpha, a, b, beta=0.0, c=None, trans_a=0, trans_b=0, overwrite_c=False"
+DSYRK = "alpha, a, beta=0.0, c=None, trans=False, lower=False, overwrite_c=False"
 PLAN = "m, n, k, beta=0.0, trans_a=False, trans_b=False, pinned=False, order='C'"
 CONFIG_FIELDS = """devices use_blas gpu_ratio dynamic gpu_c tile k_tile bbuffers preallocate
     simple_queuing overlap output small_tiles strips balancing plugin plugin_transpose
     exclude_cpu_from_context device_memory work_group range_rounding blas_threads copy_threads
-    placement"""
+    placement emulation backend"""
 # Each name's parameters, or None where the name need only exist.
 API = {
     "caldgemm": {
-        "matmul": "a, b, out=None",
+        "matmul": "a, b, out=None, **keywords",
         "dgemm": f"{DGEMM}, overwrite_c=False",
+        "zgemm": ZGEMM,
+        "dsyrk": DSYRK,
         "empty": "shape, order='C'",
         "pinned": "*arrays",
+        "kept": "*arrays",
         "devices": "",
         "Engine": "config=None",
-        "Engine.matmul": "self, a, b, out=None",
+        "Engine.matmul": "self, a, b, out=None, **keywords",
         "Engine.dgemm": f"self, {DGEMM}, overwrite_c=False",
+        "Engine.zgemm": f"self, {ZGEMM}",
+        "Engine.dsyrk": f"self, {DSYRK}",
+        "Engine.kept": "self, *arrays",
         "Engine.submit": f"self, {DGEMM}, overwrite_c=False",
         "Engine.plan": f"self, {PLAN}",
         "Engine.reserve": f"self, {PLAN}",
@@ -59,6 +69,14 @@ API = {
         "PartialResultError": "message, damaged=(), untouched=()",
         **dict.fromkeys(["CaldgemmError", "ConfigError", "DeviceError", "PluginError"]),
         "CaldgemmWarning": None,
+    },
+    "caldgemm.linalg": {
+        "solve": """a, b, lower=False, overwrite_a=False, overwrite_b=False, check_finite=True,
+            assume_a=None, transposed=False, *, engine=None""",
+        "solve_triangular": """a, b, trans=0, lower=False, unit_diagonal=False, overwrite_b=False,
+            check_finite=True, *, engine=None""",
+        "cholesky": "a, lower=False, overwrite_a=False, check_finite=True, *, engine=None",
+        "lu_factor": "a, overwrite_a=False, check_finite=True, *, engine=None",
     },
     "caldgemm.plugins": {
         "Plugin.build": "self, target",
@@ -92,7 +110,7 @@ API = {
         "PointResult": """*, values, flops, status='unfinished', cause='', steady_seconds=(),
             steady_joules=(), start_seconds=None, first_seconds=None, first_allocations=None,
             bytes_to_device=None, bytes_from_device=None, peak_device_bytes=None,
-            peak_host_bytes=None""",
+            peak_host_bytes=None, emulated_flops=None, shape=None, ran_on=None""",
         "SweepResult": "points, rank_by='speed'",
         "SweepResult.verdict": "self, point",
         "SweepResult.plot": "self, path",
@@ -127,7 +145,9 @@ def assert_takes_every_released_call(function, parameters, name):
     assert old.keys() <= new.keys(), name
     for position, was in enumerate(old.values()):
         now, where = new[was.name], f"{name}: {was} is now {new[was.name]}"
-        if was.kind is was.KEYWORD_ONLY:
+        if was.kind is was.VAR_KEYWORD:
+            assert now.kind is was.kind, where
+        elif was.kind is was.KEYWORD_ONLY:
             assert now.kind in (now.KEYWORD_ONLY, now.POSITIONAL_OR_KEYWORD), where
         else:
             assert (now.kind, list(new).index(now.name)) == (was.kind, position), where
@@ -154,9 +174,13 @@ def missing_attributes(value, names):
     return [name for name in names.split() if not hasattr(value, name)]
 
 
-@pytest.mark.parametrize("module", ["caldgemm", "caldgemm.plugins", "caldgemm.tuning"])
+@pytest.mark.parametrize("module", sorted(API.keys() - {"caldgemm.mpi"}))
 def test_names_and_signatures(module):
     assert_module_keeps_its_names(module)
+
+
+def test_modules_need_no_import_of_their_own():
+    run_python("import caldgemm as c; c.linalg.solve, c.plugins.SourcePlugin, c.tuning.sweep")
 
 
 def test_config_is_frozen_and_keeps_the_order_of_its_fields():
@@ -175,7 +199,7 @@ def test_errors():
 
 def test_device_records():
     require_device("cpu:0")
-    names = "name type platform driver filter fp64 memory_bytes kernel skipped"
+    names = "name type platform driver filter fp64 memory_bytes kernel skipped backend"
     assert not missing_attributes(caldgemm.devices()[0], names)
 
 
@@ -200,6 +224,11 @@ def outline(value, path=""):
 def assert_has_every_key_of(name, today):
     assert not outline(stored(name)) - outline(today)
     assert today.get("version") == stored(name).get("version")
+
+
+def assert_has_the_keys_of_each_release(name, today):
+    for folder in (".", "0.2.0"):
+        assert_has_every_key_of(f"{folder}/{name}", today)
 
 
 @pytest.fixture
@@ -235,9 +264,9 @@ def test_reports_and_plans():
     assert_has_every_key_of("plan.json", plan.to_dict())
     names = "tiles seconds bytes_to_device bytes_from_device peak_device_bytes peak_host_bytes"
     assert not missing_attributes(plan, names)
-    released = stored("report.json")
+    released = stored("0.2.0/report.json")
     for report in reports:
-        assert_has_every_key_of("report.json", report.to_dict())
+        assert_has_the_keys_of_each_release("report.json", report.to_dict())
         assert not missing_attributes(report, " ".join(released))
         assert not missing_attributes(report.workers[0], " ".join(released["workers"][0]))
 
@@ -245,17 +274,23 @@ def test_reports_and_plans():
 def test_json_of_a_call_and_its_trace(command):
     both = f"-c -g --devices {require_device('cpu:0')} -h 32 -j 0.5 -s 0 -Oc 0"
     printed = command(f"{SMALL} -E 1 {both} -7 -v --json --trace trace.json")
-    assert_has_every_key_of("bench.json", json.loads(printed))
+    assert_has_the_keys_of_each_release("bench.json", json.loads(printed))
     trace = json.loads(Path("trace.json").read_text())
     assert_has_every_key_of("trace.json", trace)
     assert stored("trace.json")["otherData"].items() <= trace["otherData"].items()
 
 
+def test_trace_of_an_emulated_call(command):
+    command(f"{SMALL} -E 1 --devices {require_device('cpu:0')} --emulation on --trace trace.json")
+    assert_has_every_key_of("0.2.0/trace.json", json.loads(Path("trace.json").read_text()))
+
+
 def test_json_and_columns_of_a_sweep(command):
     printed = command(f"{SMALL} -c -R 2 --sweep tile=32 --json --csv sweep.csv")
-    assert_has_every_key_of("bench_sweep.json", json.loads(printed))
+    assert_has_the_keys_of_each_release("bench_sweep.json", json.loads(printed))
     (today,), released = rows_of(Path("sweep.csv")), rows_of(FILES / "sweep.csv")[0]
     assert released.keys() - today.keys() == {"work_group", "device_memory", "gpu_c"}  # not swept
+    assert rows_of(FILES / "0.2.0/sweep.csv")[0].keys() - today.keys() == {"emulation", "backend"}
 
 
 def test_keys_and_columns_of_energy(command, tmp_path, monkeypatch):
@@ -297,7 +332,8 @@ def test_mpi():
         sys.argv = "{SMALL} -E 1 -c --mpi --json".split()
         runpy.run_path({str(ROOT / "dgemm_bench.py")!r}, run_name="__main__")
     """
-    assert_has_every_key_of("bench_mpi.json", json.loads(run_python(code, env=alone).stdout))
+    printed = run_python(code, env=alone).stdout
+    assert_has_the_keys_of_each_release("bench_mpi.json", json.loads(printed))
 
 
 # Commands
@@ -328,8 +364,9 @@ VALUES = {
     "0 1 2 count area speed": "-Xb --balancing",
     "256 16x16": "--work-group",
     "on force off": "--range-rounding",
+    "auto on off": "--emulation",
     "speed energy": "--rank-by",
-    "tile=32,auto": "--sweep",
+    "tile=32,auto size=8,16 emulation=1,0 backend=opencl placement.avoid_cores=0+1,auto": "--sweep",
     "2x4": "--grid",
 }
 # Flags that mean the same, and what they do to the product.
@@ -343,14 +380,25 @@ MEANINGS = {
     "-m 2 -w 5 -E 7 | -m 2 --depth 5 --seed 7": {"k": 5, "seed": 7},
     "-m 2 -e | -m 2 --verify | -m 2 -7 | -m 2 --quick-verify": {"verified": True},
 }
+RUN_OPTIONS = ["--min-size N", "--devices FILTER", "--no-blas", "--emulation WORD", "--stats"]
 SUBCOMMANDS = {
     "devices": [],
+    "jupyter": [*RUN_OPTIONS, "--name NAME", "--sys-prefix"],
     "plugin check": ["--devices FILTER", "-Ot", "--transpose", "--size N", "--timeout SECONDS"],
-    "run": ["--min-size N", "--devices FILTER", "--no-blas", "--stats"],
+    "run": RUN_OPTIONS,
     "tune": ["--seconds X", "--devices FILTER", "-m N", "-n N", "-k N", "--beta X", "--pinned"],
 }
-BLAS_SYMBOLS = """dgemm_ cblas_dgemm dgemm_64_ cblas_dgemm_64 cblas_dgemm64_ scipy_cblas_dgemm64_
-    scipy_dgemm_64_ scipy_dgemm_ scipy_cblas_dgemm"""
+BLAS = "dgemm zgemm dsyrk dtrsm"
+LAPACK = "dtrtrs dpotrf dpotrs dposv dgetrf dgetrs dgesv"
+FORTRAN_NAMES = "{0}_ {0}_64_ scipy_{0}_ scipy_{0}_64_"
+if platform.machine() == "x86_64":
+    FORTRAN_NAMES += " {0} {1} {0}_64 {1}_64"  # MKL's
+CBLAS_NAMES = "cblas_{0} cblas_{0}_64 cblas_{0}64_ scipy_cblas_{0} scipy_cblas_{0}64_"
+BLAS_SYMBOLS = " ".join(
+    names.format(routine, routine.upper())
+    for names, routines in ((FORTRAN_NAMES, f"{BLAS} {LAPACK}"), (CBLAS_NAMES, BLAS))
+    for routine in routines.split()
+)
 
 
 @pytest.mark.parametrize("values", VALUES)
@@ -392,7 +440,9 @@ def test_subcommands_list_each_flag(command, name):
     usage = command(f"caldgemm {name} --help")
     assert f"usage: caldgemm {name}" in usage
     for flag, _, value in (entry.partition(" ") for entry in SUBCOMMANDS[name]):
-        assert re.search(rf"\s{flag}{' [A-Z]' if value else '(,|  |$)'}", usage, re.MULTILINE), flag
+        assert re.search(rf"\s{flag}{' [A-Za-z]' if value else '(,|  |$)'}", usage, re.MULTILINE), (
+            flag
+        )
 
 
 def test_versions(command):
@@ -421,6 +471,12 @@ def test_caldgemm_run_offloads_through_the_same_symbols(tmp_path):
     assert (refused.returncode, "no-such-compiler" in refused.stderr) == (1, True)
 
 
+def test_extras():
+    project = (ROOT / "pyproject.toml").read_text()
+    for extra in ("pocl", "cuda12", "cuda13", "plot", "energy", "mpi"):
+        assert f"\n{extra} = [" in project
+
+
 # Environment variables. CC is above, and those of the cache folder are with the profile.
 
 LAUNCHERS = [
@@ -437,6 +493,30 @@ def test_caldgemm_devices_is_the_default_filter(monkeypatch):
     with caldgemm.Engine(caldgemm.Config(gpu_ratio=1.0)) as engine:
         worker = engine.plan(64, 48, 32).to_dict()["workers"][0]
     assert worker["name"] in [device.name for device in caldgemm.devices() if device.type == "cpu"]
+
+
+def test_caldgemm_emulation_is_the_default_of_emulation(monkeypatch):
+    def emulates(word, **settings):
+        monkeypatch.setenv("CALDGEMM_EMULATION", word)
+        with opencl_engine(**settings) as engine:
+            return engine.plan(64, 48, 32).to_dict()["workers"][0]["kernel"].startswith("int8")
+
+    assert all(map(emulates, ["1", "on", "true"]))
+    assert not any(map(emulates, ["0", "off", "false", "auto"]))
+    assert emulates("0", emulation=True)
+    assert not emulates("1", emulation=False)
+
+
+def test_backends_by_setting_and_by_caldgemm_backend(monkeypatch):
+    with pytest.raises(caldgemm.DeviceError):
+        opencl_engine(backend="cuda")
+    monkeypatch.setenv("CALDGEMM_BACKEND", "opencl")
+    with opencl_engine() as engine:
+        assert_multiplies(engine)
+        assert engine.last_report.workers[0].backend == "opencl"
+    monkeypatch.setenv("CALDGEMM_BACKEND", "neither")
+    with pytest.raises(caldgemm.ConfigError, match=r"CALDGEMM_BACKEND.*opencl.*cuda"):
+        opencl_engine()
 
 
 def test_caldgemm_drivers_hides_the_others_and_the_logger_says_so():
@@ -556,6 +636,30 @@ def test_stored_sweep():
     assert result.best is result.ranked[0]
 
 
+def test_stored_sweep_of_emulation():
+    emulated, native = load_sweep(FILES / "0.2.0/sweep.csv").points
+    assert emulated.values == {"emulation": True, "backend": "opencl"}
+    assert native.values == {"emulation": False, "backend": "opencl"}
+    assert (emulated.emulated_flops, native.emulated_flops) == (2 * 64 * 48 * 32, 0)
+    assert (native.shape, native.ran_on) == ("64x48x32", "pthread-haswell-AMD EPYC")
+
+
+def test_stored_jupyter_kernel(command, tmp_path, monkeypatch):
+    """It still starts, and registering again knows it for ours. Only Python's path is edited."""
+    require(shutil.which("cc"), "a C compiler")
+    require(importlib.util.find_spec("ipykernel"), "ipykernel")
+    require_device("cpu:0")
+    monkeypatch.setenv("JUPYTER_DATA_DIR", str(tmp_path))
+    spec = stored("0.2.0/kernel.json") | {"env": {"MINE": "1"}}
+    argv = [sys.executable if word == "python" else word for word in spec["argv"]]
+    started = run_python(f"import os; os.execv({sys.executable!r}, {[*argv, '--help']})")
+    assert "IPKernelApp" in started.stdout
+    (path := tmp_path / "kernels/caldgemm/kernel.json").parent.mkdir(parents=True)
+    path.write_text(json.dumps(spec))
+    assert '"Python (caldgemm)"' in command("caldgemm jupyter")
+    assert json.loads(path.read_text())["env"] == {"MINE": "1"}
+
+
 @pytest.mark.parametrize(
     ("variable", "folder"),
     [("CALDGEMM_CACHE_DIR", "."), ("XDG_CACHE_HOME", "caldgemm"), ("HOME", ".cache/caldgemm")],
@@ -585,6 +689,11 @@ def test_stored_profile(tmp_path, monkeypatch, variable, folder):
         overwrite(path, "profile.json", kernel=stored("profile.json")["kernel"] | {name: 0})
         with pytest.warns(caldgemm.CaldgemmWarning, match=name):
             caldgemm.devices()
+    overwrite(path, "0.2.0/profile.json")  # which turns emulation off
+    caldgemm.devices()  # a warning would fail the test
+    overwrite(path, "0.2.0/profile.json", settings={"emulation": "never"})
+    with pytest.warns(caldgemm.CaldgemmWarning, match="emulation must be"):
+        caldgemm.devices()
 
 
 def estimates_with(cache):
@@ -618,8 +727,8 @@ def test_stored_probe(cache):
 
 
 def test_stored_calibration(cache, monkeypatch):
-    monkeypatch.setenv("CALDGEMM_EMULATION", "0")  # which would replace a kernel that seems slow
     """Each stored value steers the planner: made far worse, it lengthens its own estimate."""
+    monkeypatch.setenv("CALDGEMM_EMULATION", "0")  # which would replace a kernel that seems slow
     (host,) = cache.glob("calibration/host-*.json")
     (device,) = set(cache.glob("calibration/*.json")) - {host}
 
@@ -639,3 +748,17 @@ def test_stored_calibration(cache, monkeypatch):
         slowed = estimates(worse)
         for key, resource in worse.items():
             assert slowed[f"{resource}_seconds"] > 1000 * as_stored[f"{resource}_seconds"], key
+
+
+def test_stored_calibration_of_emulation(cache, tmp_path, monkeypatch):
+    monkeypatch.setenv("CALDGEMM_EMULATION", "1")
+    estimates_with(cache := shutil.copytree(cache, tmp_path / "cache"))
+    (path,) = (one for one in cache.glob("calibration/*.json") if "int8" in one.read_text())
+
+    def kernel_seconds(**changes):
+        overwrite(path, "0.2.0/calibration_emulation.json", **changes)
+        return estimates_with(cache)["kernel_seconds"]
+
+    as_stored = kernel_seconds()
+    for key, worse in {"kernel_flops": 1e3, "depth_overhead": 1e9, "packed_elements": 1.0}.items():
+        assert kernel_seconds(**{key: worse}) > 1000 * as_stored, key
