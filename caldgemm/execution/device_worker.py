@@ -296,8 +296,6 @@ class DeviceWorker:
         if self._plan.emulates:
             a, b = (operand.panel for operand in step.operands)
             step.certificate = self._link.certify(cast(EmulatingKernel, self._kernel), a, b)
-            if self._problem.is_elimination:
-                step.certificate.add_margin()
         self._unlaunched.append(self._unpacked.popleft())
         if step.certificate is None:
             self._launch()

@@ -67,7 +67,6 @@ class Problem(Operands):
     mirror: Matrix | None = None  # the same block of a symmetric result's transpose
     conjugates: tuple[bool, bool] = (False, False)  # of a and of b
     factors: tuple[complex, complex] = (1, 1)  # of alpha and of beta, which only the host applies
-    is_elimination: bool = False  # a solver's update, whose error adds to that of many others
 
     @classmethod
     def of(

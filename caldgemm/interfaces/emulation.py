@@ -31,9 +31,6 @@ class Certificate(Protocol):
     def reason(self) -> str | None:
         """This says why the step must run natively, or is None if it may be emulated."""
 
-    def add_margin(self) -> None:
-        """Have the step run more accurately than the error bound asks, at a small cost."""
-
 
 class RegionedMemory:
     """This memory is one buffer, which its kernel uses in regions."""

@@ -1,7 +1,6 @@
 """A routine's call divides its work between the engine and the host, and leaves one report."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from caldgemm.arrays import Matrix, ceil_div
@@ -102,8 +101,7 @@ class Call:
         if not c.size or self._planner.is_small((1 if lower else 2) * c.size * len(b)):
             self.host.subtract(c, a, b, lower)
         else:
-            problem = Problem.of(-1.0, a, b, 1.0, c, triangle="lower" if lower else None)
-            self.multiply(replace(problem, is_elimination=True))
+            self.multiply(Problem.of(-1.0, a, b, 1.0, c, triangle="lower" if lower else None))
 
     def multiply(self, problem: Problem) -> None:
         try:
