@@ -2,7 +2,11 @@
 
 import importlib
 import logging
+import sys
 from types import ModuleType
+
+if sys.platform != "linux":  # before the imports that would fail with no word of why
+    raise ImportError(f"caldgemm needs Linux (on Windows, WSL2), but this system is {sys.platform}")
 
 from caldgemm.api import devices, dgemm, dsyrk, empty, kept, matmul, pinned, zgemm
 from caldgemm.config import Config, Placement

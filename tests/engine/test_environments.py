@@ -4,6 +4,7 @@ import gc
 import os
 
 import numpy as np
+import pytest
 from support import opencl_engine, require_device, run_python
 
 import caldgemm
@@ -59,3 +60,9 @@ def test_an_empty_array_outlives_every_engine(device):
     del engine, array
     gc.collect()
     assert (view == 5).all()
+
+
+@pytest.mark.parametrize("system", ["darwin", "win32"])
+def test_another_system_is_told_that_it_needs_linux(system):
+    child = run_python(f"import sys; sys.platform = {system!r}; import caldgemm", check=False)
+    assert child.stderr.splitlines()[-1].startswith("ImportError: caldgemm needs Linux")
