@@ -14,7 +14,8 @@ import os
 import sys
 import sysconfig
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,9 @@ if TYPE_CHECKING:
     from caldgemm.dropin.offload import Offloader
 
 _REQUIREMENTS = ("numpy", "pyopencl", "threadpoolctl")
+# PoCL sets the first, which takes hwloc's plugins from the program's MPI. threadpoolctl sets the
+# second, which lets two OpenMP runtimes clash unnoticed.
+_SET_BY_OUR_LIBRARIES = b"HWLOC_PLUGINS_PATH", b"KMP_DUPLICATE_LIB_OK"
 
 
 def start(settings: bytes, embedded: int) -> None:
@@ -41,6 +45,7 @@ class _Service:
         shim.caldgemm_wait.restype = ctypes.c_bool
         shim.caldgemm_claim.restype = ctypes.c_void_p
         shim.caldgemm_answer.argtypes = [ctypes.c_bool]
+        shim.getenv.restype = ctypes.c_char_p
         atexit.register(self._stop)
 
     def run(self) -> None:
@@ -54,11 +59,25 @@ class _Service:
 
     def _serve(self, address: int) -> bool:
         try:
-            self._offloader = self._offloader or self._load()
-            return self._offloader.serve(address)
+            with self._keeping_environment():
+                self._offloader = self._offloader or self._load()
+                return self._offloader.serve(address)
         except BaseException as error:
             self._disable(str(error) or repr(error))
             return False
+
+    @contextmanager
+    def _keeping_environment(self) -> Iterator[None]:
+        getenv = self._shim.getenv  # os.environ misses what C code sets
+        before = {name: getenv(name) for name in _SET_BY_OUR_LIBRARIES}
+        try:
+            yield
+        finally:
+            for name, value in before.items():
+                if getenv(name) != value:
+                    os.environb[name] = value or b""
+                    if value is None:
+                        del os.environb[name]
 
     def _load(self) -> Offloader:
         _import_caldgemm(self.settings)

@@ -11,7 +11,6 @@ from pathlib import Path
 import caldgemm
 from caldgemm.config import Config
 from caldgemm.engine.adaptive_planner import FLOP_FLOOR
-from caldgemm.errors import CaldgemmError
 from caldgemm.system.c_compiler import CLibrary
 
 SHIM = CLibrary(
@@ -23,18 +22,11 @@ SHIM = CLibrary(
 # AddressSanitizer would refuse to start after a preload, though ours hides nothing from it, and its
 # leak check can crash on the thread-local storage of libraries that load late.
 _ASAN_OPTIONS = "verify_asan_link_order=0:intercept_tls_get_addr=0"
-# Programs copy a solver's matrix to fresh memory from malloc, where small pages cost a fault for
-# every 4 KiB and slow our threads. The user's own setting comes later, and so wins.
-_HUGE_PAGES = "glibc.malloc.hugetlb=1"
 _BLAS_NAMES = "dgemm_", "cblas_dgemm", "dgemm_64_", "cblas_dgemm64_", "dgetrf_", "dgetrf_64_"
 
 
 def preloading_environment(config: Config, min_size: int | None, stats: bool) -> dict[str, str]:
     """Return the environment for the program that this process is about to execute."""
-    if not sys.platform.startswith("linux"):
-        raise CaldgemmError(
-            f"this needs Linux and its LD_PRELOAD, but the system is {sys.platform}"
-        )
     environment = _environment_as_given()
     preloads = environment.get("LD_PRELOAD", "").replace(":", " ").split()
     others = [path for path in preloads if not Path(path).name.startswith(SHIM.file_prefix)]
@@ -50,7 +42,6 @@ def preloading_environment(config: Config, min_size: int | None, stats: bool) ->
     return environment | {
         "LD_PRELOAD": ":".join([*others[:place], str(SHIM.built()), *others[place:]]),
         "ASAN_OPTIONS": f"{_ASAN_OPTIONS}:{environment.get('ASAN_OPTIONS', '')}",
-        "GLIBC_TUNABLES": ":".join(filter(None, [_HUGE_PAGES, environment.get("GLIBC_TUNABLES")])),
         "CALDGEMM_RUN_MIN_SIZE": str(min_size or 0),
         "CALDGEMM_RUN_MIN_FLOPS": str(FLOP_FLOOR if min_size is None else 0),
         "CALDGEMM_RUN_STATS": str(os.getpid() if stats else 0),

@@ -1,7 +1,9 @@
 """`caldgemm run` itself: its flags, and what the program inherits."""
 
+import json
 import shutil
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -46,29 +48,17 @@ def test_stats_say_so_when_no_call_was_seen():
 
 
 def test_other_preloads_stay_and_an_outer_shim_goes(monkeypatch):
-    require(sys.platform == "linux" and shutil.which("cc"), "a C compiler for Linux")
+    require(shutil.which("cc"), "a C compiler")
     shim = SHIM.built()
     monkeypatch.setenv("LD_PRELOAD", f"liba.so /old/{SHIM.file_prefix}0.so:libb.so")
     environment = preloading_environment(Config(), min_size=None, stats=False)
     assert environment["LD_PRELOAD"] == f"liba.so:libb.so:{shim}"
 
 
-def test_another_system_is_told_what_is_missing(monkeypatch, capsys):
-    monkeypatch.setattr(sys, "platform", "darwin")
-    assert cli.main(["run", "--", "false"]) == 1
-    assert "needs Linux" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(("given", "expected"), [("", "0x1"), ("glibc.malloc.hugetlb=0", "0x0")])
-def test_malloc_takes_huge_pages_unless_the_user_says_otherwise(given, expected):
-    loader = shutil.which("ld.so")
-    require(loader, "glibc 2.35")
-    result = run([], loader, "--list-tunables", launcher=("env", f"GLIBC_TUNABLES={given}"))
-    assert f"glibc.malloc.hugetlb: {expected} " in result.stdout
-
-
-def test_no_tunable_is_empty_since_glibc_would_then_ignore_them_all(monkeypatch):
-    require(sys.platform == "linux" and shutil.which("cc"), "a C compiler for Linux")
-    monkeypatch.setenv("GLIBC_TUNABLES", "")
-    environment = preloading_environment(Config(), min_size=None, stats=False)
-    assert environment["GLIBC_TUNABLES"] == "glibc.malloc.hugetlb=1"
+def test_the_environment_gains_only_what_carries_the_shim():
+    """A setting of malloc's, say, would change the memory of a program that never multiplies."""
+    show = sys.executable, "-S", "-c", "import json, os; print(json.dumps({**os.environ}))"
+    alone = json.loads(subprocess.check_output(show))
+    changes = json.loads(run([], *show).stdout).items() - alone.items()
+    names = {name for name, _ in changes if not name.startswith("CALDGEMM_RUN_")}
+    assert names - {"PYTHONPATH"} == {"LD_PRELOAD", "ASAN_OPTIONS"}  # `run` sets the first

@@ -3,6 +3,7 @@
 import re
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -53,6 +54,38 @@ def test_large_calls_are_offloaded_and_the_program_is_otherwise_left_alone(calle
         r"caldgemm: devices did 100% of the offloaded flops\n",
         result.stderr,
     )
+
+
+@pytest.mark.parametrize("given", [[], ["HWLOC_PLUGINS_PATH=/mine"]], ids=["unset", "set"])
+def test_the_engines_libraries_leave_no_settings_in_the_environment(caller, device, given):
+    unset = "-u", "HWLOC_PLUGINS_PATH", "-u", "KMP_DUPLICATE_LIB_OK"
+    options = "--min-size", 64, "--no-blas", "--devices", device
+    scenes = "environment", "large", "environment"
+    result = run(options, "env", *unset, *given, caller, *scenes, status=RETURNED)
+    before, after = (set(part.split("\0")) for part in result.stdout.split("\0\0")[:2])
+    assert {entry.partition("=")[0] for entry in before ^ after} <= {"PYOPENCL_HOME"}
+    assert counts(result) == [(1, 1)]
+
+
+@pytest.mark.parametrize("language", ["C", "Python"])
+def test_a_library_may_multiply_in_its_constructor_and_destructor(tmp_path, language):
+    require(libpython().exists(), "libpython", "python3-dev")
+    blas = own_blas(tmp_path)
+    library = compiled(tmp_path / "library.so", "initialiser.c", "-shared", "-fPIC", blas)
+    script = """if True:
+        import _ctypes, ctypes, sys, numpy as np
+        ctypes.CDLL(sys.argv[1], ctypes.RTLD_GLOBAL)
+        library = ctypes.CDLL(sys.argv[2])
+        np.ones((64, 64)) @ np.ones((64, 64))
+        _ctypes.dlclose(library._handle)
+        np.ones((64, 64)) @ np.ones((64, 64))
+    """
+    host = [sys.executable, "-c", script, blas]
+    if language == "C":
+        host = [compiled(tmp_path / "host", "initialiser.c", "-DHOST", blas, "-ldl")]
+    [(offloaded, calls)] = counts(run(on_opencl(64), *host, library))
+    assert calls == 6
+    assert offloaded in (1, 2)  # a call just after dlopen or dlclose may still find the lock held
 
 
 def test_threads_each_get_their_own_product(caller):

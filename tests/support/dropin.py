@@ -27,7 +27,7 @@ def on_blas(min_size):
 
 
 def run(options, *command, status=0, env=None, launcher=(), **arguments):
-    require(sys.platform == "linux" and shutil.which("cc"), "a C compiler for Linux")
+    require(shutil.which("cc"), "a C compiler")
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     result = subprocess.run(
         list(map(str, [*launcher, *CALDGEMM_RUN, "--stats", *options, "--", *command])),

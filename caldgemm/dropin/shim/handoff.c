@@ -6,6 +6,7 @@
  */
 #include "shim.h"
 
+#include <dlfcn.h>
 #include <errno.h>
 #include <pthread.h>
 #include <semaphore.h>
@@ -15,6 +16,7 @@
 #include <unistd.h>
 
 enum { GIL_TIMEOUT_SECONDS = 3, EXIT_TIMEOUT_SECONDS = 30 };
+enum { LOADER_TIMEOUT_MILLISECONDS = 1000, WAKING_MILLISECONDS = 20 };
 
 /* The engine runs IN_PROGRAMS_PYTHON, or EMBEDDED with a Python of its own. */
 static _Atomic enum { UNSTARTED, IN_PROGRAMS_PYTHON, EMBEDDED, LEFT_IN_PARENT } engine;
@@ -25,6 +27,10 @@ static Request *_Atomic posted;
 static atomic_bool computed;
 static sem_t wake, answered, stopped;
 static _Atomic Function next_fork;
+
+static pthread_mutex_t scouting = PTHREAD_MUTEX_INITIALIZER;
+static pthread_t scout;
+static bool scout_is_stuck;
 
 static void warn_once(const char *reason)
 {
@@ -79,15 +85,46 @@ void fail_to_start(const char *what, const char *cause)
 
 /* --- The program's side --- */
 
+static struct timespec deadline_in(int64_t milliseconds)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_REALTIME, &time);
+    int64_t nanoseconds = time.tv_nsec + milliseconds * 1000000;
+    return (struct timespec){time.tv_sec + nanoseconds / 1000000000, nanoseconds % 1000000000};
+}
+
 static bool wait_for(sem_t *semaphore, int seconds)
 {
-    struct timespec deadline;
-    clock_gettime(CLOCK_REALTIME, &deadline);
-    deadline.tv_sec += seconds;
+    struct timespec deadline = deadline_in(1000 * seconds);
     while (sem_timedwait(semaphore, &deadline))
         if (errno != EINTR)
             return false;
     return true;
+}
+
+static void *take_loaders_lock(void *unused)
+{
+    (void)dlsym(RTLD_DEFAULT, "dlsym");
+    return unused;
+}
+
+static bool scout_returns(int milliseconds)
+{
+    struct timespec deadline = deadline_in(milliseconds);
+    return !pthread_timedjoin_np(scout, NULL, &deadline);
+}
+
+/* dlopen and dlclose hold the loader's lock while constructors and destructors run, and the engine
+ * may need it in any call. Nothing tells who has that lock, so a scout thread tries to take it. */
+static bool loader_is_held(void)
+{
+    pthread_mutex_lock(&scouting);
+    if (!scout_is_stuck || scout_returns(WAKING_MILLISECONDS))
+        scout_is_stuck = start_engine_thread(&scout, take_loaders_lock) &&
+                         !scout_returns(LOADER_TIMEOUT_MILLISECONDS);
+    bool is_held = scout_is_stuck;
+    pthread_mutex_unlock(&scouting);
+    return is_held;
 }
 
 /* A driver that is torn down under a running product would turn the exit status into a crash. */
@@ -112,7 +149,11 @@ static bool start_engine(void)
     engine = python == NO_PYTHON ? EMBEDDED : IN_PROGRAMS_PYTHON;
     if (engine == EMBEDDED)
         atexit(stop_at_exit);
-    if (!start_engine_thread(engine == EMBEDDED ? start_in_own_python : start_in_programs_python))
+    pthread_t thread;
+    void *(*start)(void *) = engine == EMBEDDED ? start_in_own_python : start_in_programs_python;
+    if (start_engine_thread(&thread, start))
+        pthread_detach(thread);
+    else
         fail_to_start("the engine cannot start", "no thread could be made");
     return !disabled;
 }
@@ -137,17 +178,8 @@ static bool exchange(Request *request)
     return computed;
 }
 
-/* Return whether the engine did the work. If not, the program's library can still start afresh. */
-bool offload(Request *request)
+static bool take_turn(Request *request)
 {
-    if (disabled)
-        return false;
-    if (engine == LEFT_IN_PARENT) {
-        warn_once("drivers do not survive fork; start processes with exec, or Python's 'spawn'");
-        return false;
-    }
-    int cancel_state;
-    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
     if (engine == UNSTARTED)
         programs_python(); /* so that release_gil knows of it */
     Gil gil = release_gil();
@@ -160,6 +192,21 @@ bool offload(Request *request)
 
     restore_gil(gil); /* first, or the next request could be claimed and then starve */
     pthread_mutex_unlock(&turn);
+    return done;
+}
+
+/* Return whether the engine did the work. If not, the program's library can still start afresh. */
+bool offload(Request *request)
+{
+    if (disabled)
+        return false;
+    if (engine == LEFT_IN_PARENT) {
+        warn_once("drivers do not survive fork; start processes with exec, or Python's 'spawn'");
+        return false;
+    }
+    int cancel_state;
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+    bool done = !loader_is_held() && take_turn(request);
     pthread_setcancelstate(cancel_state, NULL);
     return done;
 }
@@ -180,6 +227,8 @@ EXPORT pid_t fork(void)
 static void after_fork_in_child(void)
 {
     pthread_mutex_init(&turn, NULL);
+    pthread_mutex_init(&scouting, NULL);
+    scout_is_stuck = false;
     if (engine != UNSTARTED)
         engine = LEFT_IN_PARENT;
 }

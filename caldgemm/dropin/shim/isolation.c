@@ -33,11 +33,16 @@ static _Atomic Function next_pthread_create, next_sigaction, next_signal;
 /* LeakSanitizer defines this. What Python and the drivers keep is no leak of the program's. */
 EXPORT __attribute__((weak)) void __lsan_disable(void);
 
-/* These may be called from a signal handler, where dlsym may not. */
+/* Our threads begin at the first definition, since a sanitizer must know of every thread. */
+static __typeof__(&pthread_create) first_pthread_create;
+
+/* These may be called from a signal handler or while a library loads, where dlsym may not. */
 AT_LOAD find_libc(void)
 {
     (void)LIBC(sigaction);
     (void)LIBC(signal);
+    (void)LIBC(pthread_create);
+    first_pthread_create = dlsym(RTLD_DEFAULT, "pthread_create");
 }
 
 static void *run_marked(void *data)
@@ -63,7 +68,7 @@ static int create_marked(pthread_t *thread, const pthread_attr_t *attributes, St
     return error;
 }
 
-bool start_engine_thread(void *(*run)(void *))
+bool start_engine_thread(pthread_t *thread, void *(*run)(void *))
 {
     static const int faults[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGSYS, SIGTRAP};
     sigset_t blocked, programs;
@@ -71,16 +76,11 @@ bool start_engine_thread(void *(*run)(void *))
     for (size_t i = 0; i < sizeof faults / sizeof *faults; i++)
         sigdelset(&blocked, faults[i]);
 
-    pthread_t thread;
     pthread_sigmask(SIG_SETMASK, &blocked, &programs);
-    /* The call begins at the first definition, since a sanitizer must know of every thread. */
-    __typeof__(&pthread_create) create = dlsym(RTLD_DEFAULT, "pthread_create");
     is_engine_thread = true;
-    bool started = !create(&thread, NULL, run, NULL);
+    bool started = !first_pthread_create(thread, NULL, run, NULL);
     is_engine_thread = false;
     pthread_sigmask(SIG_SETMASK, &programs, NULL);
-    if (started)
-        pthread_detach(thread);
     return started;
 }
 

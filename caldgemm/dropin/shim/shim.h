@@ -14,6 +14,7 @@
 #pragma once
 
 #define _GNU_SOURCE
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>
@@ -135,5 +136,5 @@ void *start_in_own_python(void *unused);
 
 /* isolation.c */
 extern PER_THREAD bool is_engine_thread;
-bool start_engine_thread(void *(*run)(void *));
+bool start_engine_thread(pthread_t *thread, void *(*run)(void *));
 Function next_definition(const char *name, _Atomic Function *cache);

@@ -70,6 +70,14 @@ static void no_python(void)
     assert(!dlsym(RTLD_DEFAULT, "Py_IsInitialized") && !dlsym(RTLD_DEFAULT, "clGetPlatformIDs"));
 }
 
+/* Each variable ends with a NUL, and so does the list. */
+static void environment(void)
+{
+    for (char **variable = environ; *variable; variable++)
+        printf("%s%c", *variable, 0);
+    putchar(0);
+}
+
 static void unread_operands(void)
 {
     double *a = filled(64 * 64, 1), *c = filled(64 * 64, NAN);
@@ -180,7 +188,7 @@ int main(int count, char **arguments)
     } scenes[] = {SCENE(large), SCENE(ones), SCENE(small), SCENE(bad_arguments), SCENE(no_python),
                   SCENE(unread_operands), SCENE(threads), SCENE(busy_thread), SCENE(forked),
                   SCENE(undisturbed), SCENE(exit_from_handler), SCENE(interrupt),
-                  SCENE(large_at_exit), {NULL, NULL}};
+                  SCENE(large_at_exit), SCENE(environment), {NULL, NULL}};
     for (int i = 1; i < count; i++) {
         int scene = 0;
         while (strcmp(scenes[scene].name, arguments[i]))
