@@ -12,14 +12,10 @@ from pathlib import Path
 
 # The name is missing where a macro gives it.
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include\b[ \t]*(?:["<](?P<name>[^">\n]+)[">])?', re.MULTILINE)
-_INCLUDE_OPTION = re.compile(r'(?:^|\s)-I\s*(?:"([^"]+)"|(\S+))')
 
 
-def self_contained(text: str, folder: Path, options: Sequence[str]) -> str:
+def self_contained(text: str, folder: Path, search_path: Sequence[Path]) -> str:
     """Return `text` with its headers named by full paths, and a digest of them at its end."""
-    search_path = [
-        Path(quoted or bare) for quoted, bare in _INCLUDE_OPTION.findall(" ".join(options))
-    ]
     headers: dict[Path, bytes] = {}
     untraceable = False
 

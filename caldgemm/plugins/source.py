@@ -1,6 +1,7 @@
 """These are the means to write a plugin in Python: from one source file, or from parts."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,12 +10,13 @@ import numpy as np
 import pyopencl as cl
 
 from caldgemm.backends.opencl import programs
-from caldgemm.errors import ConfigError, PluginError
+from caldgemm.errors import CaldgemmWarning, PluginError
 from caldgemm.families.packing import DEPTH_CONTIGUOUS, EXTENT_CONTIGUOUS, PackedBuffers
 from caldgemm.interfaces.kernel import Kernel, KernelFacts, Product, Target
 from caldgemm.plugins.guard import is_pair_of_counts
 from caldgemm.plugins.includes import self_contained
 from caldgemm.plugins.launching import cleared_if_beta_is_zero
+from caldgemm.plugins.options import CompilerOptions
 
 _ARGUMENT_TYPES = (None, None, None, *[np.int32] * 3, np.float64, np.float64)
 
@@ -25,8 +27,9 @@ def build_program(
     """Build OpenCL C, given as text or as a Path. A changed source or header is always rebuilt.
 
     Headers are sought beside the file, or for text in the current folder, and then under `-I`.
+    A folder or a macro's value in `options` may hold spaces, and needs no quotes.
     """
-    options = [options] if isinstance(options, str) else options
+    parsed = CompilerOptions.of(options)
     if isinstance(source, str):
         if source.endswith(".cl") and "\n" not in source:
             raise PluginError(f"a str is OpenCL C, so name the file as Path({source!r})")
@@ -34,7 +37,9 @@ def build_program(
     else:
         file = Path(source)
         text, folder = file.read_text(encoding="utf-8-sig", errors="replace"), file.parent
-    return programs.build_program(target, self_contained(text, folder, options), options)
+    text = parsed.prelude + self_contained(text, folder, parsed.folders)
+    with parsed.for_driver() as words:
+        return programs.build_program(target, text, words)
 
 
 class PlainPanels(PackedBuffers):
@@ -84,7 +89,8 @@ class SourcePlugin:
 
     def build(self, target: Target) -> Kernel:
         if target.plugin_transpose:
-            raise ConfigError(f"plugin_transpose is set, but {self.name} has no such kernel")
+            notice = f"plugin_transpose has no effect, since {self.name} has no such kernel"
+            warnings.warn(notice, CaldgemmWarning, stacklevel=2)
         return _SourceKernel(self, target)
 
 

@@ -91,9 +91,7 @@ def test_edits_to_a_module_its_neighbour_and_a_header_all_count(tmp_path):
 
 def test_the_text_that_a_driver_caches_follows_the_headers(tmp_path):
     def text(include):
-        return self_contained(
-            f"#include {include}\n", tmp_path / "elsewhere", ["-I", str(tmp_path)]
-        )
+        return self_contained(f"#include {include}\n", tmp_path / "elsewhere", [tmp_path])
 
     (header := tmp_path / "loop.h").write_text('#include "loop.h"\n')
     before = text("<loop.h>")
@@ -225,13 +223,37 @@ def test_a_shortage_of_memory_is_the_engines_to_survive():
         checked_run(engine, 100, 100, 20)
 
 
+def test_a_work_group_that_the_plugin_cannot_meet():
+    with pytest.raises(ConfigError, match="only 16x8 can"):
+        opencl_engine(plugin=example, work_group=64)
+
+
+def test_a_source_plugin_says_that_plugin_transpose_has_no_effect():
+    with pytest.warns(CaldgemmWarning, match="plugin_transpose has no effect"):
+        with opencl_engine(plugin=example, plugin_transpose=True) as engine:
+            checked_run(engine, 20, 30, 10)
+
+
 @pytest.mark.parametrize(
-    ("setting", "cause"),
-    [({"work_group": 64}, "only 16x8 can"), ({"plugin_transpose": True}, "no such kernel")],
+    "options",
+    [
+        ["-I", "{}", "-D", "SIX=(2 * 3)"],
+        ["-I{}", "-DSIX=(8 - 2)"],
+        ["-I {}", "-D SIX=(8 -2)"],
+        ['-I"{}"', '-DSIX="2 * 3"'],
+        ['-I "{}" -DTHREE=3 -D SIX=2*THREE -cl-mad-enable'],
+    ],
+    ids=lambda options: "|".join(options),
 )
-def test_settings_that_the_plugin_cannot_meet(setting, cause):
-    with pytest.raises(ConfigError, match=cause):
-        opencl_engine(plugin=example, **setting)
+def test_options_may_hold_spaces(device, tmp_path, options):
+    is_alone = len(options) > 1
+    (folder := tmp_path / ("my kernels é" + " -Debug" * is_alone)).mkdir()
+    (folder / "body.h").write_text(SOURCE.replace("alpha * sum", "SIX * alpha * sum"))
+    (folder / "outer.h").write_text("#include <body.h>")  # which the compiler itself must find
+    options = [option.format(folder) for option in options]
+    plugin = replace(example, source="#include <outer.h>", options=options)
+    with opencl_engine(device, plugin=plugin) as engine:
+        assert (engine.matmul(*ONES) == 18).all()
 
 
 def test_the_contract_can_be_imported_without_opencl():
