@@ -14,6 +14,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from caldgemm.config import Config, Placement
+from caldgemm.device_filter import parse_filter
 from caldgemm.diagnostics.workload import Workload
 from caldgemm.engine.profiles import Profile
 from caldgemm.errors import ConfigError
@@ -177,6 +178,9 @@ def _with_config_values(config: Config, values: Mapping[str, Any]) -> Config:
         parts = {name: getattr(Placement(), name) if v is None else v for name, v in parts.items()}
         whole = changes.get("placement", config.placement) or Placement()
         changes["placement"] = replace(whole, **parts)
+    devices = changes.get("devices")
+    if config.use_blas is False and isinstance(devices, str) and not parse_filter(devices):
+        changes.setdefault("use_blas", None)  # this point asks for BLAS alone
     return replace(config, **changes)
 
 

@@ -280,6 +280,7 @@ EVERY_SETTING = Config(
         EVERY_SETTING,
         Config(),
         Config(use_blas=False),
+        Config(devices="gpu:1,0", use_blas=False, plugin="-k.py"),
         Config(devices="none", use_blas=True, tile=8),
     ],
 )

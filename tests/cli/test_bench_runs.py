@@ -351,3 +351,9 @@ def test_a_check_says_when_no_device_took_part():
 def test_the_warm_up_leaves_the_first_share_as_given():
     # The warm-up is near enough in size for its speeds to count for this product.
     assert "Ratio 1.000000" in on_pocl("-c -g -w 192 -h 288 -6 4 -j 0.972").out
+
+
+def test_a_sweep_may_set_a_device_against_blas_alone():
+    points = bench(f"{SMALL} -R 1 --json --sweep devices={require_device('cpu:0')},none").results
+    reruns = [bench(f"{point['command'].removeprefix('dgemm_bench')} --json") for point in points]
+    assert [list(tiles_by_kind(rerun.result)) for rerun in reruns] == [["opencl"], ["blas"]]

@@ -111,7 +111,7 @@ def _value(flag: Flag, name: str, word: str | None, words: deque[str]) -> Any:
     if word is None:
         word = words.popleft() if words and kind.is_value(words[0]) else kind.bare
     if word is None:
-        advice = "; help is --help" if name == "-h" else ""
+        advice = "; help is --help" if name == "-h" else f", not {words[0]!r}" if words else ""
         raise ConfigError(f"{name} ({flag.meaning}) needs {kind.expected}{advice}")
     try:
         return kind.convert(word)

@@ -19,6 +19,7 @@ A setting that is not given is chosen for you. A 0 after a switch turns it off: 
 _NOTES = """\
 Notes:
   Sizes in bytes take a unit: 512MiB, 4GB, or 4G for 4 GiB. Long flags also take --tile=512.
+  Only in that form may a file's name begin with a dash.
   A negative -j, or a -jm below 1, holds the share by turning stealing off, unless -s is given.
   A device that -y names must exist. One that -/ or a placement flag names is skipped if absent.
   All OpenCL platforms are searched unless -F names one, and -Y has no default limit.
@@ -91,10 +92,11 @@ def _words(target: str, value: object) -> list[str]:
     name = _NAMES[target]
     if value is None:
         return []
+    flag = next(flag for flag in FLAGS if name in flag.names)
     if isinstance(value, bool):
-        is_switch = not next(flag for flag in FLAGS if name in flag.names).kind.placeholder
-        return [name] if value and is_switch else [name, str(int(value))]
-    return [name, ",".join(map(str, value)) if isinstance(value, tuple) else str(value)]
+        return [name] if value and not flag.kind.placeholder else [name, str(int(value))]
+    word = ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
+    return [name, word] if flag.kind.is_value(word) else [f"{flag.names[-1]}={word}"]
 
 
 def _placement_words(placement: Placement) -> Iterator[str]:

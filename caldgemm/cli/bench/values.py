@@ -82,11 +82,14 @@ def _bytes(word: str) -> int:
     return count
 
 
-def _text(word: str) -> str:
+def _text(placeholder: str, expected: str, kind: Callable[[str], object] = str) -> Kind:
+    def convert(word: str) -> object:
+        if not word:
+            raise ValueError(word)
+        return kind(word)
+
     # A forgotten value must not turn the next flag into a file's name.
-    if not word or word.startswith("-"):
-        raise ValueError(word)
-    return word
+    return Kind(placeholder, expected, convert, lambda word: not word.startswith("-"))
 
 
 def _filter(word: str) -> str:
@@ -119,9 +122,9 @@ LIST = Kind("LIST", "numbers such as 0,2,1", _numbers)
 BYTES = Kind("BYTES", "a size such as 1000000, 512MiB or 4GB", _bytes)
 WORK_GROUP = Kind("XxY", "a size such as 256 or 16x16", _extents(1, 2))
 GRID = Kind("PxQ", "a grid such as 2x4", _extents(2))
-FILE = Kind("FILE", "a file's name", lambda word: Path(_text(word)))
-PLUGIN = Kind("FILE", "a file's or an entry point's name", _text)
-AXIS = Kind("FIELD=V1,V2", "a field and its values, such as bbuffers=2,4,8", _text)
+FILE = _text("FILE", "a file's name", Path)
+PLUGIN = _text("FILE", "a file's or an entry point's name")
+AXIS = _text("FIELD=V1,V2", "a field and its values, such as bbuffers=2,4,8")
 FILTER = Kind(
     "FILTER", "[platform:]type[:indices], such as gpu, nvidia:gpu:0,2, cpu or none", _filter
 )
