@@ -19,7 +19,7 @@ from caldgemm.interfaces.device import Device, Link
 from caldgemm.interfaces.emulation import EmulatingKernel, EmulationVariant
 from caldgemm.interfaces.kernel import Kernel, KernelFacts
 from caldgemm.planning.facts import DeviceRates, EmulationRates, HostRates
-from caldgemm.system.cache import Record, UnreadableRecordError
+from caldgemm.system.cache import Record, UnreadableRecordError, stored_field
 from caldgemm.system.lifecycle import RUNTIME
 
 _log = logging.getLogger(__name__)
@@ -203,7 +203,8 @@ def _noise(size: int) -> Matrix:
 
 
 def _parse(kind: type[Rates], stored: dict[str, Any]) -> Rates:
-    values = {field.name: float(stored[field.name]) for field in fields(kind)}
-    if not all(0 < value < math.inf for value in values.values()):
-        raise ValueError("rates must be positive and finite")
+    values = {one.name: float(stored_field(stored, one.name, float, int)) for one in fields(kind)}
+    for name, value in values.items():
+        if not 0 < value < math.inf:
+            raise ValueError(f"the field {name} must be positive and finite, not {value}")
     return kind(**values)

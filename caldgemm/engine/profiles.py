@@ -5,12 +5,13 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
+from types import NoneType
 from typing import TYPE_CHECKING, Any
 
 from caldgemm.config import Config
 from caldgemm.errors import CaldgemmWarning
 from caldgemm.interfaces.device import Device
-from caldgemm.system.cache import Record, UnreadableRecordError
+from caldgemm.system.cache import Record, UnreadableRecordError, stored_field
 
 if TYPE_CHECKING:
     from caldgemm.families.base import Variant
@@ -89,26 +90,32 @@ def describe_kernel(kernel: Variant | None) -> dict[str, Any] | None:
 
 
 def parse_profile(stored: dict[str, Any]) -> Profile:
-    from caldgemm.families.defaults import FAMILIES
-
-    kernel = None
-    if stored["kernel"] is not None:
-        parameters = dict(stored["kernel"])
-        family = FAMILIES[parameters.pop("family")]
-        kernel = family(**parameters)
-        for name, default in asdict(family()).items():
-            value = getattr(kernel, name)
-            # The value goes into the compiler's options, where other text could add code.
-            is_plain = str(value).isalnum() and value != 0
-            if type(value) is not type(default) or not is_plain:
-                raise ValueError(f"the kernel's {name} cannot be {value!r}")
-    settings = dict(stored["settings"])
+    kernel = stored_field(stored, "kernel", dict, NoneType)
+    settings = stored_field(stored, "settings", dict)
     if unknown := settings.keys() - set(TUNABLE_SETTINGS):
         raise ValueError(f"unknown settings {sorted(unknown)}")
     Config(**settings)  # checks the values
-    if stored["sizes"] is None:
-        return Profile(kernel, settings)
-    m, n, k = stored["sizes"]
-    if not all(type(size) is int and size > 0 for size in (m, n, k)):
-        raise ValueError(f"the sizes cannot be {stored['sizes']}")
-    return Profile(kernel, settings, (m, n, k))
+    sizes = stored_field(stored, "sizes", list, NoneType)
+    if sizes is not None and [type(size) is int and size > 0 for size in sizes] != [True] * 3:
+        raise ValueError(f"the sizes cannot be {sizes}")
+    variant = None if kernel is None else _parse_kernel(kernel)
+    return Profile(variant, settings, sizes and tuple(sizes))
+
+
+def _parse_kernel(stored: dict[str, Any]) -> Variant:
+    from caldgemm.families.defaults import FAMILIES
+
+    if (family := stored_field(stored, "family", str)) not in FAMILIES:
+        raise ValueError(
+            f"the kernel's family must be one of {', '.join(FAMILIES)}, not {family!r}"
+        )
+    defaults = asdict(FAMILIES[family]())
+    parameters = {name: value for name, value in stored.items() if name != "family"}
+    for name, value in parameters.items():
+        if name not in defaults:
+            raise ValueError(f"the {family} kernel has no parameter {name!r}")
+        # The value goes into the compiler's options, where other text could add code.
+        is_plain = str(value).isalnum() and value != 0
+        if type(value) is not type(defaults[name]) or not is_plain:
+            raise ValueError(f"the kernel's {name} cannot be {value!r}")
+    return FAMILIES[family](**parameters)

@@ -50,6 +50,15 @@ def make_folder(folder: Path) -> None:
             each.mkdir(0o755, exist_ok=True)
 
 
+def stored_field(stored: Mapping[str, Any], name: str, *kinds: type) -> Any:
+    """Return a field of a record's content. The error for a missing or mistyped one names it."""
+    if name not in stored:
+        raise ValueError(f"the field {name} is missing")
+    if type(stored[name]) not in kinds:
+        raise ValueError(f"the field {name} cannot be {stored[name]!r}")
+    return stored[name]
+
+
 @dataclass(frozen=True)
 class Record:
     """A record is the cached file of one kind for one key, such as a device and its driver."""
@@ -68,7 +77,9 @@ class Record:
         """Return what `parse` makes of the content, or None if there is no file."""
         try:
             stored = json.loads(self.path.read_text(encoding="utf-8-sig"))
-            if stored["version"] > self.version:
+            if not isinstance(stored, dict):
+                raise ValueError("it holds no JSON object")
+            if stored_field(stored, "version", int) > self.version:
                 raise UnreadableRecordError(
                     f"{self.path} has format version {stored['version']}, and this release reads "
                     f"up to {self.version}"
@@ -76,8 +87,8 @@ class Record:
             return parse(stored)
         except (FileNotFoundError, NotADirectoryError):
             return None
-        except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
-            raise UnreadableRecordError(f"{self.path} is damaged: {error!r}") from error
+        except (OSError, ValueError, TypeError, KeyError, OverflowError) as error:
+            raise UnreadableRecordError(f"{self.path} is damaged: {error}") from error
 
     def write(self, content: Mapping[str, Any]) -> None:
         header = {"format": f"caldgemm {self.kind}", "version": self.version, "key": self.key}

@@ -2,12 +2,14 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
 
 import pytest
 from support import checked_run, opencl_engine, require_device, run_python
 
 from caldgemm import CaldgemmWarning, Config
 from caldgemm.backends.selection import chosen_devices
+from caldgemm.engine import calibration
 from caldgemm.engine.engine import TrialEngine
 from caldgemm.engine.profiles import Profile, load_profile, profile_record, save_profile
 from caldgemm.system.cache import UnreadableRecordError
@@ -114,15 +116,22 @@ def test_a_profile_on_trial_hides_the_stored_one(cpu):
     [
         (VERSION_1[:100], "damaged"),
         ("", "damaged"),
-        ("[]", "damaged"),
+        ("[]", "no JSON object"),
+        (VERSION_1.replace('"version": 1', '"version": "1"'), "field version cannot be '1'"),
+        (VERSION_1.replace('"settings"', '"setings"'), "field settings is missing"),
+        (json.dumps(json.loads(VERSION_1) | {"settings": 3}), "field settings cannot be 3"),
+        (json.dumps(json.loads(VERSION_1) | {"kernel": "cpu"}), "field kernel cannot be 'cpu'"),
+        (VERSION_1.replace('"family"', '"kind"'), "field family is missing"),
+        (VERSION_1.replace('"width"', '"breadth"'), "no parameter 'breadth'"),
+        (VERSION_1.replace("[128,", "["), "sizes cannot be"),
         (VERSION_1.replace('"version": 1', '"version": 2'), "format version 2"),
         (VERSION_1.replace('"tile": 48', '"tile": -1'), "tile must be"),
         (VERSION_1.replace('"tile": 48', '"plugin": "other.py"'), "unknown settings"),
         (VERSION_1.replace('"width": 4', '"width": 0'), "width cannot be 0"),
-        (VERSION_1.replace('"cpu"', '"quantum"'), "damaged"),
+        (VERSION_1.replace('"cpu"', '"CPU"'), "family must be one of cpu, .* not 'CPU'"),
         (VERSION_1.replace("[128,", "[1e999,"), "sizes cannot be"),
     ],
-    ids=range(9),
+    ids=range(16),
 )
 def test_a_bad_profile_is_reported_and_left_alone(cpu, text, complaint):
     store(cpu, text)
@@ -131,6 +140,15 @@ def test_a_bad_profile_is_reported_and_left_alone(cpu, text, complaint):
     with pytest.raises(UnreadableRecordError, match=complaint):
         save_profile(cpu, Profile())
     assert profile_record(cpu).path.read_text() == text
+
+
+@pytest.mark.parametrize("value", ["fast", None, -1.0])
+def test_a_bad_rate_is_named(cpu, value, caplog):
+    record, rates = calibration.host_record(997, 991), calibration.NOMINAL_HOST_RATES
+    record.write(asdict(rates) | {"copy_total": value})
+    assert calibration.remembered(record, type(rates), lambda: rates) == rates
+    calibration.forget(record)
+    assert "the field copy_total" in caplog.text
 
 
 def test_a_kernel_that_cannot_build_here_gives_way_to_the_default(cpu):
