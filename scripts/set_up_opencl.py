@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 POCL_FOLDER = Path(sys.prefix, "pocl")
@@ -37,16 +38,22 @@ def run(*command: str | Path, **variables: str) -> str:
     return child.stdout
 
 
-def has_device(platform: str) -> bool:
-    """Asked in a child, since a process reads its drivers once. Variables must not hide any."""
-    code = "import caldgemm; print(*(d.platform for d in caldgemm.devices() if d.filter), end='')"
-    platforms = run(sys.executable, "-c", code, CALDGEMM_DRIVERS="", POCL_DEVICES="pthread")
-    return bool(platforms) and platform in platforms
+def check_device(devices: str | None) -> None:
+    """Multiply, since a runtime may list a device for which it builds nothing.
+
+    A process reads its drivers once, so this takes a child. Variables must not hide any device.
+    """
+    code = f"""if True:
+        import numpy, caldgemm
+        with caldgemm.Engine(caldgemm.Config(devices={devices!r}, use_blas=False)) as engine:
+            engine.matmul(numpy.eye(8), numpy.eye(8))
+    """
+    unset = dict.fromkeys(["CALDGEMM_BACKEND", "CALDGEMM_DEVICES", "CALDGEMM_DRIVERS"], "")
+    run(sys.executable, "-c", code, POCL_DEVICES="pthread", **unset)
 
 
-def has_headers() -> bool:
-    trial = ["cc", "-I", str(INCLUDE_FOLDER), "-include", "CL/cl.h", "-E", "-"]
-    return subprocess.run(trial, input=b"", capture_output=True).returncode == 0
+def check_headers() -> None:
+    run("cc", "-I", INCLUDE_FOLDER, "-include", "CL/cl.h", "-E", "-")
 
 
 def fetch_headers(scratch: Path) -> None:
@@ -93,16 +100,16 @@ def link_stub(pocl: Path) -> Path:
 
 
 def provide(
-    what: str, works: Callable[[], bool], fetch: Callable[[Path], None], package: str
+    what: str, check: Callable[[], None], fetch: Callable[[Path], None], package: str
 ) -> None:
+    with suppress(OSError):
+        check()
+        return
+    print(f"This machine lacks {what}. Fetching into {sys.prefix} ...", flush=True)
     try:
-        if works():
-            return
-        print(f"This machine lacks {what}. Fetching into {sys.prefix} ...", flush=True)
         with tempfile.TemporaryDirectory(dir=sys.prefix) as scratch:
             fetch(Path(scratch))
-        if not works():
-            raise OSError("what was fetched does not work")
+        check()
         print(f"Fetched {what}.")
     except OSError as error:
         print(f"Going on without {what}: {error}.")
@@ -115,10 +122,10 @@ def main() -> None:
     testing = parser.parse_args().purpose == "test"
     if sys.prefix == sys.base_prefix:
         parser.error("run this with the Python of a virtual environment")
-    platform = "Portable Computing Language" if testing else ""
-    provide("a working PoCL", lambda: has_device(platform), fetch_pocl, "pocl-opencl-icd")
+    devices = "pocl:cpu" if testing else None
+    provide("a working PoCL", lambda: check_device(devices), fetch_pocl, "pocl-opencl-icd")
     if testing:
-        provide("the OpenCL headers", has_headers, fetch_headers, "opencl-c-headers")
+        provide("the OpenCL headers", check_headers, fetch_headers, "opencl-c-headers")
 
 
 if __name__ == "__main__":
