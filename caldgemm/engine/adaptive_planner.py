@@ -48,10 +48,10 @@ _Factors = tuple[tuple[str, float], ...]  # speed factors by worker, in a form t
 def shape_of(problem: Problem, pinned: Sequence[bool], kept: Sequence[float] = (0.0, 0.0)) -> Shape:
     arrays, dtypes = (problem.a, problem.b, problem.c), [problem.c.dtype.type] * 3
     a, b, c = map(_storage_of, arrays, dtypes, pinned, (*kept, 0.0))
-    if problem.is_complex:  # BLAS gets a copy of what it must conjugate, and a device no groups
+    if problem.is_complex:  # BLAS gets a copy of what it must conjugate, and a group no mirror
         a = replace(a, window=a.window and not problem.conjugates[0])
         b = replace(b, window=b.window and not problem.conjugates[1])
-        c = replace(c, joins=False)
+        c = replace(c, joins=c.joins and problem.mirror is None)
     return Shape(
         *(*problem.sizes, problem.beta != 0, a, b, c, problem.swapped),
         count=problem.count,
@@ -68,7 +68,7 @@ def _storage_of(array: Matrix, dtype: type, pinned: bool, kept: float) -> Storag
     if array.ndim == 2:
         return Storage(row_major, window, pinned, kept)
     tall = as_stored(array, row_major)
-    joins = tall is not None and (not window or 0 < (row_pitch(tall) or 0) <= max_pitch)
+    joins = tall is not None and (not window or 0 < (row_pitch(tall, dtype) or 0) <= max_pitch)
     return Storage(row_major, window, pinned, kept, broadcast=not array.strides[0], joins=joins)
 
 

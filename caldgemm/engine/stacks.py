@@ -1,7 +1,7 @@
 """This module finds the float64 and complex128 products among numpy.matmul's many inputs.
 
 A stack becomes one problem with three axes. Where its axes cannot be merged without copying, each
-index of the outer ones is a problem of its own.
+index of the outer ones is a problem of its own, unless copying the operands takes less time.
 """
 
 import math
@@ -17,6 +17,9 @@ from caldgemm.execution.problem import Problem, apart_from, is_double, overlaps_
 
 # Any other subclass may have its own idea of a product.
 _PLAIN_TYPES = (np.ndarray, np.memmap)
+# A problem costs about as much as copying this many elements, which matters once there are several.
+_SMALL_ELEMENTS, _FEW_PROBLEMS = 1 << 16, 16
+_COPIED_ELEMENTS = 1 << 22  # at a time
 
 
 def matrix_flops(a: Any, b: Any) -> int | None:
@@ -50,16 +53,20 @@ def products(a: Matrix, b: Matrix, result: Matrix, is_new: bool) -> Iterator[Pro
         return
     if not result.size:
         return
-    arrays = *_stacked(a, b, result), result
-    outer = stack[: _outer_axes(arrays)]
-    count = math.prod(stack[len(outer) :])
-    for number, index in enumerate(np.ndindex(outer)):
-        a, b, c = (array[index].reshape(count, *array.shape[-2:]) for array in arrays)
-        rows, columns = c.shape[1:]
-        a, b, c = _simplest(a, b, c)
-        problem = _product(a, b, c, is_new)
+    first = 0
+    for a_part, b_part, c_part in _merged((*_stacked(a, b, result), result)):
+        count, rows, columns = c_part.shape
+        # The imaginary parts of (i, j) and (j, i) add up in different orders, and a group of
+        # matrices has no mirror image.
+        is_gram = is_transpose(a_part, b_part)
+        mirrors_here = is_gram and np.iscomplexobj(c_part) and _is_many_and_small(count, a_part)
+        problem = _product(*_simplest(a_part, b_part, c_part), is_new, not mirrors_here)
         each = (columns, rows) if problem.swapped else (rows, columns)
-        yield replace(problem, first=number * count, matrix_shape=each)
+        yield replace(problem, first=first, matrix_shape=each)
+        if mirrors_here:
+            above, right = np.triu_indices(rows, 1)
+            c_part[:, above, right] = c_part[:, right, above]
+        first += count
 
 
 def matrices_at_once(a: Matrix, b: Matrix, result: Matrix) -> int:
@@ -78,19 +85,46 @@ def most_matrices(a: Matrix, b: Matrix) -> int:
 def portions(a: Matrix, b: Matrix, result: Matrix, most: int) -> Iterator[tuple[Matrix, ...]]:
     """Cut a stack of small products into parts of at most `most`, so that Ctrl-C is prompt."""
     result = np.asarray(result)
-    (a, b), stack = _stacked(a, b, result), result.shape[:-2]
+    return _portions((*_stacked(a, b, result), result), most)
+
+
+def _product(a: Matrix, b: Matrix, c: Matrix, is_new: bool, may_mirror: bool = True) -> Problem:
+    """Return c = a @ b. A matrix times its own transpose is one triangle and its mirror image."""
+    if may_mirror and c.size and is_transpose(a, b):
+        return Problem.of(1.0, a, b, 0.0, c, is_new, triangle="lower").mirrored()
+    return Problem.of(1.0, a, b, 0.0, c, is_new)
+
+
+def _merged(arrays: tuple[Matrix, ...]) -> Iterator[tuple[Matrix, ...]]:
+    """Cut the stacks of A, B and C into parts with three axes. Only C's are always views."""
+    result = arrays[-1]
+    stack, axes = result.shape[:-2], _outer_axes(arrays)
+    outer = stack[:axes]
+    parts: Iterator[tuple[Matrix, ...]]
+    if _is_many_and_small(math.prod(outer), *arrays[:2]):
+        each = max(math.prod(array.shape[-2:]) for array in arrays)
+        most = min(_COPIED_ELEMENTS // each, math.prod(stack[_outer_axes((result,)) :]))
+        parts = _portions(arrays, max(1, most))
+    else:
+        parts = (tuple(array[index] for array in arrays) for index in np.ndindex(outer))
+    for part in parts:
+        count = math.prod(part[-1].shape[:-2])
+        a, b, c = (array.reshape(count, *array.shape[-2:]) for array in part)
+        yield a, a.swapaxes(1, 2) if is_transpose(*part[:2]) else b, c
+
+
+def _is_many_and_small(problems: int, *operands: Matrix) -> bool:
+    elements = max(operand.size for operand in operands)
+    return problems > _FEW_PROBLEMS and elements < problems * _SMALL_ELEMENTS
+
+
+def _portions(arrays: tuple[Matrix, ...], most: int) -> Iterator[tuple[Matrix, ...]]:
+    stack = arrays[-1].shape[:-2]
     # Cut the outermost axis whose inner axes fit whole.
     axis = next(axis for axis in range(len(stack)) if math.prod(stack[axis + 1 :]) <= most)
     for outer in np.ndindex(stack[:axis]):
         for cut in cuts(stack[axis], most // max(1, math.prod(stack[axis + 1 :]))):
-            yield tuple(array[outer][cut] for array in (a, b, result))
-
-
-def _product(a: Matrix, b: Matrix, c: Matrix, is_new: bool) -> Problem:
-    """Return c = a @ b. A matrix times its own transpose is one triangle and its mirror image."""
-    if c.size and is_transpose(a, b):
-        return Problem.of(1.0, a, b, 0.0, c, is_new, triangle="lower").mirrored()
-    return Problem.of(1.0, a, b, 0.0, c, is_new)
+            yield tuple(array[outer][cut] for array in arrays)
 
 
 def _outer_axes(arrays: tuple[Matrix, ...]) -> int:

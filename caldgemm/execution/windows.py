@@ -11,6 +11,7 @@ the imaginary part of each element side by side, and each element of B becomes a
 A real A needs only the block's first row. The blocks are made only as a panel is staged.
 """
 
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -30,8 +31,14 @@ def panel_window(
     whole, storage = (problem.a, plan.shape.a) if side == "a" else (problem.b, plan.shape.b)
     _, count = plan.tiling.panel_of(side, tile)
     if count > 1:
-        window = as_stored(whole[tile.matrix : tile.matrix + count], storage.row_major)
-        return cast(Matrix, window), storage.row_major == (side == "a")
+        stored = cast(
+            Matrix, as_stored(whole[tile.matrix : tile.matrix + count], storage.row_major)
+        )
+        along_k = storage.row_major == (side == "a")
+        if not problem.is_complex:
+            return stored, along_k
+        real = _real_form(problem, side, stored if storage.row_major else stored.T)
+        return real if storage.row_major else real.T, along_k
     whole = whole[tile.matrix] if whole.ndim > 2 else whole
     along_k = runs_along_rows(whole if side == "a" else whole.T)
     real = _real_form(problem, side, whole) if problem.is_complex else whole
@@ -50,7 +57,8 @@ def tile_window(problem: Problem, tile: Tile) -> Target:
         return problem.c[tile.block]
     # A group of Gram matrices needs no mirror: a built-in kernel sums (i, j) as it does (j, i).
     part = problem.c[tile.matrix : tile.matrix + tile.matrices, tile.block[0], tile.block[1]]
-    return cast(Matrix, as_stored(part, row_major=True))
+    stored = cast(Matrix, as_stored(part, row_major=True))
+    return _destination(replace(problem, c=stored)) if problem.is_complex else stored
 
 
 def _real_form(problem: Problem, side: Side, operand: Matrix) -> Source:

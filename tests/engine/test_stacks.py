@@ -14,6 +14,7 @@ from support import ROOT, integers, opencl_engine, require_device
 from support.faults import Saboteur, counted_commands, interrupted_after_a_tile
 
 from caldgemm import Config, Engine, PartialResultError
+from caldgemm.cpu.blas import BLAS_THREADS
 from caldgemm.engine.engine import TrialEngine
 from caldgemm.engine.profiles import Profile
 from caldgemm.execution.watch import Watch, watching
@@ -76,7 +77,7 @@ def test_every_layout_and_broadcast_is_exact(settings):
 def test_blas_adds_up_the_slices_of_deep_matrices_that_it_has_to_copy(convert):
     a, b = convert(stack(4, 3, 5000)), stack(4, 5000, 2, seed=1)
     gram = np.asfortranarray(a, np.result_type(a, b))
-    with Engine(Config(devices="none", blas_threads=1)) as engine:
+    with Engine(Config(devices="none", tile=64, blas_threads=1)) as engine:
         for left, right in (a, b), (a, b[0]), (a[0], b), (gram, gram.swapaxes(1, 2)):
             assert checked(engine, left, right)
 
@@ -120,6 +121,39 @@ def test_a_broadcast_operand_goes_up_once(device, axes, layout, tiling):
     with opencl_engine(device, **tiling) as engine:
         assert len(checked(engine, a, b)) == 1
         assert engine.last_report.bytes_to_device == a.nbytes + b.nbytes
+
+
+def test_a_limit_on_threads_leaves_a_small_stack_to_numpy(monkeypatch):
+    limits, matmul = [], np.matmul
+    spy = lambda *arrays: not limits.append(BLAS_THREADS._counts()) and matmul(*arrays)  # noqa: E731
+    with Engine(Config(blas_threads=1)) as engine, monkeypatch.context() as patches:
+        patches.setattr(np, "matmul", spy)
+        assert not checked(engine, stack(300, 2, 3, 3), stack(300, 1, 3, 3))
+    assert [set(counts) for counts in limits] == [{1}]
+
+
+@pytest.mark.parametrize("layout", [np.array, transposed])
+@pytest.mark.parametrize("kind", ["broadcast", "complex", "real by complex", "complex Gram"])
+def test_many_small_matrices_take_few_launches(device, kind, layout):
+    a, b = layout(stack(300, 2, 3, 4)), layout(stack(300, 2, 4, 5, seed=1))
+    z = layout(a + 1j * a[::-1])
+    a, b = {
+        "broadcast": (a, b[:, :1]),
+        "complex": (z, layout(b - 1j * b[::-1])),
+        "real by complex": (a, layout(b * 1j)),
+        "complex Gram": (z, z.swapaxes(-1, -2)),
+    }[kind]
+    with opencl_engine(device) as engine:
+        (plan,) = checked(engine, a, b)
+    assert plan.tiles < 40
+
+
+def test_a_complex_stack_times_its_transposes_is_exactly_symmetric(device):
+    z = np.random.default_rng(0).random((50, 6, 18)).view(complex)
+    with opencl_engine(device) as engine:
+        gram = engine.matmul(z, z.swapaxes(1, 2))
+    np.testing.assert_allclose(gram, z @ z.swapaxes(1, 2))
+    np.testing.assert_array_equal(gram, gram.swapaxes(1, 2))
 
 
 def test_a_stack_times_one_matrix_is_a_plain_product(device):
