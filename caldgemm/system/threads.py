@@ -4,6 +4,7 @@ concurrent.futures would do, but for the end of the process: its pools finish ev
 before the interpreter may exit, and refuse new ones from atexit handlers.
 """
 
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
@@ -19,6 +20,18 @@ from caldgemm.system.locks import SignalSafeLock
 T = TypeVar("T")
 
 _SIGNAL_CHECK_SECONDS = 0.2
+
+
+def start(thread: threading.Thread) -> None:
+    """Start a thread, or raise ThreadStartError."""
+    being_handled = sys.exc_info()[1]
+    try:
+        thread.start()
+    except RuntimeError as error:
+        # A signal handler's exception can make `start` release a lock that it does not hold.
+        if error.__context__ not in (None, being_handled):
+            raise error.__context__ from None
+        raise ThreadStartError(str(error)) from None
 
 
 class Latch:
@@ -158,13 +171,11 @@ class ThreadPool:
                 thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
                 try:
                     self._threads.append(thread)
-                    thread.start()
-                except BaseException as error:
+                    start(thread)
+                except BaseException:
                     # After Ctrl-C the thread may be running or not. It ends when it finds itself
                     # unlisted, since a second thread would break the order of the jobs.
                     self._threads.remove(thread)
-                    if isinstance(error, RuntimeError):
-                        raise ThreadStartError(str(error)) from None
                     raise
 
     def _serve(self) -> None:
