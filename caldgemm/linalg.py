@@ -18,11 +18,13 @@ from scipy.linalg import LinAlgError, LinAlgWarning
 from caldgemm.api import default_engine
 from caldgemm.arrays import INT32_MAX, Matrix, Triangle, is_window, may_overlap, runs_along_rows
 from caldgemm.engine import Engine
+from caldgemm.engine.kept_blocks import KEPT_BLOCKS
 from caldgemm.errors import PartialResultError
 from caldgemm.execution.problem import is_double
-from caldgemm.routines import lapack, lu, lu_panel, passes
+from caldgemm.routines import lapack, lu_panel, passes
 from caldgemm.routines.call import Call, run
 from caldgemm.routines.cholesky import potrf, potrs
+from caldgemm.routines.lu import getrf, getrs
 from caldgemm.routines.triangular import trtrs
 from caldgemm.system.lifecycle import RUNTIME
 
@@ -31,10 +33,15 @@ __all__ = ["cholesky", "lu_factor", "solve", "solve_triangular"]
 T = TypeVar("T")
 
 _TRANSPOSES = {0: False, 1: True, 2: True, "N": False, "T": True, "C": True}
+_OVERWRITE = 1  # unlike True, this is no other flag
 _GENERAL = "gen", "general"
 _SYMMETRIC = "sym", "symmetric", "her", "hermitian"
 _DEFINITE = "pos", "positive definite"
 _NOT_OURS = np.empty((0, 0))
+
+
+class _LostError(PartialResultError):
+    pass
 
 
 def solve_triangular(
@@ -59,7 +66,7 @@ def solve_triangular(
             and call.pays_to_solve(*sides.shape)
             and _are_finite(call, check_finite, t, sides)
         ):
-            options = trans, lower, unit_diagonal, overwrite_b, check_finite
+            options = trans, lower, unit_diagonal, _may_overwrite(b, overwrite_b), check_finite
             flops = len(t) * sides.size
             return cast(Matrix, _with_scipy(call, flops, "solve_triangular", a, b, *options))
         x = _working(call, sides, overwrite_b and not may_overlap(t, sides), "K")
@@ -86,7 +93,7 @@ def cholesky(
     def routine(call: Call) -> Matrix:
         matrix = _square(a)
         if not (call.pays_to_factor(*matrix.shape) and _are_finite(call, check_finite, matrix)):
-            options = lower, overwrite_a, check_finite
+            options = lower, _may_overwrite(a, overwrite_a), check_finite
             return cast(Matrix, _with_scipy(call, len(matrix) ** 3 // 3, "cholesky", a, *options))
         result = _working(call, matrix, overwrite_a, "K", Triangle("lower" if lower else "upper"))
         factor = result if lower else result.T
@@ -112,11 +119,11 @@ def lu_factor(
     def routine(call: Call) -> tuple[tuple[Matrix, NDArray[np.int32]], int]:
         matrix = _matrix(a)
         if not (call.pays_to_factor(*matrix.shape) and _are_finite(call, check_finite, matrix)):
-            options = overwrite_a, check_finite
+            options = _may_overwrite(a, overwrite_a), check_finite
             return _with_scipy(call, lu_panel.flops(*matrix.shape), "lu_factor", a, *options), 0
         factors = _working(call, matrix, overwrite_a, "F")
         with _naming_losses("a", matrix, factors):
-            pivots, info = lu.getrf(call, factors)
+            pivots, info = getrf(call, factors)
         return (factors, pivots.astype(np.int32)), info
 
     result, info = _run(engine, routine)
@@ -151,7 +158,8 @@ def solve(
         ):
             flops = lu_panel.flops(*matrix.shape) // (2 if assume_a in _DEFINITE else 1)
             flops += 2 * len(matrix) * sides.size
-            options = lower, overwrite_a, overwrite_b, check_finite
+            overwrites = _may_overwrite(a, overwrite_a), _may_overwrite(b, overwrite_b)
+            options = lower, *overwrites, check_finite
             # Before version 1.15, SciPy's default was "gen" and it refused None.
             named = {} if assume_a is None else {"assume_a": assume_a}
             x = _with_scipy(call, flops, "solve", a, b, *options, transposed=transposed, **named)
@@ -168,8 +176,8 @@ def solve(
         with _naming_losses("a", matrix, factors):
             divide = _factored(call, factors, assume_a in _DEFINITE, bool(transposed))
             inverse_norm = lapack.estimate_norm(len(factors), divide)
-        with _naming_losses("b", sides, x):
-            divide(x, False)
+            with _naming_losses("b", sides, x):
+                divide(x, False)
         condition = norm * inverse_norm
         return x.reshape(np.shape(b)), 1 / condition if condition > 0 else 0.0
 
@@ -184,12 +192,12 @@ def _factored(
     call: Call, a: Matrix, is_definite: bool, transposed: bool
 ) -> Callable[[Matrix, bool], None]:
     """Factor a in place, and return what divides by the system's matrix or by its transpose."""
-    pivots, info = (None, potrf(call, a)) if is_definite else lu.getrf(call, a)
+    pivots, info = (None, potrf(call, a)) if is_definite else getrf(call, a)
     if info:
         raise LinAlgError("A singular matrix detected: slice(s) [0] are singular.")
     if pivots is None:
         return lambda x, _: potrs(call, a, x)
-    return lambda x, by_transpose: lu.getrs(call, a, pivots, x, by_transpose != transposed)
+    return lambda x, by_transpose: getrs(call, a, pivots, x, by_transpose != transposed)
 
 
 def _run(engine: Engine | None, routine: Callable[[Call], T]) -> T:
@@ -200,7 +208,16 @@ def _run(engine: Engine | None, routine: Callable[[Call], T]) -> T:
 
 def _with_scipy(call: Call, flops: int, name: str, *arguments: object, **named: object) -> Any:
     function = partial(getattr(scipy.linalg, name), *arguments, **named)
-    return call.host.counted(flops, partial(RUNTIME.without_fork, function))
+    try:
+        return call.host.counted(flops, partial(RUNTIME.without_fork, function))
+    finally:
+        for array in arguments if any(one is _OVERWRITE for one in arguments) else ():
+            KEPT_BLOCKS.note_write(array)
+
+
+def _may_overwrite(a: ArrayLike, overwrite: bool) -> object:
+    """Return the flag for SciPy, which would write to a read-only array too."""
+    return _OVERWRITE if overwrite and np.asarray(a).flags.writeable else False
 
 
 def _matrix(a: ArrayLike) -> Matrix:
@@ -260,7 +277,12 @@ def _naming_losses(name: str, given: Matrix, working: Matrix) -> Iterator[None]:
     except Exception as error:
         cause = (error.__cause__ if isinstance(error, PartialResultError) else None) or error
         if not may_overlap(given, working):
+            if isinstance(error, _LostError):
+                raise
             raise cause from cause.__cause__
+        name += " and b" if isinstance(error, _LostError) else ""
         whole = slice(0, given.shape[0]), slice(0, given.shape[1])
         message = f"{name} is partly overwritten, and cannot be recovered: {cause!r}"
-        raise PartialResultError(message, damaged=[whole]) from cause
+        raise _LostError(message, damaged=[whole]) from cause
+    finally:
+        KEPT_BLOCKS.note_write(working)

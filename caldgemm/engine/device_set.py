@@ -11,6 +11,7 @@ from caldgemm.backends.selection import chosen_devices
 from caldgemm.config import Config, may_emulate, needs_device
 from caldgemm.engine import calibration
 from caldgemm.engine.emulator import Emulator
+from caldgemm.engine.kept_blocks import KEPT_BLOCKS
 from caldgemm.engine.profiles import Profile, load_profile
 from caldgemm.execution.device_state import DeviceState
 from caldgemm.execution.kept import KeptArray
@@ -30,7 +31,7 @@ class Internals(NamedTuple):
     """These are the settings that only the package's own engines have."""
 
     profile: Profile | None = None  # replaces every device's stored one
-    idle_seconds: float | None = None  # after which the devices' buffers are freed
+    is_implicit: bool = False  # the program cannot close it, so it holds on to little
 
 
 class DeviceSet:
@@ -41,7 +42,6 @@ class DeviceSet:
         self.emulators: dict[DeviceState, Emulator] = {}
         self._opening = SignalSafeLock()
         self._states: list[DeviceState] | None = None
-        self._kept: dict[KeptArray, None] = {}  # the oldest first
         self.profile = Profile()  # the first device's
 
     def states(self) -> list[DeviceState]:
@@ -56,6 +56,7 @@ class DeviceSet:
 
     def facts(self, state: DeviceState, measured: bool) -> DeviceFacts:
         """Describe a device. Build its kernel and calibrate, the first time either is needed."""
+        state.look_for_free_memory()
         device, budget = state.device, state.budget_bytes
         kernel = state.built_kernel or _load_on_feeder(state, state.kernel)
         if measured and not state.measured_rates and budget >= calibration.LEAST_BUDGET_BYTES:
@@ -86,20 +87,24 @@ class DeviceSet:
         pins = [device.pin_covering(array) for device in gpus]
         return pins[0] if pins and all(pins) else None
 
-    def keep(self, arrays: Sequence[KeptArray]) -> None:
-        self._kept.update(dict.fromkeys(arrays))
-
     def release(self, arrays: Sequence[KeptArray]) -> None:
         for kept in arrays:
             kept.is_released = True
-            self._kept.pop(kept, None)
-            for state in self._states or []:
-                state.kept.pop(kept, None)
+        for state in self._states or []:
+            state.drop_kept(arrays)
 
     def kept_arrays(self, operands: Operands) -> dict[str, KeptArray]:
-        """Return the oldest kept array that holds each operand, by the operand's side."""
-        sides, newest_first = (("a", operands.a), ("b", operands.b)), list(self._kept)[::-1]
-        return {side: kept for kept in newest_first for side, one in sides if kept.holds(one)}
+        """Return the kept array that holds each operand, by the operand's side."""
+        sides = ("a", operands.a), ("b", operands.b)
+        found = {side: kept for side, one in sides if (kept := KEPT_BLOCKS.holding(one, self))}
+        for kept in set(found.values()):
+            kept.look_for_changes()
+        return found
+
+    def give_back_memory(self) -> None:
+        """After a call of an engine that the program cannot close, free what is large."""
+        for state in self._states or [] if self._internals.is_implicit else []:
+            state.free_large_buffers()
 
     def kept_share(self, kept: KeptArray | None) -> float:
         """Return the share of a kept array that every device holds, or has room for."""
@@ -144,8 +149,7 @@ class DeviceSet:
         for state in states:
             if may_emulate(config):
                 self.emulators[state] = Emulator(state, ozaki.candidates(state.device))
-            if self._internals.idle_seconds is not None:
-                state.free_when_idle(self._internals.idle_seconds)
+            state.free_when_idle(own_buffers_too=self._internals.is_implicit)
         return states
 
     def _calibrate(self, state: DeviceState, budget_bytes: int) -> DeviceRates:

@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from time import perf_counter
 from typing import Any, Literal, TypeVar
@@ -13,12 +14,13 @@ from numpy.typing import ArrayLike
 
 from caldgemm.arrays import Matrix
 from caldgemm.config import Config, forces_planning, with_environment
+from caldgemm.cpu.blas import BLAS_THREADS
 from caldgemm.engine import errstate, stacks
 from caldgemm.engine.adaptive_planner import FLOP_FLOOR, shape_of
 from caldgemm.engine.call_log import CallLog
 from caldgemm.engine.device_set import Internals
+from caldgemm.engine.kept_blocks import KEPT_BLOCKS, KeptBlock
 from caldgemm.engine.profiles import Profile
-from caldgemm.engine.read_only import make_read_only, restore_writable
 from caldgemm.engine.resources import EngineResources
 from caldgemm.engine.scheduler import Scheduler
 from caldgemm.engine.submissions import DgemmFuture
@@ -30,7 +32,6 @@ from caldgemm.execution.arguments import (
     imagined_problem,
 )
 from caldgemm.execution.device_state import DeviceState
-from caldgemm.execution.kept import KeptArray
 from caldgemm.execution.problem import Problem
 from caldgemm.planning import unused_settings
 from caldgemm.planning.blas_pieces import PIECE_FLOPS_PER_THREAD
@@ -52,7 +53,7 @@ class Engine:
             raise TypeError(f"config must be a caldgemm.Config, not {config!r}")
         self._given_config = config or Config()
         self._config = config = with_environment(self._given_config)
-        self._always_plans = forces_planning(config) or config.blas_threads is not None
+        self._always_plans = forces_planning(config)
         self._last = threading.local()
         self._resources = resources = EngineResources(config, self._internals)
         # The collector may run on one of our own threads, which cannot wait for itself.
@@ -76,6 +77,7 @@ class Engine:
             return last
         flops, seconds = last
         blas = WorkerReport(name=BLAS_NAME, kind="blas", tiles=1, flops=flops, seconds=seconds)
+        blas = replace(blas, threads=self._config.blas_threads or 0)
         notes = unused_settings.notes_on_blas(self._config)
         return Report(seconds=seconds, workers=(blas,), notes=notes)
 
@@ -86,9 +88,7 @@ class Engine:
         right: Any = b
         flops = stacks.matrix_flops(left, right)
         if flops is None or keywords:
-            return (
-                np.matmul(a, b, **keywords) if out is None else np.matmul(a, b, out=out, **keywords)
-            )
+            return np.matmul(a, b, **keywords) if out is None else _matmul(a, b, out, **keywords)
         start = perf_counter()
         count = stacks.most_matrices(left, right) if left.ndim + right.ndim > 4 else 1
         if not self._suits_numpy(flops, count, left, right):
@@ -99,7 +99,10 @@ class Engine:
                 self._resources.admit(self._compute, problems, log)
                 self._last.call = log.finish()
                 return result
-        product = _with_numpy(left, right, out, flops, count)
+        if threads := self._config.blas_threads:
+            product = BLAS_THREADS.call_with(threads, _with_numpy, left, right, out, flops, count)
+        else:
+            product = _with_numpy(left, right, out, flops, count)
         # A Report takes longer to make than a small product, so it is made on demand.
         each = 8 if product.dtype.kind == "c" else 2
         self._last.call = each * product.size * left.shape[-1], perf_counter() - start
@@ -170,17 +173,15 @@ class Engine:
             if not isinstance(array, np.ndarray):
                 raise TypeError(f"only NumPy arrays can be kept, not {type(array).__name__}")
             resources.submissions.await_writes(array)
-        kept, block = list(filter(None, map(KeptArray.of, arrays))), object()
+        block = KeptBlock(arrays, keeper=resources.scheduler.device_set)
 
         def leave() -> None:
             # A forked child has a new scheduler, and leaves the old one's buffers.
-            resources.scheduler.device_set.release(kept)
-            restore_writable(block)
+            resources.scheduler.device_set.release(block.arrays)
+            KEPT_BLOCKS.leave(block)
 
         try:
-            for array in arrays:
-                make_read_only(array, block)
-            resources.scheduler.device_set.keep(kept)
+            KEPT_BLOCKS.enter(block)
             yield
         finally:
             try:
@@ -288,9 +289,9 @@ class TrialEngine(Engine):
 
 
 class ImplicitEngine(Engine):
-    """The program cannot close this engine, so it gives the devices' memory back when idle."""
+    """An engine that the program cannot close, so it gives the devices' memory back itself."""
 
-    _internals = Internals(idle_seconds=5.0)
+    _internals = Internals(is_implicit=True)
 
 
 def _with_numpy(a: Matrix, b: Matrix, out: Any, flops_each: int, count: int) -> Matrix:
@@ -300,11 +301,18 @@ def _with_numpy(a: Matrix, b: Matrix, out: Any, flops_each: int, count: int) -> 
         and (result := stacks.result_for(a, b, out)) is not None
     ):
         for portion in stacks.portions(a, b, result, max(1, PIECE_FLOPS_PER_THREAD // flops_each)):
-            RUNTIME.without_fork(np.matmul, *portion)
+            RUNTIME.without_fork(_matmul, *portion)
         return result
-    multiply = np.matmul if out is None else partial(np.matmul, out=out)
+    multiply = np.matmul if out is None else partial(_matmul, out=out)
     product: Matrix = RUNTIME.without_fork(multiply, a, b)
     return product
+
+
+def _matmul(a: Any, b: Any, out: Any, **keywords: Any) -> Any:
+    try:
+        return np.matmul(a, b, out=out, **keywords)
+    finally:
+        KEPT_BLOCKS.note_write(out[0] if isinstance(out, tuple) and out else out)
 
 
 def run_routine(engine: Engine, routine: Callable[[Scheduler, CallLog], T]) -> T:

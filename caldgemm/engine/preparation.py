@@ -115,7 +115,7 @@ class Preparation:
         holders = [state for state in self._healthy() if state.kept]
         for state in holders:
             self.kept = ()
-            state.kept.clear()
+            state.drop_kept(state.kept)
             self._log.notes.append(f"{state.name} dropped its kept arrays, to make room")
         return bool(holders)
 

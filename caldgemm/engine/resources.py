@@ -9,8 +9,9 @@ from caldgemm.config import Config
 from caldgemm.engine.device_set import Internals
 from caldgemm.engine.scheduler import Scheduler
 from caldgemm.engine.submissions import Submissions
-from caldgemm.errors import CaldgemmError
+from caldgemm.errors import CaldgemmError, ThreadStartError
 from caldgemm.system.lifecycle import RUNTIME, leak
+from caldgemm.system.threads import start
 
 T = TypeVar("T")
 
@@ -35,11 +36,18 @@ class EngineResources:
     def admit(self, function: Callable[..., T], *arguments: object) -> T:
         """Run the function as a call that `close` waits for, or raise if it is too late."""
         # This uses no lock, counter or context manager, since Ctrl-C could leave one held.
-        call, calls = object(), self._calls
+        call, calls, may_wait = object(), self._calls, True
         try:
             calls[call] = threading.get_ident()
             self.check_open()
-            return function(*arguments)
+            try:
+                return function(*arguments)
+            except KeyboardInterrupt:
+                may_wait = False  # for the devices to drain; they free their memory when idle
+                raise
+            finally:
+                if may_wait and len(calls) == 1:
+                    self.scheduler.device_set.give_back_memory()
         finally:
             calls.pop(call, None)
 
@@ -64,8 +72,8 @@ class EngineResources:
 
     def close_in_background(self) -> None:
         if not RUNTIME.exiting:
-            with suppress(RuntimeError):  # no thread can start
-                threading.Thread(target=self._drain, name="caldgemm-close", daemon=True).start()
+            with suppress(ThreadStartError):
+                start(threading.Thread(target=self._drain, name="caldgemm-close", daemon=True))
 
     def after_fork(self) -> None:
         leak((self.scheduler, self.submissions))

@@ -7,6 +7,7 @@ from caldgemm.config import Config
 from caldgemm.engine.adaptive_planner import AdaptivePlanner, shape_of
 from caldgemm.engine.call_log import CallLog
 from caldgemm.engine.device_set import DeviceSet, Internals
+from caldgemm.engine.kept_blocks import KEPT_BLOCKS
 from caldgemm.engine.preparation import Preparation, ReadyDevices
 from caldgemm.engine.short_plans import ShortPlan, ShortPlans, layout_of
 from caldgemm.engine.unfinished import (
@@ -73,6 +74,14 @@ class Scheduler:
 
         With `on_queued`, it may overlap the last product, and calls that when the next one may too.
         """
+        try:
+            self._compute(problem, log, on_queued)
+        finally:
+            KEPT_BLOCKS.note_write(problem.c)
+
+    def _compute(
+        self, problem: Problem, log: CallLog, on_queued: Callable[[], None] | None
+    ) -> None:
         if problem.alpha == 0 or not problem.flops:
             for index in range(problem.count):
                 self._scale(problem.matrices(index, 1))

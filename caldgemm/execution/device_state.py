@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import cast
@@ -25,6 +25,7 @@ from caldgemm.planning.memory import total_bytes
 from caldgemm.planning.plan import DevicePlan, Plan, WorkerPlan
 from caldgemm.system import memory, topology
 from caldgemm.system.lifecycle import RUNTIME
+from caldgemm.system.locks import SignalSafeLock
 from caldgemm.system.threads import ThreadPool
 
 _WARM_UP_EDGE = 256
@@ -32,6 +33,9 @@ _PACKING_PATCH = 32  # panels that are whole patches have a packing kernel of th
 # Another process may free the device's memory again, so a reduced budget expires.
 _SHORTAGE_SECONDS = 60.0
 _GPU_MEMORY_SHARE = 0.85
+_FREE_MEMORY_SHARE = 0.9
+_IDLE_SECONDS = 2.0
+_LARGE_SHARE = 1 / 32  # of a device's memory; making fewer buffers again is a cost that shows
 _KEPT_SHARE = 0.75  # of the budget; the rest is left for the products' own buffers
 # Memory that is really the host's also has to hold the caller's matrices.
 _SHARED_MEMORY_BYTES = 1 << 30
@@ -52,6 +56,7 @@ class DeviceState:
         self.measured_rates: DeviceRates | None = None
         self.failures = 0  # calls in a row
         self._shortage = 0, 0.0  # a smaller budget, and when it ends
+        self._room_bytes = self.full_budget_bytes  # what others left of it, at the last look
         self._selection, self._config, self._plugin = selection, config, plugin
         self._placement = placement = config.placement or Placement()
         position = selection.index(device)
@@ -70,6 +75,7 @@ class DeviceState:
         self._links: dict[tuple[bool, bool], Link] = {}
         self._workspaces = Workspace(), Workspace()
         self.kept: dict[KeptArray, KeptCopy] = {}  # outside the pools, so they outlast idleness
+        self.kept_bytes, self._keeping = 0, SignalSafeLock()
         self._other_allocations = 0
 
     @property
@@ -88,13 +94,9 @@ class DeviceState:
         return self._whole_budget_bytes - self.kept_bytes
 
     @property
-    def kept_bytes(self) -> int:
-        return sum(copy.size_bytes for copy in list(self.kept.values()))
-
-    @property
     def _whole_budget_bytes(self) -> int:
         budget, until = self._shortage
-        return budget if time.monotonic() < until else self.full_budget_bytes
+        return min(budget, self._room_bytes) if time.monotonic() < until else self._room_bytes
 
     @property
     def allocations(self) -> int:
@@ -173,9 +175,36 @@ class DeviceState:
         if array not in self.kept and (rows := self.kept_rows(array)):
             self.feeder.call(partial(self._keep, array, rows))
 
-    def free_when_idle(self, seconds: float) -> None:
-        """Free the device's buffers whenever it has had no work for this long."""
-        self.feeder.when_idle = seconds, self.free_buffers
+    def drop_kept(self, arrays: Iterable[KeptArray]) -> None:
+        with self._keeping:
+            dropped = [self.kept.pop(array) for array in list(arrays) if array in self.kept]
+            self.kept_bytes = sum(copy.size_bytes for copy in self.kept.values())
+        if dropped:
+            dropped.clear()
+            self.device.trim()
+
+    def look_for_free_memory(self) -> None:
+        """Lower the budget to what others have left. Some drivers spill to the host, not fail."""
+        if (free_bytes := self.device.free_bytes()) is not None:
+            room = int(_FREE_MEMORY_SHARE * (free_bytes + self.held_bytes + self.kept_bytes))
+            if room < self.full_budget_bytes:  # in coarse steps, so that plans come again
+                room -= room % (1 << max(0, room.bit_length() - 4))
+            self._room_bytes = min(room, self.full_budget_bytes)
+
+    def free_large_buffers(self) -> None:
+        is_large = self.held_bytes > _LARGE_SHARE * self.device.memory_bytes
+        if is_large and not any(one.in_use.locked() for one in self._workspaces):
+            self.feeder.call(self._free_pools)
+
+    def free_when_idle(self, own_buffers_too: bool) -> None:
+        """Whenever the device has had no work for a while, let other processes have its memory."""
+
+        def free() -> None:
+            if own_buffers_too:
+                self.free_buffers()
+            self.device.trim()
+
+        self.feeder.when_idle = _IDLE_SECONDS, free
 
     def shrink(self, failed_bytes: int) -> int:
         """Halve the budget for a while, and return it."""
@@ -205,7 +234,7 @@ class DeviceState:
         if plan.sizes.group > 1:
             kernel = RUNTIME.without_fork(cast(StackingKernel, kernel).for_panel_groups)
         (other,) = set(self._workspaces) - {workspace}
-        budget_bytes = self.full_budget_bytes - self.kept_bytes
+        budget_bytes = max(self._room_bytes - self.kept_bytes, plan.peak_device_bytes)
         if other.pools.held_bytes + total_bytes(plan.slots, plan.sizes) > budget_bytes:
             other.free_buffers()
         buffers = workspace.pools.provide(link, kernel, plan, budget_bytes - other.pools.held_bytes)
@@ -225,34 +254,39 @@ class DeviceState:
         if isinstance(kernel := self.kernel(), StackingKernel):
             RUNTIME.without_fork(kernel.for_panel_groups)  # which packs straight from the copy
         if self.held_bytes + rows * array.row_bytes > self.budget_bytes:
-            for workspace in self._workspaces:
-                workspace.free_buffers()
+            self._free_pools()
         band_rows = self.device.max_allocation_bytes // array.row_bytes
-        self.kept[array] = copy = KeptCopy.allocate(self.link(), array, rows, band_rows)
+        copy = KeptCopy.allocate(self.link(), array, rows, band_rows)
         self._other_allocations += len(copy.bands)
-        if array.is_released:  # by another thread, meanwhile
-            self.kept.pop(array, None)
+        with self._keeping:
+            if not array.is_released:  # by another thread, meanwhile
+                self.kept[array] = copy
+                self.kept_bytes += copy.size_bytes
 
     def _reset(self) -> None:
         """Drop the device's queues and buffers, which a failure may have left unusable."""
-        self.kept.clear()
+        self.drop_kept(self.kept)
         for workspace in self._workspaces:
             workspace.ready = None
         self.feeder.afterwards(self.free_buffers)
 
     def free_buffers(self) -> None:
+        self._free_pools()
+        self._links.clear()
+
+    def _free_pools(self) -> None:
         for workspace in self._workspaces:
             workspace.free_buffers()
-        self._links.clear()
 
     def _release(self) -> None:
         self.free_buffers()
         for threads in (self._retirer, self._finisher, self._stagers):
             threads.close()
-        self.kept.clear()
+        self.drop_kept(self.kept)
         for workspace in self._workspaces:
             workspace.staging = np.empty(0)
         self.built_kernel = self.emulating_kernel = None
+        self.device.trim()
 
     def _merge_cores(self, threads: int) -> Sequence[int]:
         if self._merge_core is None:

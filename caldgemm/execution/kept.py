@@ -4,35 +4,35 @@ The copy holds the array's first rows as doubles, in the order in which the host
 serves any window, transpose, tiling and kernel. Rows that did not fit are uploaded as usual.
 """
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from caldgemm.arrays import DOUBLE_BYTES, INT32_MAX, Matrix, cuts, first_matrix, runs_along_rows
+from caldgemm.arrays import DOUBLE_BYTES, Matrix, cuts, first_matrix, runs_along_rows
 from caldgemm.interfaces.device import Buffer, Link
+
+_SAMPLE_SIZES = range(1 << 8, 1 << 14)
 
 
 class KeptArray:
-    """This is an array for the time of one `kept` block, viewed as the rows that store it."""
+    """An array for the time of one `kept` block, viewed as the rows that store it."""
 
-    def __init__(self, rows: Matrix) -> None:
-        self.rows = rows
+    def __init__(self, rows: Matrix, keeper: object) -> None:
+        self.rows, self.keeper = rows, keeper
         self.row_bytes: int = rows.shape[1] * DOUBLE_BYTES
         self.is_released = False
+        self.version = 0  # rises with each change that is noticed
         self._address: int = rows.ctypes.data
+        self._sample = b""
 
-    @classmethod
-    def of(cls, array: Matrix) -> "KeptArray | None":
-        """Return None unless the array holds real numbers in rows that lie evenly apart."""
-        array = np.asarray(array)
-        if array.dtype.kind not in "biuf" or array.ndim < 2 or not array.size:
-            return None
-        axes = sorted(range(array.ndim), key=lambda i: (array.shape[i] > 1, -array.strides[i]))
-        stored = array.transpose(axes)
-        rows = stored.reshape(-1, stored.shape[-1]) if _rows_are_even(stored) else None
-        return None if rows is None else cls(rows)
+    def look_for_changes(self) -> None:
+        """Compare a sample with the last one. A read-only flag binds no other view, and no file."""
+        sample = self.rows[_sampled_places(*self.rows.shape)].tobytes()
+        self.version += sample != self._sample
+        self._sample = sample
 
     def holds(self, operand: Matrix) -> bool:
         matrix = first_matrix(operand)
@@ -70,6 +70,7 @@ class KeptCopy:
     array: KeptArray
     bands: list[tuple[slice, Buffer]]
     filled_rows: int = 0
+    version: int = 0  # of the array, when those were filled
 
     @classmethod
     def allocate(cls, link: Link, array: KeptArray, rows: int, band_rows: int) -> "KeptCopy":
@@ -107,13 +108,9 @@ class KeptCopy:
                 yield Part(slice(first - top, end - top), buffer, offset)
 
 
-def _rows_are_even(stored: Matrix) -> bool:
-    *outer, (width, step) = zip(stored.shape, stored.strides, strict=True)
-    reach, is_even = width * stored.itemsize, step == stored.itemsize
-    for number, (length, stride) in enumerate(axis for axis in outer[::-1] if axis[0] > 1):
-        if number:
-            is_even &= stride == reach
-        else:
-            is_even &= reach <= stride <= INT32_MAX and not stride % stored.itemsize
-        reach = length * stride
-    return bool(is_even)
+@functools.lru_cache(maxsize=64)
+def _sampled_places(height: int, width: int) -> tuple[Matrix, Matrix]:
+    """Return scattered places, with one in every row and every column as far as the size allows."""
+    count = min(max(height, width, _SAMPLE_SIZES.start), _SAMPLE_SIZES.stop)
+    places = np.arange(count)
+    return places * height // count, np.random.default_rng(0).permutation(places * width // count)

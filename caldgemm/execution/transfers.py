@@ -86,6 +86,8 @@ class Transfers:
     def fill(self, copy: KeptCopy, direct: bool) -> None:
         """Upload what a kept array's copy still lacks, and wait for it."""
         most_rows = ceil_div(_FILL_BYTES, copy.array.row_bytes)
+        if (version := copy.array.version) != copy.version:
+            copy.filled_rows, copy.version = 0, version
         while (top := copy.filled_rows) < copy.rows:
             self._check_running()
             window = copy.array.rows[top : top + most_rows]

@@ -138,6 +138,13 @@ class Device(ABC):
         """This says whether an error has made the device unusable for the rest of the process."""
         return False
 
+    def free_bytes(self) -> int | None:
+        """Return the memory that we could still allocate, if the driver tells."""
+        return None
+
+    def trim(self) -> None:  # noqa: B027
+        """Let other processes have the memory that we have freed, where that takes a step."""
+
     @abstractmethod
     def target(self, selection: Sequence["Device"] = (), exclude_cpu: bool = True) -> Target:
         """Return what to build for, in a context that this device may share with `selection`."""

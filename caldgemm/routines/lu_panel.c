@@ -135,7 +135,7 @@ static void swap_rows(struct team *team, Index begin, Index end, Index first_row
         }
 }
 
-/* Find the first element of the largest magnitude, in column `middle`. */
+/* Find the first element of the largest magnitude in column `middle`, and pass over any NaN. */
 static void search(struct team *team, struct piece *piece)
 {
     const double *column = &A(0, team->middle);
@@ -207,7 +207,8 @@ static void factor_leaf(struct team *team, Index left, Index right)
         for (int i = 1; i < count; i++)
             if (team->pieces[i].best > winner->best)
                 winner = &team->pieces[i];
-        panel->pivots[column] = winner->best_row;
+        /* As in LAPACK, a NaN on the diagonal stays: a zero in its place would mean singular. */
+        panel->pivots[column] = isnan(A(column, column)) ? column : winner->best_row;
         swap_rows(team, left, right, column, column + 1);
         if (A(column, column) == 0 && !panel->info)
             panel->info = column + 1;

@@ -161,8 +161,23 @@ def test_settings_that_cuda_cannot_meet_are_refused(machine, monkeypatch):
 def test_a_card_that_is_too_old_for_nvrtc_stays_on_opencl(machine):
     machine(CPU, BOTH, major=3)
     assert chosen() == ["N0 opencl", "N1 opencl"]
-    with pytest.raises(DeviceError, match=r"too new for the card.*cuda12"):
+    with pytest.raises(DeviceError, match=r"too new for the card.*uninstall nvidia-cuda-nvrtc.*12"):
         chosen(backend="cuda")
+
+
+@pytest.mark.parametrize(
+    "name", ["LAUNCH_FAILED", "MPS_CLIENT_TERMINATED", "EXTERNAL_DEVICE", "TENSOR_MEMORY_LEAK"]
+)
+def test_a_sticky_error_loses_the_context(machine, monkeypatch, name):
+    from caldgemm.backends.cuda import driver
+
+    context = object.__new__(driver.Primary)
+    context.is_lost = False
+    monkeypatch.setattr(driver._thread, "context", context)
+    for error in "INVALID_VALUE", name:
+        with pytest.raises(DeviceError, match=error):
+            driver.call(lambda status: [status], getattr(driver.cu.CUresult, f"CUDA_ERROR_{error}"))
+        assert context.is_lost == (error == name)
 
 
 def test_dgemm_bench_takes_the_back_end_from_its_flag(machine):

@@ -169,7 +169,7 @@ def test_a_sticky_error_sets_the_card_aside_and_blas_finishes(mid_call):
         import warnings
         from support import *
         from cuda.bindings import driver as cu
-        from caldgemm.backends.cuda.driver import Buffer
+        from caldgemm.backends.cuda.memory import Buffer
         from caldgemm.backends.cuda.link import CudaLink
         from caldgemm.backends.selection import select
 
@@ -248,4 +248,44 @@ def test_ctrl_c_does_not_wait_for_a_stream_that_is_held_up():
             gate.view(np.uint32).fill(1)
             checked_run(engine, 50, 50, 50)
             assert not c.any()
+    """)
+
+
+def test_other_libraries_get_our_memory_at_once_and_other_processes_soon():
+    on_cuda("""
+        from support import *
+        from cuda.bindings import driver as cu
+        from caldgemm.engine.engine import ImplicitEngine, device_states_of
+        from caldgemm.execution import device_state
+
+        def pooled_bytes(kind):
+            attribute = getattr(cu.CUmemPool_attribute, f"CU_MEMPOOL_ATTR_{kind}_MEM_CURRENT")
+            pool = device_states_of(engine)[0].target.context.memory._pool
+            return int(cu.cuMemPoolGetAttribute(pool, attribute)[1])
+
+        device_state._LARGE_SHARE = 0
+        engine = ImplicitEngine(Config(use_blas=False, emulation=False))
+        peak_bytes = checked_run(engine, 4096, 4096, 512).peak_device_bytes
+        assert pooled_bytes("USED") < peak_bytes / 4 and pooled_bytes("RESERVED") >= peak_bytes
+        eventually(lambda: pooled_bytes("RESERVED") < peak_bytes / 2)
+    """)
+
+
+@pytest.mark.parametrize("beta", [0.0, 1.0])
+def test_blas_takes_over_after_another_library_resets_the_context(beta):
+    on_cuda(f"""
+        import warnings
+        from support import *
+        from cuda.bindings import driver as cu
+
+        warnings.simplefilter("ignore")
+        engine, pinned = cuda_engine(use_blas=None, gpu_ratio=1.0), caldgemm.empty((9, 9))
+        assert checked_run(engine, 512, 512, 64, beta={beta}).workers[0].backend == "cuda"
+        assert not cu.cuDevicePrimaryCtxReset(0)[0]
+        for _ in range(2):
+            assert checked_run(engine, 512, 512, 64, beta={beta}).workers[-1].kind == "blas"
+            assert not cu.cuDevicePrimaryCtxRetain(0)[0]  # as that library's next call would
+        del pinned
+        engine.close()
+        caldgemm.empty((9, 9)).fill(1)
     """)

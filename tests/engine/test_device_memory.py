@@ -4,11 +4,12 @@ from itertools import product
 
 import numpy as np
 import pytest
-from support import checked_run, opencl_engine, operands
+from support import checked_run, eventually, opencl_engine, operands
 from support.machines import gpu
 
-from caldgemm import Config, ConfigError
-from caldgemm.engine.engine import device_states_of
+from caldgemm import CaldgemmWarning, Config, ConfigError, Engine
+from caldgemm.engine.engine import ImplicitEngine, device_states_of
+from caldgemm.execution import device_state
 from caldgemm.families.packing import Packer
 from caldgemm.planning.search import preallocated_tiling
 
@@ -132,3 +133,41 @@ def test_a_budget_too_small_for_one_tile_says_what_is_needed(device):
         with pytest.raises(ConfigError, match=r"needs \d+ bytes.*allows 100 bytes"):
             engine.matmul(np.ones((70, 70)), np.ones((70, 70)), c)
     assert not c.any()
+
+
+def test_only_an_implicit_engine_frees_its_buffers_when_idle(device, monkeypatch):
+    monkeypatch.setattr(device_state, "_IDLE_SECONDS", 0.05)
+    config = Config(devices=device, use_blas=False)
+    with Engine(config) as explicit, ImplicitEngine(config) as implicit:
+        checked_run(explicit, 64, 64, 64)
+        for _ in range(2):
+            assert checked_run(implicit, 64, 64, 64).allocations
+            eventually(lambda: not device_states_of(implicit)[0].held_bytes)
+        assert not checked_run(explicit, 64, 64, 64).allocations
+
+
+def test_an_implicit_engine_frees_large_buffers_before_a_call_returns(device, monkeypatch):
+    monkeypatch.setattr(device_state, "_IDLE_SECONDS", 600)
+    config = Config(devices=device, use_blas=False)
+    with Engine(config) as explicit, ImplicitEngine(config) as implicit:
+        (state,) = device_states_of(implicit)
+        monkeypatch.setattr(device_state, "_LARGE_SHARE", (2 << 20) / state.device.memory_bytes)
+        checked_run(implicit, 8, 8, 8)
+        assert state.held_bytes
+        for engine in (explicit, implicit) * 2:
+            checked_run(engine, 500, 500, 500)
+            assert bool(device_states_of(engine)[0].held_bytes) == (engine is explicit)
+
+
+def test_the_budget_follows_the_memory_that_others_leave(monkeypatch):
+    with opencl_engine(use_blas=None, gpu_ratio=1.0) as engine:
+        (state,) = device_states_of(engine)
+
+        def peak_with(left_bytes):
+            free_bytes = lambda device: left_bytes - state.held_bytes  # noqa: E731
+            monkeypatch.setattr(type(state.device), "free_bytes", free_bytes)
+            return checked_run(engine, 500, 500, 500).peak_device_bytes
+
+        assert 0 < peak_with(2 << 20) <= state.held_bytes < 2 << 20 < peak_with(1 << 30)
+        with pytest.warns(CaldgemmWarning, match="out of memory"):
+            assert not peak_with(100)

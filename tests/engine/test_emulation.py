@@ -1,7 +1,6 @@
 """The engine emulates what is certified, and runs the rest natively in the same call."""
 
 import json
-import time
 from dataclasses import replace
 
 import numpy as np
@@ -12,8 +11,7 @@ from support.bench import on_pocl
 from caldgemm import Config, ConfigError, Engine
 from caldgemm.backends.opencl.link import OpenCLLink
 from caldgemm.engine import calibration
-from caldgemm.engine.device_set import Internals
-from caldgemm.engine.engine import ImplicitEngine, device_states_of
+from caldgemm.engine.engine import device_states_of
 from caldgemm.errors import BuildError, OutOfDeviceMemoryError
 from caldgemm.families import ozaki
 from caldgemm.families.cpu import Cpu
@@ -254,29 +252,17 @@ def test_blas_alone_says_that_it_cannot_emulate():
         assert checked_run(engine, 9, 9, 9).notes == ("emulation has no effect on BLAS alone",)
 
 
-def test_only_an_implicit_engine_frees_its_buffers_when_idle(device, monkeypatch):
-    monkeypatch.setattr(ImplicitEngine, "_internals", Internals(idle_seconds=0.05))
-    config = Config(devices=device, use_blas=False)
-    with Engine(config) as explicit, ImplicitEngine(config) as implicit:
-        checked_run(explicit, 64, 64, 64)
-        for _ in range(2):
-            assert checked_run(implicit, 64, 64, 64).allocations
-            while device_states_of(implicit)[0].held_bytes:
-                time.sleep(0.01)
-        assert not checked_run(explicit, 64, 64, 64).allocations
-
-
 def test_an_interrupted_call_leaves_no_panel_to_outlast_the_idle_time(device):
     """An interactive session keeps its last exception, and an idle one collects no garbage."""
     run_python(f"""
         import gc, os, signal, time, numpy as np
         from support import *
-        from caldgemm.engine.device_set import Internals
         from caldgemm.engine.engine import ImplicitEngine
+        from caldgemm.execution import device_state
         from caldgemm.execution.watch import Watch, watching
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        ImplicitEngine._internals = Internals(idle_seconds=0.05)
+        device_state._IDLE_SECONDS = 0.05
         engine = ImplicitEngine(Config(devices="{device}", use_blas=False, emulation=True, tile=32))
         a, first = np.ones((2000, 64)), iter([True])
         checked_run(engine, 9, 9, 9)
@@ -284,8 +270,7 @@ def test_an_interrupted_call_leaves_no_panel_to_outlast_the_idle_time(device):
         interrupt = lambda flops: next(first, False) and os.kill(os.getpid(), signal.SIGINT)
         with pytest.raises(KeyboardInterrupt) as kept, watching(Watch(progress=interrupt)):
             engine.matmul(a, a.T)
-        while any(type(one).__name__ == "PanelMemory" for one in gc.get_objects()):
-            time.sleep(0.05)
+        eventually(lambda: all(type(one).__name__ != "PanelMemory" for one in gc.get_objects()))
     """)
 
 

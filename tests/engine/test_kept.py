@@ -14,11 +14,11 @@ from support import ROOT, integers, opencl_engine, run_python
 from support.faults import Saboteur, counted_commands, interrupted_after_a_tile
 
 import caldgemm
-from caldgemm import CaldgemmError, Config, Engine
+from caldgemm import CaldgemmError, Config, Engine, linalg
 from caldgemm.backends.opencl.link import OpenCLLink
-from caldgemm.engine.device_set import Internals
-from caldgemm.engine.engine import device_states_of
+from caldgemm.engine.engine import ImplicitEngine, device_states_of
 from caldgemm.errors import OutOfDeviceMemoryError
+from caldgemm.execution.kept import KeptArray
 from caldgemm.families.tensor_core import TensorCore
 from caldgemm.system.lifecycle import RUNTIME
 
@@ -155,12 +155,10 @@ def test_leaving_the_block_frees_the_memory_at_once(device, monkeypatch):
         gc.enable()
 
 
-def test_it_outlasts_an_idle_engines_buffers(device):
-    class Impatient(Engine):
-        _internals = Internals(idle_seconds=0.05)
-
+def test_it_outlasts_an_idle_engines_buffers(device, monkeypatch):
+    monkeypatch.setattr("caldgemm.execution.device_state._IDLE_SECONDS", 0.05)
     a = integers(50, 50)
-    with Impatient(Config(devices=device, use_blas=False)) as engine, engine.kept(a):
+    with ImplicitEngine(Config(devices=device, use_blas=False)) as engine, engine.kept(a):
         uploaded(engine, a, a)
         RUNTIME.wait_until(lambda: not device_states_of(engine)[0].held_bytes)
         assert uploaded(engine, a, a) == 0
@@ -200,6 +198,82 @@ def test_a_change_between_blocks_is_seen(device):
             with engine.kept(a):
                 assert uploaded(engine, a, a) == a.size
             a += 1
+
+
+WRITES = {
+    "matmul": lambda engine, w, x: engine.matmul(x[:1], x, out=w[5:6]),
+    "matmul with keywords": lambda engine, w, x: engine.matmul(x, x, (w,), casting="unsafe"),
+    "dgemm": lambda engine, w, x: engine.dgemm(1, x, x, 1, w, overwrite_c=True),
+    "scaling": lambda engine, w, x: engine.dgemm(0, x, x, 2, w, overwrite_c=True),
+    "dsyrk": lambda engine, w, x: engine.dsyrk(1, x, 1, w, overwrite_c=True),
+    "submit": lambda engine, w, x: engine.submit(1, x, x, 1, w, overwrite_c=True).result(),
+    "lu_factor": lambda engine, w, x: linalg.lu_factor(w.T, overwrite_a=True, engine=engine),
+    "solve": lambda engine, w, x: linalg.solve(x, w.T, overwrite_b=True, engine=engine),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("writer", ["the keeper", "another engine"])
+def test_our_own_write_through_any_view_is_seen_without_a_sample(monkeypatch, write, writer):
+    monkeypatch.setattr(KeptArray, "look_for_changes", lambda kept: None)
+    a, x = integers(40, 40), integers(40, 40, 1)
+    older_view = a[:]
+    with opencl_engine() as engine, Engine(Config(devices="none")) as other, engine.kept(a):
+        uploaded(engine, a, x)
+        WRITES[write](engine if writer == "the keeper" else other, older_view, x)
+        assert (a != integers(40, 40)).any()
+        assert uploaded(engine, a, np.eye(40)) == 2 * a.size
+        assert uploaded(engine, a, np.eye(40)) == a.size
+
+
+def test_a_write_beside_it_leaves_the_copy(device):
+    frame, x = integers(40, 80), integers(40, 40, 1)
+    with opencl_engine(device) as engine, engine.kept(frame[:, :40]):
+        engine.matmul(frame[:, :40], x, out=frame[:, 40:])
+        assert uploaded(engine, frame[:, :40], x) == x.size
+
+
+@pytest.mark.parametrize("view", [np.transpose, lambda w: w.reshape(2, 4, 8), lambda w: w[:].T])
+def test_an_array_that_is_kept_whole_through_a_view_is_read_only_too(view):
+    w = np.ones((8, 8))
+    with caldgemm.kept(view(w)), pytest.raises(ValueError, match="read-only"):
+        w -= 1
+    w -= 1
+
+
+def test_a_change_of_any_row_or_column_behind_its_back_is_seen(tmp_path):
+    np.save(path := tmp_path / "a.npy", integers(30, 300))
+    whole, mapped = integers(40, 300), np.load(path, "r")
+    with opencl_engine() as engine:
+        for a, other in (whole[:30], whole), (mapped, np.load(path, "r+")):
+            with engine.kept(a):
+                for place in np.s_[:], np.s_[0], np.s_[29], np.s_[:, 7], np.s_[:, 299]:
+                    assert uploaded(engine, a, a.T) in (0, a.size)
+                    other[place] += 1
+                    assert uploaded(engine, a, a.T) == a.size
+
+
+def test_a_product_looks_only_at_the_arrays_near_its_operands(monkeypatch):
+    arrays, looks, holds = list(np.ones((1000, 8, 8))), [], KeptArray.holds
+    monkeypatch.setattr(KeptArray, "holds", lambda *both: not looks.append(1) and holds(*both))
+    with opencl_engine() as engine, engine.kept(*arrays):
+        assert [uploaded(engine, arrays[500], arrays[999]) for _ in range(2)] == [128, 0]
+    assert len(looks) == 4
+
+
+def test_a_child_is_not_bound_by_the_blocks_of_other_threads():
+    run_python("""
+        import os, threading, numpy as np, caldgemm
+        a, inside, done = np.ones((8, 8)), threading.Event(), threading.Event()
+        def hold():
+            with caldgemm.kept(a):
+                inside.set(), done.wait()
+        threading.Thread(target=hold, daemon=True).start()
+        inside.wait()
+        if not (child := os.fork()):
+            os._exit(not a.flags.writeable)
+        assert os.waitpid(child, 0)[1] == 0 and not a.flags.writeable
+    """)
 
 
 def test_bad_arguments_change_nothing():

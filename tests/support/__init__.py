@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import numpy as np
@@ -80,6 +81,13 @@ def checked_run(engine, m, n, k, alpha=2.0, beta=-3.0):
     engine.dgemm(alpha, a, b, beta, c, overwrite_c=True)
     np.testing.assert_array_equal(c, expected)
     return engine.last_report
+
+
+def eventually(is_so, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not is_so():
+        assert time.monotonic() < deadline, "it never came about"
+        time.sleep(0.01)
 
 
 def run_python(code, *, env=None, launcher=(), timeout=120, check=True):

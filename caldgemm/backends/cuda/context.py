@@ -10,7 +10,8 @@ from cuda.bindings import driver as cu
 
 from caldgemm.arrays import Matrix
 from caldgemm.backends.cuda import compiler
-from caldgemm.backends.cuda.driver import Buffer, Event, Primary, Stream, call, in_context
+from caldgemm.backends.cuda.driver import Event, Primary, Stream, call, in_context
+from caldgemm.backends.cuda.memory import Buffer, Memory
 from caldgemm.errors import BuildError, DeviceError
 from caldgemm.interfaces.context import Context, Dialect, Range
 from caldgemm.interfaces.device import Device, Events
@@ -53,8 +54,9 @@ class CudaFunction:
 
 
 class CudaContext(Context):
-    def __init__(self, device: Device, local_limit_bytes: int) -> None:
+    def __init__(self, device: Device, local_limit_bytes: int, has_pools: bool) -> None:
         self.device, self.primary = device, Primary(device.handle)
+        self.memory = Memory(self.primary, device.handle, has_pools)
         self._local_limit = {"LOCAL_LIMIT": local_limit_bytes}
 
     def build(
@@ -81,9 +83,8 @@ class CudaContext(Context):
         limit = _ATTRIBUTES.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
         return int(call(cu.cuFuncGetAttribute, limit, function.handle))
 
-    @in_context
     def allocate(self, size_bytes: int) -> Buffer:
-        return Buffer.allocate(self.primary, size_bytes)
+        return self.memory.allocate(size_bytes)
 
     def region(self, buffer: Buffer, start_byte: int, size_bytes: int) -> Buffer:
         return Buffer(buffer.address + start_byte, size_bytes, buffer)

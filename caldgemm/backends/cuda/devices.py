@@ -31,7 +31,9 @@ class CudaDevice(Device):
     def defect(self) -> str | None:
         if self.capability and compiler.architecture_for(self.capability):
             return None
-        return "this NVRTC is too new for the card; run `pip install 'caldgemm[cuda12]'`"
+        # NVRTC 13 is another package than 12, and the bindings would go on loading it.
+        advice = "`pip uninstall nvidia-cuda-nvrtc`, then `pip install 'caldgemm[cuda12]'`"
+        return f"this NVRTC is too new for the card; run {advice}"
 
     @property
     def is_lost(self) -> bool:
@@ -41,6 +43,13 @@ class CudaDevice(Device):
     def primary(self) -> Primary:
         return self._context().primary
 
+    def free_bytes(self) -> int | None:
+        return self._context().memory.free_bytes()
+
+    def trim(self) -> None:
+        if self in _contexts and not RUNTIME.drivers_lost:
+            _contexts[self].memory.trim()
+
     def target(self, selection: Sequence[Device] = (), exclude_cpu: bool = True) -> Target:
         return Target(context=cast(Any, self._context()), device=self.handle)
 
@@ -48,7 +57,7 @@ class CudaDevice(Device):
         return plugin.build(target)
 
     def link(self, target: Target, serial: bool = False, timed: bool = False) -> Link:
-        return CudaLink(self.primary, serial, timed)
+        return CudaLink(self._context().memory, serial, timed)
 
     def pinned_doubles(
         self, count: int, target: Target | None = None, interleave: bool = False
@@ -68,7 +77,8 @@ class CudaDevice(Device):
     def _context(self) -> CudaContext:
         if self not in _contexts:
             local_limit = _attribute(self.handle, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-            _contexts.setdefault(self, CudaContext(self, local_limit))
+            has_pools = bool(_attribute(self.handle, "MEMORY_POOLS_SUPPORTED"))
+            _contexts.setdefault(self, CudaContext(self, local_limit, has_pools))
         return _contexts[self]
 
     def _lock(self, memory: Matrix) -> PageLock:

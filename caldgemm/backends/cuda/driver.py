@@ -1,4 +1,4 @@
-"""These are CUDA's contexts, memory, streams and events, as objects that release themselves."""
+"""CUDA's contexts, page locks, streams and events, as objects that release themselves."""
 
 from __future__ import annotations
 
@@ -23,9 +23,9 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 # After one of these, every call in the context fails until the process ends.
-_STICKY_ERRORS = """ASSERT CONTAINED ECC_UNCORRECTABLE HARDWARE_STACK_ERROR ILLEGAL_ADDRESS
-    ILLEGAL_INSTRUCTION INVALID_ADDRESS_SPACE INVALID_PC LAUNCH_FAILED LAUNCH_TIMEOUT
-    MISALIGNED_ADDRESS"""
+_STICKY_ERRORS = """ASSERT CONTAINED ECC_UNCORRECTABLE EXTERNAL_DEVICE HARDWARE_STACK_ERROR
+    ILLEGAL_ADDRESS ILLEGAL_INSTRUCTION INVALID_ADDRESS_SPACE INVALID_PC LAUNCH_FAILED
+    LAUNCH_TIMEOUT MISALIGNED_ADDRESS MPS_CLIENT_TERMINATED TENSOR_MEMORY_LEAK"""
 # These threads serve one device and run no code of the caller's, so their context can stay.
 _DEVICE_THREADS = tuple(
     f"caldgemm-{job}" for job in ("feed", "retire", "finish", "upload", "download")
@@ -41,19 +41,21 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def call(function: Callable[..., tuple[Any, ...]], *arguments: object) -> Any:
-    """Call the driver, and return its last result."""
+def call(function: Callable[..., tuple[Any, ...]], *arguments: object, result: int = -1) -> Any:
+    """Call the driver, and return one of its results."""
     results = function(*arguments)
     if results[0]:
         raise _error(function, results[0])
-    return results[-1]
+    return results[result]
+
+
+def _is_sticky(status: Any) -> bool:
+    return status.name.removeprefix("CUDA_ERROR_") in _STICKY_ERRORS.split()
 
 
 def _error(function: Callable[..., object], status: Any) -> DeviceError:
-    is_sticky = status.name.removeprefix("CUDA_ERROR_") in _STICKY_ERRORS.split()
-    if is_sticky and (context := _thread.context) and not context.is_lost:
-        context.is_lost = True
-        _log.warning("a GPU is set aside, since its CUDA context has failed with %s", status.name)
+    if _is_sticky(status) and (context := _thread.context):
+        context.lose(f"has failed with {status.name}")
     is_shortage = status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY
     kind = OutOfDeviceMemoryError if is_shortage else DeviceError
     return kind(f"{function.__name__} failed with {status.name}")
@@ -73,6 +75,7 @@ def in_context(method: Callable[Concatenate[Owner, P], T]) -> Callable[Concatena
     @functools.wraps(method)
     def switching(owner: Owner, /, *arguments: P.args, **options: P.kwargs) -> T:
         ours, outer = owner.primary, _thread.context
+        ours.require_unchanged()
         if ours is outer:
             return method(owner, *arguments, **options)
         callers = call(cu.cuCtxGetCurrent)
@@ -95,11 +98,24 @@ class Primary:
 
     def __init__(self, card: Any) -> None:
         self.handle, self.is_lost = call(cu.cuDevicePrimaryCtxRetain, card), False
+        self._identity = int(call(cu.cuCtxGetId, self.handle))
         self.spare_events: dict[bool, list[Any]] = {False: [], True: []}  # by whether they time
 
     @property
     def primary(self) -> Primary:
         return self
+
+    def lose(self, reason: str) -> None:
+        if not self.is_lost:
+            self.is_lost = True
+            _log.warning("a GPU is set aside, since its CUDA context %s", reason)
+
+    def require_unchanged(self) -> None:
+        """Raise if another library has reset the context, which leaves our handles dangling."""
+        failed, identity = cu.cuCtxGetId(self.handle)
+        if not _is_sticky(failed) if failed else int(identity) != self._identity:
+            self.lose("was reset")
+            raise DeviceError("another library has reset its CUDA context")
 
     def release_with(
         self, owner: object, release: Callable[[Any], object], handle: Any
@@ -113,23 +129,6 @@ class Primary:
         if not RUNTIME.drivers_lost:
             with suppress(DeviceError):
                 in_context(lambda _: release(handle))(self)
-
-
-class Buffer:
-    """This is memory that kernels can reach. Freeing it waits for the commands that may use it."""
-
-    def __init__(self, address: int, size: int, whole: Buffer | None = None) -> None:
-        self.address, self.size, self._whole = address, size, whole
-
-    @classmethod
-    def allocate(cls, primary: Primary, size_bytes: int, host_visible: bool = False) -> Buffer:
-        if host_visible:
-            address = call(cu.cuMemHostAlloc, size_bytes, cu.CU_MEMHOSTALLOC_DEVICEMAP)
-        else:
-            address = int(call(cu.cuMemAlloc, size_bytes))
-        buffer = cls(address, size_bytes)
-        primary.release_with(buffer, cu.cuMemFreeHost if host_visible else cu.cuMemFree, address)
-        return buffer
 
 
 class PageLock:

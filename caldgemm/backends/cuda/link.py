@@ -10,7 +10,8 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 from caldgemm.arrays import DOUBLE_BYTES, Matrix, array_at, row_pitch
-from caldgemm.backends.cuda.driver import Buffer, Event, Primary, Stream, call, in_context
+from caldgemm.backends.cuda.driver import Event, Stream, call, in_context
+from caldgemm.backends.cuda.memory import Buffer, Memory
 from caldgemm.errors import DeviceError
 from caldgemm.interfaces.device import MAX_LANES, Events
 from caldgemm.interfaces.emulation import AnyKernel, Certificate, EmulatingKernel
@@ -23,15 +24,14 @@ class CudaLink:
 
     backend: ClassVar[Backend] = "cuda"
 
-    def __init__(self, primary: Primary, serial: bool = False, timed: bool = False) -> None:
-        self.primary = primary
+    def __init__(self, memory: Memory, serial: bool = False, timed: bool = False) -> None:
+        self.primary, self._memory = memory.primary, memory
         self._streams = self._new_streams(1 if serial else 3 + MAX_LANES, timed)
         roles = self._streams * 4 if serial else self._streams
         self._upload, self._pack, self._download, *self._lanes = roles
 
-    @in_context
     def allocate(self, size_bytes: int, host_visible: bool = False) -> Buffer:
-        return Buffer.allocate(self.primary, size_bytes, host_visible)
+        return self._memory.allocate(size_bytes, host_visible)
 
     def allocate_panel(self, kernel: AnyKernel, side: Side, extent: int, depth: int) -> Any:
         return kernel.allocate_panel(side, extent, depth)
