@@ -12,6 +12,7 @@ from caldgemm.arrays import Matrix
 
 EPS = Fraction(1, 2**52)
 _LU_DEPTH = 1024  # a deeper factorisation takes seconds
+_DEEPEST = 32768  # of a step, where roundings that line up do the most harm
 
 
 def cases(depth: int = 4096, extent: int = 32) -> dict[str, tuple[Matrix, Matrix]]:
@@ -24,6 +25,9 @@ def cases(depth: int = 4096, extent: int = 32) -> dict[str, tuple[Matrix, Matrix
     q = np.linalg.qr(x.T)[0].T
     lu = scipy.linalg.lu_factor(rng.standard_normal((_LU_DEPTH + extent,) * 2))[0]
     powers, rotated = np.exp2(np.rint(np.linspace(-32, 32, depth))), (i + p) % depth
+    heights = rng.normal(170, 10, (extent // 4, _DEEPEST))
+    common, rare = _genotypes(rng, extent // 2, 0.05, 0.5), _genotypes(rng, extent // 2, 2e-4, 1e-2)
+    huge = np.rint(rng.uniform(4.37e15, 4.48e15, (extent, depth)))
     rows = {
         "normal": (x, y),
         "uniform(0, 1)": (r, s),
@@ -32,6 +36,13 @@ def cases(depth: int = 4096, extent: int = 32) -> dict[str, tuple[Matrix, Matrix
         "rows of A and columns of B scaled": (x * 1e20 ** v[:, :1], y * 1e20 ** w[:, :1]),
         "a row of zeros": (x * (i > 0), y),
         "every eighth entry zero": (x * (p % 8 > 0), y),
+        "differences of integers near 4.4e15": (huge, 1.0 * (p == (i + 1) % depth) - (p == i)),
+        f"genotypes × heights, k = {_DEEPEST}": (common, heights),
+        f"rare genotypes × heights, k = {_DEEPEST}": (rare, heights),
+        "two values × uniform(0, 1)": (np.where(x > 1, v[:, :1], w[:, :1]), s),
+        "constant rows × uniform(0, 1)": (np.repeat(x[:, :1], depth, axis=1), s),
+        "normal, k = 3": (x[:, :3], y[:, :3]),
+        "uniform(1, 2), k = 3": (1 + r[:, :3], 1 + s[:, :3]),
         "QᵀQ": (q, q),
         f"LU update, k = {_LU_DEPTH}": (lu[-extent:, :-extent], lu[:-extent, -extent:].T),
         "subnormal × 1e300": (x * 1e-310, y * 1e300),
@@ -57,6 +68,12 @@ def cases(depth: int = 4096, extent: int = 32) -> dict[str, tuple[Matrix, Matrix
         ),
     }
     return {name: (a, b.T) for name, (a, b) in rows.items()}
+
+
+def _genotypes(rng: np.random.Generator, rows: int, least: float, most: float) -> Matrix:
+    """Draw standardised counts of an allele. A row has three values, so its roundings repeat."""
+    counts = rng.binomial(2, rng.uniform(least, most, (rows, 1)), (rows, _DEEPEST))
+    return np.asarray((counts - counts.mean(1, keepdims=True)) / counts.std(1, keepdims=True))
 
 
 def fractions(x: Matrix) -> NDArray[Any]:

@@ -17,13 +17,12 @@ from caldgemm.diagnostics.verification import fill_random
 from caldgemm.execution.problem import Operands
 from caldgemm.families.defaults import Builtin
 from caldgemm.families.ozaki import OzakiKernel, candidates
-from caldgemm.families.ozaki.moduli import COUNTS
+from caldgemm.families.ozaki.moduli import USUAL_COUNT
 from caldgemm.families.standalone import StandaloneStep
 from caldgemm.interfaces.context import Queue
 from caldgemm.interfaces.device import Link
 
 _PEER = "torch._int_mm"
-_MODULI = COUNTS[0]
 # At its power cap a GPU's clock follows the last second's work, so turns are long and alternate.
 _TURN_SECONDS = 0.5
 
@@ -63,7 +62,7 @@ def main() -> None:
     for name in dict.fromkeys(name for name, _ in timings):
         timing = timings[name, "products"]
         ratio = f"{peer.seconds / timing.seconds:.2f}×" if peer else "missing"
-        rate = f"{_MODULI * timing.teraflops:.4g}"
+        rate = f"{USUAL_COUNT * timing.teraflops:.4g}"
         print_row([name, rate, ratio, timings.get((name, "step"), "-")])
 
 
@@ -81,12 +80,12 @@ def _ours(
 ) -> tuple[Contender, Contender]:
     """Return the integer products alone, and with the reconstruction. Neither has packing."""
     step = StandaloneStep(link, kernel, referee.operands.a, referee.operands.b)
-    if step.certificate.moduli != _MODULI:
-        raise SystemExit(f"the product is not certified with {_MODULI} moduli")
+    if step.certificate.moduli != USUAL_COUNT:
+        raise SystemExit(f"the product is not certified with {USUAL_COUNT} moduli")
     referee.verify(kernel.facts.name, step.result())
 
     def products() -> None:
-        kernel.integer_products(queue, step.a, step.b, _MODULI, step.scratch, [])
+        kernel.integer_products(queue, step.a, step.b, USUAL_COUNT, step.scratch, [])
 
     return (products, queue.finish), (step.multiply, link.drain)
 
@@ -99,7 +98,7 @@ def _torch(size: int) -> Contender:
     c = torch._int_mm(a, b)
     if not torch.equal(c.double(), a.double() @ b.double()):
         raise SystemExit(f"{_PEER} gave a wrong result")
-    return lambda: [torch._int_mm(a, b, out=c) for _ in range(_MODULI)], torch.cuda.synchronize
+    return lambda: [torch._int_mm(a, b, out=c) for _ in range(USUAL_COUNT)], torch.cuda.synchronize
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-// The certificate: the fewest moduli with which every element of a step is proved accurate.
+// The certificate: the fewest moduli with which every element of a step passes the proof's test.
 //
 // It follows ozaki_products.cl, whose blocks and parameters it uses. `screen` starts a verdict
 // from the rows that `summarise` found worst, and `certify` finishes it. None needs scratch memory.
@@ -11,6 +11,7 @@
 typedef struct {
   int outcome;  // a choice or a rejection; it only ever rises
   int settled;  // whether `screen` has left nothing to do
+  int ample;    // the first choice that makes the whole step exact, or else the last choice
 } verdict_t;
 
 // Indexing by a variable would move the row out of registers.
@@ -18,24 +19,29 @@ INLINE float rounding_of(row_t row, int choice) {
   return choice == 0 ? row.rounding[0] : choice == 1 ? row.rounding[1] : row.rounding[2];
 }
 
-// Whether the error of one element is at most what its lower bound of |A||B| allows. The bound is
-// the moment bound, or the product bound if `levels`, the dot product of the levels, gives more.
-// Each sum is an explicit fma, so that every copy of this code rounds alike.
-INLINE bool accurate(row_t a, row_t b, int choice, uint levels, float two_over_depth) {
-  const float error = fma(rounding_of(a, choice), fmin(b.norm1, a.nonzeros * b.peak),
-                          rounding_of(b, choice) * fmin(a.norm1, b.nonzeros * a.peak));
-  const float by_moments = fma(-a.spread, b.spread, 1.0f) * two_over_depth;
-  return error <= fmin(a.root, b.root) * fmax(by_moments, levels * a.level * b.level);
+// The proof's E for one element, over eps. Here and in `accurate`, each sum is an explicit fma, so
+// that every copy of the code rounds alike.
+INLINE float error_bound(row_t a, row_t b, int choice) {
+  return fma(rounding_of(a, choice), fmin(b.norm1, a.nonzeros * b.peak),
+             rounding_of(b, choice) * fmin(a.norm1, b.nonzeros * a.peak));
 }
 
-// A row that fails the moment bound with 14 moduli, or any other check, wherever a or b does.
+// Whether E is at most what the element's L allows. L is twice the moment bound, or the product
+// bound if `levels`, the dot product of the levels, gives more.
+INLINE bool accurate(row_t a, row_t b, int choice, uint levels, float two_over_depth) {
+  const float by_moments = fma(-a.spread, b.spread, 1.0f) * two_over_depth;
+  const float size = fmax(by_moments, levels * a.level * b.level);
+  return error_bound(a, b, choice) <= fmin(a.tau, b.tau) * size;
+}
+
+// A row that fails the moment bound, or any other check, wherever a or b does.
 INLINE row_t worst_of(row_t a, row_t b) {
   a.norm1 = fmax(a.norm1, b.norm1);
   a.peak = fmax(a.peak, b.peak);
   a.spread = fmax(a.spread, b.spread);
   a.nonzeros = fmax(a.nonzeros, b.nonzeros);
-  a.root = fmin(a.root, b.root);
-  a.rounding[0] = fmax(a.rounding[0], b.rounding[0]);
+  a.tau = fmin(a.tau, b.tau);
+  UNROLL for (int i = 0; i < CHOICES; i++) a.rounding[i] = fmax(a.rounding[i], b.rounding[i]);
   a.shift[0] = min(a.shift[0], b.shift[0]);
   a.shift[CHOICES - 1] = max(a.shift[CHOICES - 1], b.shift[CHOICES - 1]);
   a.finite &= b.finite;
@@ -76,6 +82,7 @@ KERNEL(ITEMS) screen(__global verdict_t* verdicts, int slot, __global const row_
   const int outcome = !(x.finite && y.finite) ? NOT_FINITE : !in_range ? OUT_OF_RANGE : 0;
   verdicts[slot].outcome = outcome;
   verdicts[slot].settled = outcome || accurate(x, y, 0, 0, two_over_depth);
+  verdicts[slot].ample = error_bound(x, y, 0) == 0 ? 0 : error_bound(x, y, 1) == 0 ? 1 : 2;
 }
 
 // Whether the moment bound passes this work-item's share of a block, which lies in one column.

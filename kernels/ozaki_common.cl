@@ -55,13 +55,13 @@ typedef struct __attribute__((aligned(16))) {
   float norm1, peak;
   float spread;             // V / T, rounded up, where V^2 = k * (the sum of squares) - T^2
   float level;              // one level, 1 / T
-  float nonzeros, root;     // their count n, and sqrt(n - 1)
-  float rounding[CHOICES];  // the most that an entry loses as an integer, over eps; 0 if exact
+  float nonzeros, tau;      // their count n, and min(sqrt(n - 1), (n - 1) / 4)
+  float rounding[CHOICES];  // what E counts for an entry's rounding, over eps; 0 if exact
   int shift[CHOICES];       // the row becomes integers after it is scaled by 2^shift
   int finite, unused[3];
 } row_t;
 
-// A row of zeros. Its root and its shifts are such that it never is the worst of several rows.
+// A row of zeros. Its tau and its shifts are such that it never is the worst of several rows.
 INLINE row_t zero_row(void) {
   const row_t row = {0, 0, 0, 0, 0, 1 << 16, {0, 0, 0}, {1 << 16, 0, -(1 << 16)}, 1, {0, 0, 0}};
   return row;

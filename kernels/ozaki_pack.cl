@@ -109,12 +109,15 @@ INLINE row_t describe_row(norms_t norms, float scale, ulong total, ulong squares
   row.peak = relative(norms.peak, norms.peak) * scale * row.level;
   row.spread = sqrt((float)(raw_depth * squares - total * total)) * row.level * (1 + 0x1p-18f);
   row.nonzeros = norms.nonzeros;
-  row.root = sqrt(row.nonzeros - 1);
+  row.tau = fmin(sqrt(row.nonzeros - 1), (row.nonzeros - 1) / 4);
   UNROLL for (int choice = 0; choice < CHOICES; choice++) {
     const int room = (norm_limits[choice] - as_int(norms.squares)) >> 24;  // half the binary log
     row.shift[choice] = room - top;
+    // An entry moves by less than 1. Only the last choice runs without a spare modulus, which makes
+    // that 1/8, so the others may count it as 1/2.
+    const int halved = choice < CHOICES - 1;
     if (norms.lowest_bit + row.shift[choice] < 0)
-      row.rounding[choice] = SLACK * power_of_two(52 - 1 - room) * scale * row.level;
+      row.rounding[choice] = SLACK * power_of_two(52 - halved - room) * scale * row.level;
   }
   return row;
 }
@@ -169,14 +172,21 @@ KERNEL(ITEMS) statistics(__global const ulong2* restrict copy, __global uint4* r
   if (item == 0) rows[row] = describe_row(norms, scale, moments[0], moments[1], raw_depth);
 }
 
-// The integer nearest to a double times 2^shift, plus 2^63. Ties go to even, to leave no bias.
-INLINE ulong biased_integer(ulong bits, int shift) {
+// A fraction of 32 bits that looks random, and depends only on an entry's place along k.
+INLINE uint dither(uint p) {
+  const uint mixed = (p + 1) * 0x9E3779B9u;
+  return (mixed ^ mixed >> 15) * 0x85EBCA6Bu;
+}
+
+// A double times 2^shift as an integer, plus 2^63. Its magnitude gains the dither of its place p,
+// and is rounded down. To nearest, equal entries would all err alike, and their errors add up.
+INLINE ulong biased_integer(ulong bits, int shift, uint p) {
   const int left = exponent(bits) + shift, right = min(-left, 63);
   ulong magnitude = significand(bits);
   if (left >= 0)
     magnitude <<= min(left, 63);
   else
-    magnitude = (magnitude + (1UL << (right - 1)) - 1 + (magnitude >> right & 1)) >> right;
+    magnitude = (magnitude + ((ulong)dither(p) << 32 >> (64 - right))) >> right;
   return (1UL << 63) + (bits >> 63 ? -magnitude : magnitude);
 }
 
@@ -199,7 +209,9 @@ KERNEL(ITEMS) residues(__global const ulong2* restrict copy, __global const row_
   const int chunk = slab % steps * CHUNKS + id % CHUNKS, shift = rows[row].shift[choice];
   ulong integers[16];
   load_chunk(integers, copy, row, chunk, depth);
-  UNROLL for (int i = 0; i < 16; i++) integers[i] = biased_integer(integers[i], shift);
+  const uint first = slab % steps * STEP + id % CHUNKS * 2;
+  UNROLL for (int i = 0; i < 16; i++)
+    integers[i] = biased_integer(integers[i], shift, first + i / 2 * 2 * CHUNKS + i % 2);
 
   planes += plane_index(row, chunk, depth);
   for (int l = 0; l < FEWEST_MODULI + choice; l++) {

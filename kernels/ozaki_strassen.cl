@@ -33,11 +33,11 @@ KERNEL(ITEMS) strassen_sums(__global const ulong2* restrict copy,
   ulong integers[4][4];
   UNROLL for (int quarter = 0; quarter < 4; quarter++) {
     const size_t row = top + quarter / 2 * (extent / 2);
-    const size_t first = row * depth + quarter % 2 * (depth / 2) + slab % steps * STEP;
     UNROLL for (int i = 0; i < 2; i++) {
-      const ulong2 pair = copy[first / 2 + i * 4 * CHUNKS + word];
-      integers[quarter][2 * i] = biased_integer(pair.x, rows[row].shift[choice]);
-      integers[quarter][2 * i + 1] = biased_integer(pair.y, rows[row].shift[choice]);
+      const uint p = quarter % 2 * (depth / 2) + slab % steps * STEP + 2 * (i * 4 * CHUNKS + word);
+      const ulong2 pair = copy[(row * depth + p) / 2];
+      integers[quarter][2 * i] = biased_integer(pair.x, rows[row].shift[choice], p);
+      integers[quarter][2 * i + 1] = biased_integer(pair.y, rows[row].shift[choice], p + 1);
     }
   }
 

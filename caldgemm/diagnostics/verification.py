@@ -42,7 +42,10 @@ class Verdict:
 def check_elements(
     alpha: float, a: Matrix, b: Matrix, beta: float, c_before: Matrix | None, c: Matrix
 ) -> Verdict:
-    """Hold each element to DGEMM's bound, (k + 2) * eps * (|alpha| |A| |B| + |beta| |C|)."""
+    """Hold each element to within (k + 2) * eps * (|alpha| |A| |B| + |beta| |C|) of BLAS's.
+
+    That is twice DGEMM's bound, since BLAS may err as much in the other direction.
+    """
     wrong, worst = 0, Verdict(0, c.size, 0.0)
     for rows in cuts(c.shape[0], _BLOCK_EDGE):
         for columns in cuts(c.shape[1], _BLOCK_EDGE):

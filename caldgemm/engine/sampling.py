@@ -41,10 +41,12 @@ def _passes(row: Matrix, column: Matrix) -> bool:
             return True
         given /= np.exp2(np.floor(np.log2(given.max(axis=1, keepdims=True))))
         scaled = given * np.exp2(np.floor(np.log2(_INTEGER_NORM / _norms(given, 2))))
-        errors = 0.5 * (scaled != np.rint(scaled)).any(axis=1) * _norms(scaled, 1)[::-1, 0]
+        errors = (scaled != np.rint(scaled)).any(axis=1) * _norms(scaled, 1)[::-1, 0]
         unit = np.exp2(np.floor(np.log2(_norms(scaled, 1) / terms)) - 4)  # the mean is 16 to 32
         x, y = np.minimum(np.floor(scaled / unit), 255) * unit
-        return bool(errors.sum() <= np.sqrt(terms.min() - 1) * _EPSILON * (x * y).sum())
+        additions = terms.min() - 1
+        tau = min(np.sqrt(additions), additions / 4)
+        return bool(errors.sum() <= tau * _EPSILON * (x * y).sum())
 
 
 def _norms(vectors: Matrix, order: int) -> Matrix:

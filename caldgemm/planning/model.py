@@ -30,7 +30,7 @@ _SHORT_RUN_COST = 0.4  # its Python work, as a share of a device worker's
 STAGING_CHUNK_BYTES = 32 << 20  # large, since a command costs the host 20 to 100 µs
 _LEAST_COMMANDS = 6  # one tile takes two uploads, two packs, a kernel and a download
 _EMULATED_LAUNCHES = 4  # take the place of one native launch, to pack or to multiply
-_USUAL_MODULI = 14  # an emulated step multiplies each block once for each
+_USUAL_MODULI = 15  # an emulated step multiplies each block once for each
 _LEAST_HANDOVERS = 3  # staging hands A, B and C to the copy threads
 _EXPOSED_PYTHON_SHARE = 0.05  # of Python's work is not hidden behind the device's
 # Every plan for a triangle loads the host alike, so even then its pipeline's time counts this much.

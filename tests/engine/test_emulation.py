@@ -1,20 +1,24 @@
 """The engine emulates what is certified, and runs the rest natively in the same call."""
 
 import json
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import numpy as np
 import pytest
 from support import ROOT, checked_run, opencl_engine, require_device, run_python
 from support.bench import on_pocl
+from support.ozaki import candidates_on, native_on
 
+from benchmarks.accuracy_lu import lu_residual
 from caldgemm import Config, ConfigError, Engine
+from caldgemm.backends.discovery import context_of
 from caldgemm.backends.opencl.link import OpenCLLink
 from caldgemm.engine import calibration
 from caldgemm.engine.engine import device_states_of
 from caldgemm.errors import BuildError, OutOfDeviceMemoryError
 from caldgemm.families import ozaki
 from caldgemm.families.cpu import Cpu
+from caldgemm.plugins import KernelFacts
 from caldgemm.tuning import Workload, load_sweep, sweep
 
 
@@ -32,7 +36,7 @@ def assert_within_bound(found, alpha, a, b, beta, c):
     exact = alpha * (as_integers(a) @ as_integers(b)) + beta * as_integers(c) * 2**200
     error = np.ldexp(abs(as_integers(found) * 2**200 - exact).astype(float), -400)
     scale = abs(alpha) * abs(a) @ abs(b) + abs(beta * c)
-    assert (error <= (a.shape[1] + 2) * 2.0**-52 * scale).all()
+    assert (error <= (a.shape[1] + 2) * 2.0**-53 * scale).all()
 
 
 def emulated_share(engine):
@@ -68,6 +72,14 @@ def test_small_integers_and_the_identity_are_exact(device):
         checked_run(engine, 70, 50, 300)
         assert emulated_share(engine) == 1
         np.testing.assert_array_equal(engine.matmul(a, np.eye(300)), a)
+
+
+def test_a_users_own_lu_has_the_native_residual(device):
+    with opencl_engine(device, emulation=True) as emulating:
+        emulated = lu_residual(emulating, 1024)
+        assert emulated_share(emulating) == 1
+    with opencl_engine(device, emulation=False) as native:
+        assert emulated < 1.15 * lu_residual(native, 1024) < 0.02
 
 
 @pytest.mark.parametrize(
@@ -190,6 +202,14 @@ def test_measured_rates_overrule_the_guess(seems_fast, monkeypatch, tmp_path):
         with opencl_engine() as engine:
             assert not engine.plan(4096, 4096, 4096).devices[0].emulates
         assert len(seems_fast) == builds
+
+
+def test_rates_that_were_stored_for_other_moduli_are_not_taken():
+    target, native = native_on("cpu:0")
+    facts, device = candidates_on(target)[0].facts_for(native.facts), context_of(target).device
+    released = KernelFacts(**{one.name: getattr(facts, one.name) for one in fields(KernelFacts)})
+    keys = facts, released, replace(facts, usual_moduli=14)
+    assert len({calibration.device_record(device, key).path for key in keys}) == 3
 
 
 @pytest.mark.parametrize("working", [0, 1])

@@ -16,31 +16,38 @@ from caldgemm.families.ozaki.moduli import COUNTS, MAX_DEPTH, MODULI
 
 # The moduli that each kind of data takes; 0 is the native kernel.
 EXPECTED = {
-    "normal": 14,
-    "uniform(0, 1)": 14,
-    "uniform(-1, 1)": 14,
+    "normal": 15,
+    "uniform(0, 1)": 15,
+    "uniform(-1, 1)": 15,
     "small integers": 14,
-    "rows of A and columns of B scaled": 14,
-    "a row of zeros": 14,
-    "every eighth entry zero": 14,
-    "QᵀQ": 14,
-    "LU update, k = 1024": 14,
-    "subnormal × 1e300": 14,
-    "1e308 × 1e-308": 14,
-    "φ = 0.5": 14,
-    "φ = 1": 14,
+    "rows of A and columns of B scaled": 15,
+    "a row of zeros": 15,
+    "every eighth entry zero": 15,
+    "differences of integers near 4.4e15": 15,
+    "genotypes × heights, k = 32768": 15,
+    "rare genotypes × heights, k = 32768": 16,
+    "two values × uniform(0, 1)": 15,
+    "constant rows × uniform(0, 1)": 15,
+    "normal, k = 3": 16,
+    "uniform(1, 2), k = 3": 14,
+    "QᵀQ": 15,
+    "LU update, k = 1024": 15,
+    "subnormal × 1e300": 15,
+    "1e308 × 1e-308": 15,
+    "φ = 0.5": 15,
+    "φ = 1": 15,
     "φ = 2": 16,
     "φ = 4": 0,
-    "graded along k by 10": 14,
+    "graded along k by 10": 15,
     "graded along k by 1e6": 0,
-    "Gaussian kernel × dense": 14,
-    "Hilbert²": 15,
-    "banded × dense": 15,
-    "1% sparse × dense": 15,
-    "10% sparse²": 15,
+    "Gaussian kernel × dense": 15,
+    "Hilbert²": 16,
+    "banded × dense": 16,
+    "1% sparse × dense": 16,
+    "10% sparse²": 16,
     "1% sparse²": 0,
     "triangular × dense, first rows": 0,
-    "triangular × dense, later rows": 15,
+    "triangular × dense, later rows": 16,
     "block diagonal²": 0,
     "uniform(1, 2) × identity": 16,
     "normal × permutation": 0,
@@ -55,7 +62,7 @@ def test_every_case_has_an_expectation():
 
 
 @pytest.mark.parametrize("name", EXPECTED)
-def test_data_takes_the_fewest_moduli_and_meets_the_bound(emulator, name):
+def test_data_takes_its_moduli_and_meets_the_bound(emulator, name):
     a, b = all_cases()[name]
     step = emulator.step(a, b)
     assert step.certificate.moduli == EXPECTED[name]
@@ -96,13 +103,35 @@ def test_the_one_rounding_is_to_nearest_even_and_sees_every_bit(emulator):
     np.testing.assert_array_equal(step.result(), exact_product(a, b).astype(float))
 
 
-def test_ties_in_the_input_leave_no_bias(emulator):
-    # With a norm of 2^54.2, the rows keep their whole part. Rounding ties up would be 128 off.
-    a, b = np.zeros((2, 1, 257))
-    a[0, 0], a[0, 1:], b[0, 1:] = 2.0**54.2, np.arange(256) + 0.5, 1
+@pytest.mark.parametrize("fraction", [0.25, 0.5, 0.75])
+def test_equal_entries_do_not_round_alike(emulator, fraction):
+    # With a norm of 2^54.2, the row keeps its whole part. To nearest, it would be 1024 or more off.
+    a, b = np.zeros((2, 1, 4097))
+    a[0, 0], a[0, 1:], b[0, 1:] = 2.0**54.2, 6 + fraction, 1
     step = emulator.step(a, b.T)
     step.certificate = SimpleNamespace(moduli=14)
-    assert step.result() == a[0, 1:].sum()
+    assert abs(step.result() - a[0, 1:].sum()) < 100
+
+
+@pytest.mark.parametrize("name", [name for name in EXPECTED if "genotypes" in name])
+def test_rows_with_few_values_are_as_accurate_as_others(emulator, name):
+    a, b = all_cases()[name]
+    errors = Reference(a, b[:, :1]).errors(emulator.step(a, b).result()[:, :1])
+    assert np.sqrt(np.mean(errors**2)) < 0.2
+
+
+@pytest.mark.parametrize("depth", [64, 16384])
+@pytest.mark.parametrize(("terms", "first"), [(2, 0), (2, 2**59), (32, 2**59)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_integers_are_exact_where_every_dgemm_is(emulator, depth, terms, first, transposed):
+    """A large first column meets zeros, and would have the rest rounded."""
+    rng = np.random.default_rng(depth)
+    a, b = rng.integers(0.97 * 2**53 / terms, 2**53 / terms, (8, depth)), np.zeros((depth, 8), int)
+    a[:, 0], b[1 : terms + 1] = first, rng.choice([-1, 1], (terms, 8))
+    a, b = (b.T, a.T) if transposed else (a, b)
+    step = emulator.step(a * 2.0**-70, b * 8.0)
+    assert step.certificate.moduli
+    np.testing.assert_array_equal(step.result() * 2.0**67, a @ b)
 
 
 @pytest.mark.parametrize("a", [1 + np.random.default_rng(0).random((40, 300)), normal(40, 300)])
@@ -175,17 +204,37 @@ def test_one_structural_zero_rejects_its_step_unless_it_is_exact(emulator, seed)
     assert emulator.moduli(a, b)
 
 
-def test_aligned_rounding_errors_come_near_the_bound_and_never_pass_it(emulator):
-    """One large entry, which meets a zero, sets the scale. All the others round down by a half."""
-    b, loads = np.ones((1024, 1)), {}
+@pytest.mark.parametrize("depth", [2, 3, 4, 6])
+def test_a_search_of_short_sums_never_passes_the_textbook_bound(emulator, depth):
+    """One large entry sets a row's scale, and meets a tiny one. The others lose their last bits."""
+    rng, taken = np.random.default_rng(depth), set()
+    for exponent in np.arange(0, 13, 0.25):
+        a, b = 1 + rng.random((24, depth)) / 64, 1 + rng.integers(0, 4, (depth, 2)) / 64
+        a[:, 0], b[0] = 2**exponent, 2.0**-20
+        step = emulator.step(a, b)
+        load(step, a, b)
+        taken.add(step.certificate.moduli)
+    assert taken >= {0, 15, 16}
+
+
+def test_two_terms_are_allowed_less_than_the_square_root_would_give(emulator):
+    # With 14 moduli, E/2 is 0.3 eps L. The square root would allow 1, but tau is 1/4.
+    assert emulator.moduli(np.array([[1.25, 1e-4]]), np.array([[0.375], [1.0]])) == 16
+
+
+def test_errors_aligned_against_the_dither_come_near_the_bound_and_never_pass_it(emulator):
+    """One large entry, which meets a zero, sets the scale. The others that count lose 7/8."""
+    mixed = np.arange(1, 1025, dtype=np.uint32) * np.uint32(0x9E3779B9)
+    dither = (mixed ^ mixed >> 15) * np.uint32(0x85EBCA6B) / 2**32
+    b, loads = 1.0 * (dither < 1 / 8)[:, None], {}
     b[0] = 0
-    for exponent in np.arange(47.0, 43.0, -0.125):
-        a = np.full((1, 1024), np.floor(2**exponent) + 0.5 - 2**-6)
-        a[0, 0] = 2.0**53.9
+    for exponent in np.arange(49.875, 48.0, -0.125):
+        a = np.full((1, 1024), np.floor(2**exponent) + 7 / 8)
+        a[0, 0] = 2.0**61.5
         step = emulator.step(a, b)
         loads.setdefault(step.certificate.moduli, []).append(load(step, a, b))
-    assert set(loads) >= {14, 15}
-    assert max(loads[14]) > 0.5
+    assert set(loads) == {0, 16}
+    assert max(loads[16]) > 0.3  # the product bound alone reaches half of the promise
 
 
 def spread_magnitudes(rng, depth):
@@ -210,7 +259,7 @@ def test_data_on_the_edge_of_each_verdict_meets_the_bound(emulator, family, dept
     operands = family(np.random.default_rng(depth), depth)
     assert emulator.moduli(operands(0)[0], operands(0)[1].T)
     assert not emulator.moduli(operands(3)[0], operands(3)[1].T)
-    for moduli in COUNTS:
+    for moduli in COUNTS[1:]:
         passes, fails = 0.0, 3.0
         for _ in range(12):
             a, b = operands(middle := (passes + fails) / 2)
@@ -242,4 +291,4 @@ def test_emulated_and_native_slices_add_up_within_dgemms_bound(emulator, depths)
         result, beta = step.result(0.7, beta, result), 1.0
         verdicts.append(bool(step.certificate.moduli))
     assert verdicts == [True, False, True, True]
-    assert Reference(a, b, 0.7, -1 / 3, c).errors(result).max() <= sum(depths) + 2
+    assert Reference(a, b, 0.7, -1 / 3, c).errors(result).max() <= (sum(depths) + 2) / 2

@@ -94,7 +94,7 @@ def steps_in_every_form(emulator, m=30, n=30):
     """The steps share a panel of A, and need it with 14, 15 and 16 moduli and natively."""
     a, dense = 1 + np.random.default_rng(0).random((m, 512)), normal(512, n)
     a[:, 0] /= 8  # only 16 moduli hold its last bit
-    partners = [dense, dense * (normal(512, n, 1) > 1.9), np.eye(512, n), dense * 1e-300]
+    partners = [0 * dense, dense, np.eye(512, n), dense * 1e-300]
     steps = [emulator.step(a, b) for b in partners]
     assert [step.certificate.moduli for step in steps] == [14, 15, 16, 0]
     results = [step.result() for step in steps]

@@ -298,7 +298,7 @@ def test_an_emulated_update_takes_a_spare_modulus(device, monkeypatch):
         engine.matmul(a, a)  # builds the kernel, whose self-check would be recorded
         monkeypatch.setattr(OzakiKernel, "integer_products", recording)
         engine.matmul(a, a)
-        assert set(used) == {14}
+        assert set(used) == {15}
         used.clear()
         linalg.lu_factor(a, engine=engine)
         assert min(used) == 15

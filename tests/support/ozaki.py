@@ -56,16 +56,19 @@ def normal(rows, columns, seed=0):
     return np.random.default_rng([seed, rows, columns]).standard_normal((rows, columns))
 
 
-def proved_bound(a, b):
-    """What the certificate promises for each element, in eps |A||B|: tau, and one rounding."""
+def proved_bound(a, b, moduli):
+    """What the certificate promises for each element, in eps |A||B|: 2 tau, and one rounding."""
     terms = np.minimum.outer(np.count_nonzero(a, axis=1), np.count_nonzero(b, axis=0))
-    return (2 * np.sqrt(np.maximum(terms - 1, 0)) + 0.5) * (1 + 1e-12)
+    additions = np.maximum(terms - 1, 0)
+    two_tau = np.minimum(2 * np.sqrt(additions), additions / 2)
+    return (two_tau / (1 if moduli == 16 else 4) + 0.5) * (1 + 1e-12)
 
 
 def load(step, a, b, stride=1):
     """The worst error of every `stride`-th row and column, over its bound, which it must meet."""
     a, b, result = a[::stride], b[:, ::stride], step.result()[::stride, ::stride]
-    bound = proved_bound(a, b) if step.certificate.moduli else a.shape[1] + 2
+    moduli = step.certificate.moduli
+    bound = proved_bound(a, b, moduli) if moduli else a.shape[1] / 2
     worst = (Reference(a, b).errors(result) / bound).max()
     assert worst <= 1
     return worst

@@ -2,6 +2,7 @@
 
 from functools import cached_property
 from itertools import cycle
+from typing import NamedTuple
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
@@ -17,8 +18,13 @@ _REASONS = {
 }
 # An outcome in ozaki_certify.cl is an index of COUNTS, or one of these.
 REJECTIONS = {name: outcome for outcome, name in enumerate(_REASONS, len(COUNTS))}
-_VERDICT_WORDS = 2
+_VERDICT_WORDS = 3  # a verdict_t
 _SLOTS = 1024  # more than the steps that are ever in flight
+
+
+class _Verdict(NamedTuple):
+    outcome: int  # the first choice that passes the test, or a rejection
+    ample: int  # the first choice that makes the step exact, or else the last choice
 
 
 class Certificate:
@@ -26,25 +32,26 @@ class Certificate:
 
     def __init__(self, event: Event, slot: int, verdicts: "Verdicts") -> None:
         self.event, self.slot = event, slot
-        self._verdicts, self._least_choice = verdicts, 0
-
-    def add_margin(self) -> None:
-        """Never take the fewest moduli. What is proved with some is proved with more."""
-        self._least_choice = 1
+        self._verdicts = verdicts
 
     @property
     def moduli(self) -> int:
-        """This is the fewest moduli that are proved accurate, or 0 if the step is rejected."""
-        choice = max(self._outcome, self._least_choice)
-        return COUNTS[choice] if choice < len(COUNTS) else 0
+        """The number of moduli to multiply with, or 0 if the step is rejected.
+
+        It is one more than the test passes with, unless the step is exact or none is left, since a
+        DGEMM's usual error is far below its bound. The proof counts on that spare modulus.
+        """
+        outcome, ample = self._verdict
+        return COUNTS[min(outcome + 1, ample)] if outcome < len(COUNTS) else 0
 
     @property
     def reason(self) -> str | None:
         """This phrase says why the step is rejected, for a report."""
-        return None if self.moduli else list(_REASONS.values())[self._outcome - len(COUNTS)]
+        outcome = self._verdict.outcome
+        return None if self.moduli else list(_REASONS.values())[outcome - len(COUNTS)]
 
     @cached_property
-    def _outcome(self) -> int:
+    def _verdict(self) -> _Verdict:
         return self._verdicts.take(self)
 
 
@@ -59,7 +66,7 @@ class Verdicts:
         self.buffer = context.allocate(self._words.nbytes)
         self._context, self._queue = context, context.queue()
         self._unfetched: WeakValueDictionary[int, Certificate] = WeakValueDictionary()  # by slot
-        self._fetched: WeakKeyDictionary[Certificate, int] = WeakKeyDictionary()
+        self._fetched: WeakKeyDictionary[Certificate, _Verdict] = WeakKeyDictionary()
         self._slots = cycle(range(_SLOTS))
 
     def next_slot(self) -> int:
@@ -73,7 +80,7 @@ class Verdicts:
         certificate = self._unfetched[slot] = Certificate(event, slot, self)
         return certificate
 
-    def take(self, certificate: Certificate) -> int:
+    def take(self, certificate: Certificate) -> _Verdict:
         if certificate not in self._fetched:
             self._fetch(certificate)
         return self._fetched.pop(certificate)
@@ -83,5 +90,6 @@ class Verdicts:
         finished = [one for one in self._unfetched.values() if self._context.is_complete(one.event)]
         self._context.read(self._queue, self._words, self.buffer)
         for one in {wanted, *finished}:
-            self._fetched[one] = int(self._words[one.slot, 0])
+            outcome, _, ample = self._words[one.slot].tolist()
+            self._fetched[one] = _Verdict(outcome, ample)
             del self._unfetched[one.slot]

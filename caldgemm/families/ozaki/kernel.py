@@ -9,7 +9,7 @@ import numpy as np
 from caldgemm.arrays import DOUBLE_BYTES, ceil_div, round_up
 from caldgemm.backends.discovery import context_of
 from caldgemm.families.ozaki.certificate import Certificate, Verdicts
-from caldgemm.families.ozaki.moduli import COUNTS
+from caldgemm.families.ozaki.moduli import COUNTS, USUAL_COUNT
 from caldgemm.families.ozaki.panel import PanelMemory
 from caldgemm.families.packing import DEPTH_CONTIGUOUS, Packer
 from caldgemm.interfaces.context import Program, Queue
@@ -57,7 +57,7 @@ class OzakiKernel:
         programs: tuple[Program, Program],
     ) -> None:
         self.facts, self.residues, self.block = facts, residues, block
-        self._native, self._last_moduli = native, COUNTS[0]
+        self._native, self._last_moduli = native, USUAL_COUNT
         self._context = context = context_of(target)
         self._groups_at_once = context.device.compute_units * block.groups_per_unit
         (panels, blocks), function = programs, context.function

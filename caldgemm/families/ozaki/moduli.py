@@ -6,6 +6,7 @@ import numpy as np
 
 MODULI = (256, 255, 253, 251, 247, 241, 239, 233, 229, 227, 223, 217, 211, 199, 197, 193)
 COUNTS = (14, 15, 16)  # a product takes this many of the first moduli; the index is its "choice"
+USUAL_COUNT = 15  # for ordinary data, which passes the test with 14
 MAX_DEPTH = 32768  # sums of this many products of bytes stay below 2^31
 
 

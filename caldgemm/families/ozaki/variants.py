@@ -12,7 +12,7 @@ from caldgemm.errors import BuildError, DeviceError, OutOfDeviceMemoryError
 from caldgemm.families.ozaki import panel
 from caldgemm.families.ozaki.certificate import REJECTIONS
 from caldgemm.families.ozaki.kernel import ITEMS, Block, OzakiKernel
-from caldgemm.families.ozaki.moduli import MAX_DEPTH, MODULI, tables
+from caldgemm.families.ozaki.moduli import MAX_DEPTH, MODULI, USUAL_COUNT, tables
 from caldgemm.families.ozaki.self_check import self_check
 from caldgemm.interfaces.context import KERNEL_FOLDER, Dialect
 from caldgemm.interfaces.device import Device
@@ -20,6 +20,13 @@ from caldgemm.interfaces.emulation import Residues
 from caldgemm.interfaces.kernel import Kernel, KernelFacts, Target
 
 _BRACES = str.maketrans("[]", "{}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Facts(KernelFacts):
+    """Facts are the key of stored rates, which hold for one number of moduli."""
+
+    usual_moduli: int = USUAL_COUNT
 
 
 @dataclass(frozen=True)
@@ -49,7 +56,7 @@ class Ozaki(ABC):
 
     def facts_for(self, native: KernelFacts) -> KernelFacts:
         """Return the facts without building. A step may be cut in halves, or go to `native`."""
-        return KernelFacts(
+        return _Facts(
             name=f"int8 {self.name}",
             row_multiple=math.lcm(2 * self.strip, native.row_multiple),
             column_multiple=math.lcm(2 * self.block_columns, native.column_multiple),
@@ -117,7 +124,7 @@ class Wgmma(Ozaki):
         return Block(self.strip, self.block_columns, items, groups_per_unit=1, persistent=True)
 
     def nominal_flops(self, device: Device) -> float:
-        return 700e9 * device.compute_units
+        return 660e9 * device.compute_units
 
     @property
     def dialects(self) -> tuple[Dialect | None, Dialect | None]:
@@ -138,7 +145,7 @@ class Mma(Ozaki):
         return replace(super().block, groups_per_unit=256 // super().block.group_items)
 
     def nominal_flops(self, device: Device) -> float:
-        return 250e9 * device.compute_units
+        return 235e9 * device.compute_units
 
 
 @dataclass(frozen=True)
@@ -152,7 +159,7 @@ class PortableInt8(Ozaki):
     def nominal_flops(self, device: Device) -> float:
         if device.type == "cpu":
             return 0.3e9 * device.compute_units
-        return (8e9 if self.dot == "PLAIN" else 30e9) * device.compute_units
+        return (7.5e9 if self.dot == "PLAIN" else 28e9) * device.compute_units
 
 
 def candidates(device: Device) -> list[Ozaki]:
