@@ -18,7 +18,7 @@ from caldgemm.arrays import Matrix
 from caldgemm.backends.selection import select
 from caldgemm.families.defaults import Builtin
 from caldgemm.families.ozaki import candidates
-from caldgemm.families.standalone import StandaloneProduct, StandaloneStep
+from caldgemm.on_device.trial import TrialProduct
 
 _TOLERANCE = 1.5
 _PROCESSES = 8  # for the exact products, which take about a second each
@@ -51,9 +51,8 @@ def _compare_products(device_filter: str, depth: int) -> list[str]:
     print_header(["Data", "Moduli", *_CONTENDERS])
     misses = []
     for (name, (a, b)), reference in zip(operands.items(), references, strict=True):
-        step = StandaloneStep(link, kernel, a, b)
-        product = StandaloneProduct(link, native, a, b)
-        product.run()
+        step = TrialProduct(link, kernel, a, b)
+        product = TrialProduct(link, native, a, b)
         moduli = step.certificate.moduli
         errors = [reference.errors(result) for result in (step.result(), product.result(), a @ b)]
         if not np.max(errors) <= (a.shape[1] + 2) / 2:

@@ -19,7 +19,7 @@ from harness import against, fill_normal, print_header, print_row, seconds_of
 from caldgemm.arrays import DOUBLE_BYTES, Matrix
 from caldgemm.cpu.blas import BLAS_THREADS
 from caldgemm.cpu.copiers import Copiers
-from caldgemm.cpu.views import Destination, Target
+from caldgemm.cpu.views import Destination, Sink
 from caldgemm.engine.calibration import measure_host
 from caldgemm.system import topology
 
@@ -36,7 +36,7 @@ def matrix_at(offset: int) -> Matrix:
     return fill_normal(memory[start : start + _EDGE**2].reshape(_EDGE, _EDGE), seed=next(_seeds))
 
 
-def copy_rate(copiers: Copiers, target: Target, source: Matrix) -> float:
+def copy_rate(copiers: Copiers, target: Sink, source: Matrix) -> float:
     seconds = seconds_of(partial(copiers.merge, target, source, 0.0), repeats=7)
     written = (target.c, target.mirror) if isinstance(target, Destination) else (target,)
     if not all(np.array_equal(one, source) for one in written if one is not None):
@@ -46,7 +46,7 @@ def copy_rate(copiers: Copiers, target: Target, source: Matrix) -> float:
 
 def main() -> int:
     argparse.ArgumentParser(description=__doc__).parse_args()
-    copies: dict[str, Callable[[int], tuple[Target, Matrix]]] = {
+    copies: dict[str, Callable[[int], tuple[Sink, Matrix]]] = {
         "to staging": lambda offset: (matrix_at(0), matrix_at(offset)),
         "from staging": lambda offset: (matrix_at(offset), matrix_at(0)),
         "from staging, mirrored": lambda offset: (

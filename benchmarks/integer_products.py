@@ -18,9 +18,9 @@ from caldgemm.execution.problem import Operands
 from caldgemm.families.defaults import Builtin
 from caldgemm.families.ozaki import OzakiKernel, candidates
 from caldgemm.families.ozaki.moduli import USUAL_COUNT
-from caldgemm.families.standalone import StandaloneStep
 from caldgemm.interfaces.context import Queue
 from caldgemm.interfaces.device import Link
+from caldgemm.on_device.trial import TrialProduct
 
 _PEER = "torch._int_mm"
 # At its power cap a GPU's clock follows the last second's work, so turns are long and alternate.
@@ -79,15 +79,17 @@ def _ours(
     kernel: OzakiKernel, link: Link, queue: Queue, referee: Referee
 ) -> tuple[Contender, Contender]:
     """Return the integer products alone, and with the reconstruction. Neither has packing."""
-    step = StandaloneStep(link, kernel, referee.operands.a, referee.operands.b)
+    step = TrialProduct(link, kernel, referee.operands.a, referee.operands.b)
     if step.certificate.moduli != USUAL_COUNT:
         raise SystemExit(f"the product is not certified with {USUAL_COUNT} moduli")
     referee.verify(kernel.facts.name, step.result())
 
-    def products() -> None:
-        kernel.integer_products(queue, step.a, step.b, USUAL_COUNT, step.scratch, [])
+    (scratch,) = step.buffers["scratch"]
 
-    return (products, queue.finish), (step.multiply, link.drain)
+    def products() -> None:
+        kernel.integer_products(queue, *step.panels, USUAL_COUNT, scratch, [])
+
+    return (products, queue.finish), (step.launch_packed, link.drain)
 
 
 def _torch(size: int) -> Contender:

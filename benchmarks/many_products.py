@@ -16,17 +16,16 @@ from caldgemm.execution.problem import Operands
 
 Shapes = tuple[tuple[int, ...], tuple[int, ...]]  # of A and B
 
-PARTS = ("stacks", "link", "sizes", "kept", "submitted", "numpy")
+PARTS = ("stacks", "link", "sizes", "kept", "numpy")
 STACKS = ((64, 1024), (512, 512), (16, 2048))
 SIZES = (2048, 3072, 4096, 6144, 8192)
-SUBMITTED = ((16, 2048), (4, 4096))
 KEPT = 32768, 256
 # Near these, a product or a stack changes hands between BLAS and the device.
 SMALL_SIZES = (16, 128, 512, 1024, 1536, 2048)
 SMALL_STACKS = ((8, 16), (50_000, 8), (8192, 48), (4096, 100), (1024, 128), (128, 256), (8, 1024))
 # The parts that run on each kind of memory, with their ratios.
-PINNED_TARGETS = {"stacks": 1.2, "link": 0.9, "sizes": 1.0, "kept": 6.0, "submitted": 1.0}
-PLAIN_TARGETS = {"stacks": 3.0, "sizes": 2.5, "kept": 6.0, "submitted": 1.0}
+PINNED_TARGETS = {"stacks": 1.2, "link": 0.9, "sizes": 1.0, "kept": 6.0}
+PLAIN_TARGETS = {"stacks": 3.0, "sizes": 2.5, "kept": 6.0}
 _ROW = 4096
 
 
@@ -109,23 +108,6 @@ def against_not_keeping(engine: caldgemm.Engine, referee: Referee) -> tuple[floa
         return race()["caldgemm"].seconds, "not kept", streamed
 
 
-def against_waiting(engine: caldgemm.Engine, referee: Referee) -> tuple[float, str, float]:
-    """Submit each product of a stack, and wait either for all at the end or for each in turn."""
-    operands = referee.operands
-
-    def submit(one_at_a_time: bool) -> Matrix:
-        for a, b, c in zip(operands.a, operands.b, operands.c, strict=True):
-            future = engine.submit(1.0, a, b, 0.0, c, overwrite_c=True)
-            if one_at_a_time:
-                future.result()
-        future.result()
-        return operands.c
-
-    runs = {"caldgemm": partial(submit, False), "one at a time": partial(submit, True)}
-    overlapped, waiting = referee.race(runs, seconds_each=0.25, rounds=7).values()
-    return overlapped.seconds, "one at a time", waiting.seconds
-
-
 def repeated(run: Callable[[], Matrix], calls: int) -> Matrix:
     for _ in range(calls - 1):
         run()
@@ -169,9 +151,8 @@ def main() -> None:
         "link": cubes(list(STACKS) if library("torch") else []),
         "sizes": cubes([(n,) for n in SIZES]),
         "kept": {f"kept {edge}² times {edge} × {width}": ((edge, edge), (edge, width))},
-        "submitted": {f"{name}, submitted": one for name, one in cubes(list(SUBMITTED)).items()},
     }
-    races = {"link": against_copies, "kept": against_not_keeping, "submitted": against_waiting}
+    races = {"link": against_copies, "kept": against_not_keeping}
     parts = {part: cases for part, cases in parts.items() if part in options.only and cases}
     with caldgemm.Engine(caldgemm.Config(devices=options.devices)) as engine:
         if parts:

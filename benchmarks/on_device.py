@@ -14,9 +14,9 @@ from caldgemm import PluginError
 from caldgemm.arrays import Matrix
 from caldgemm.execution.problem import Operands
 from caldgemm.families.defaults import default_variants
-from caldgemm.families.standalone import StandaloneProduct, open_alone
 from caldgemm.families.tensor_core import TensorCore
 from caldgemm.interfaces.device import Device
+from caldgemm.on_device.trial import TrialProduct, open_alone
 
 _CLBLAST_PLUGIN = Path(__file__).parents[1] / "thirdparty_plugins" / "clblast_plugin.py"
 # At its power cap a GPU's clock follows the last second's work, so turns are long and alternate.
@@ -36,7 +36,7 @@ def race_kernels(device: Device, operands: Operands) -> None:
     contenders: dict[str, Contender] = {}
     for variant in default_variants(device):
         if variant.family not in contenders:
-            product = StandaloneProduct(*open_alone(device, variant), operands.a, operands.b)
+            product = TrialProduct(*open_alone(device, variant), operands.a, operands.b)
             contenders[variant.family] = product.run, product.result
     if peers.library("torch") is not None:
         (cublas := peers.OnDevice(operands)).upload()

@@ -8,8 +8,8 @@ from caldgemm.cpu.blas import BLAS_THREADS
 from caldgemm.diagnostics.workload import Workload
 from caldgemm.engine import calibration
 from caldgemm.families.defaults import Builtin
-from caldgemm.families.standalone import open_alone
 from caldgemm.interfaces.device import Device
+from caldgemm.on_device.trial import open_alone
 from caldgemm.system import topology
 
 

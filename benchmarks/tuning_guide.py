@@ -32,7 +32,7 @@ from caldgemm.engine import calibration
 from caldgemm.engine.engine import TrialEngine
 from caldgemm.engine.profiles import Profile
 from caldgemm.execution.watch import Watch, watching
-from caldgemm.families.standalone import open_alone
+from caldgemm.on_device.trial import open_alone
 from caldgemm.system.child import Child
 from caldgemm.tuning import Workload
 from caldgemm.tuning.axes import Point, grid, label

@@ -13,6 +13,7 @@ Uplo = Literal["lower", "upper"]
 DOUBLE_BYTES = 8
 # BLAS takes 32-bit leading dimensions, and copy engines take 32-bit pitches.
 INT32_MAX = 2**31 - 1
+MAX_PITCH = INT32_MAX // DOUBLE_BYTES
 _STRIP_ROWS = 128  # of a triangle, which then needs only a small mask
 
 

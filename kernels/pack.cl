@@ -1,9 +1,10 @@
 // Packing: rearrange one uploaded panel into the layout that a multiply kernel reads.
 //
 // A panel is `extent` rows of op(A), or columns of op(B), by `depth` steps of k. Element
-// (x, p) of the source is at x * depth + p if `depth_contiguous`, else at p * extent + x,
-// so one kernel serves both storage orders and both transposes. The packed panel is
-// `padded_extent` by `padded_depth`, and its padding is zero.
+// (x, p) of the source is x * source_pitch + p after `offset` if `depth_contiguous`, else
+// p * source_pitch + x, so one kernel serves both storage orders and both transposes. The packed
+// panel is `padded_extent` by `padded_depth`, and its padding is zero. The range's third dimension
+// counts panels, which follow one another on both sides.
 //
 // Parameters
 //   LAYOUT        one of the five below
@@ -11,8 +12,6 @@
 //   GROUP_ROWS    a work-group is PATCH x GROUP_ROWS work-items and moves one square patch
 //   GUARDED_ONLY  leave out the variant for exact fits
 //   EXACT_RANGE   build only the variant that runs on the unrounded range
-//   GROUPED       the third dimension counts panels, which follow one another on both sides.
-//                 The source starts at `offset`, and its rows are `source_pitch` apart
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 
 // cuda_prelude.cuh spells this in another way.
@@ -45,19 +44,9 @@ inline size_t packed_index(uint x, uint p, uint padded_extent, uint padded_depth
 #endif
 }
 
-#ifdef GROUPED
-#define PLACE_PARAMETERS , ulong offset, uint source_pitch
-#define PLACE_ARGUMENTS , offset, source_pitch
-#define SOURCE_PITCH(width) source_pitch
 #define TO_OWN_PANEL                                                                       \
   source += offset + get_group_id(2) * (depth_contiguous ? extent : depth) * source_pitch; \
   packed += get_group_id(2) * padded_extent * padded_depth;
-#else
-#define PLACE_PARAMETERS
-#define PLACE_ARGUMENTS
-#define SOURCE_PITCH(width) width
-#define TO_OWN_PANEL
-#endif
 
 #ifdef EXACT_RANGE
 
@@ -66,13 +55,13 @@ inline size_t packed_index(uint x, uint p, uint padded_extent, uint padded_depth
 __kernel void pack_unrounded(__global const double* restrict source,
                              __global double* restrict packed, uint extent, uint depth,
                              uint padded_extent, uint padded_depth,
-                             uint depth_contiguous PLACE_PARAMETERS) {
+                             uint depth_contiguous, ulong offset, uint source_pitch) {
   TO_OWN_PANEL
   const uint along = get_global_id(0), height = depth_contiguous ? extent : depth;
   for (uint across = get_global_id(1); across < height; across += get_global_size(1)) {
     const uint x = depth_contiguous ? across : along, p = depth_contiguous ? along : across;
     packed[packed_index(x, p, padded_extent, padded_depth)] =
-        source[(size_t)across * SOURCE_PITCH((depth_contiguous ? depth : extent)) + along];
+        source[(size_t)across * source_pitch + along];
   }
 }
 
@@ -102,7 +91,8 @@ inline position_t patch_position(uint i) {
 // Read along the source's rows, turn in local memory, write in packed order.
 inline void move_patch(__global const double* restrict source, __global double* restrict packed,
                        uint extent, uint depth, uint padded_extent, uint padded_depth,
-                       uint depth_contiguous, __local double* patch, bool guarded PLACE_PARAMETERS) {
+                       uint depth_contiguous, ulong offset, uint source_pitch,
+                       __local double* patch, bool guarded) {
   TO_OWN_PANEL
   const uint pitch = PATCH + 1;  // odd, so that a column spreads over the banks
   const uint width = depth_contiguous ? depth : extent, height = depth_contiguous ? extent : depth;
@@ -116,7 +106,7 @@ inline void move_patch(__global const double* restrict source, __global double* 
     const uint across = pass + get_local_id(1);
     const bool inside = !guarded || (top + across < height && left + along < width);
     patch[depth_contiguous ? across * pitch + along : along * pitch + across] =
-        inside ? source[(size_t)(top + across) * SOURCE_PITCH(width) + left + along] : 0.0;
+        inside ? source[(size_t)(top + across) * source_pitch + left + along] : 0.0;
   }
   barrier(CLK_LOCAL_MEM_FENCE);
 
@@ -133,10 +123,10 @@ inline void move_patch(__global const double* restrict source, __global double* 
   __kernel __attribute__((reqd_work_group_size(PATCH, GROUP_ROWS, 1))) void name(             \
       __global const double* restrict source, __global double* restrict packed, uint extent,  \
       uint depth, uint padded_extent, uint padded_depth,                                      \
-      uint depth_contiguous PLACE_PARAMETERS) {                                               \
+      uint depth_contiguous, ulong offset, uint source_pitch) {                               \
     LOCAL_ARRAY double patch[PATCH * (PATCH + 1)];                                            \
     move_patch(source, packed, extent, depth, padded_extent, padded_depth, depth_contiguous,  \
-               patch, guarded PLACE_ARGUMENTS);                                               \
+               offset, source_pitch, patch, guarded);                                         \
   }
 
 PACK_KERNEL(pack_guarded, true)

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from caldgemm.arrays import Matrix, Triangle, byte_span, ceil_div, cuts, merge, round_up, row_pitch
-from caldgemm.cpu.views import Destination, Interleaved, Source, Target
+from caldgemm.cpu.views import Destination, Interleaved, Sink, Source
 from caldgemm.errors import CaldgemmError, ThreadStartError
 from caldgemm.system.c_compiler import CLibrary
 from caldgemm.system.locks import SignalSafeLock
@@ -121,7 +121,7 @@ class Copiers:
         library = compiled().library if threads else None
         self._native = _NativeCopiers(library, threads, cores) if library else None
 
-    def merge(self, target: Target, source: Source, beta: float, urgent: bool = False) -> Effort:
+    def merge(self, target: Sink, source: Source, beta: float, urgent: bool = False) -> Effort:
         """Set target = beta * target + source, for matrices of one shape that do not overlap.
 
         An interleaved source needs a plain target, and beta 0.
@@ -164,9 +164,7 @@ class Copiers:
             self._native.close()
         self._numpy_pool.close()
 
-    def _merge_in_c(
-        self, target: Target, source: Source, beta: float, urgent: bool
-    ) -> Effort | None:
+    def _merge_in_c(self, target: Sink, source: Source, beta: float, urgent: bool) -> Effort | None:
         """Return None for what only NumPy can merge."""
         if isinstance(target, Destination):
             c, triangle, image = target.c, target.triangle, target.mirror
@@ -187,7 +185,7 @@ class Copiers:
         return self._native.merge(*windows, *c.shape, beta, urgent, gathering, mirror)
 
     def _merge_by_numpy(
-        self, target: Target, source: Source, beta: float, urgent: bool, job_elements: int
+        self, target: Sink, source: Source, beta: float, urgent: bool, job_elements: int
     ) -> Effort:
         spans: list[tuple[float, float]] = []
         height, width = target.shape

@@ -93,7 +93,7 @@ class Destination:
 
 
 Source = Matrix | Interleaved
-Target = Matrix | Destination
+Sink = Matrix | Destination
 
 
 def real_view(matrix: Matrix) -> Matrix | None:

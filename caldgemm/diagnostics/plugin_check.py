@@ -19,8 +19,8 @@ from caldgemm.engine import Engine
 from caldgemm.engine.profiles import load_profile
 from caldgemm.errors import PluginError
 from caldgemm.families.defaults import Builtin
-from caldgemm.families.standalone import StandaloneProduct
 from caldgemm.interfaces.kernel import Kernel, KernelFacts, Plugin, Target
+from caldgemm.on_device.trial import TrialProduct
 from caldgemm.plugins.loading import load_plugin
 from caldgemm.system.child import START_SECONDS, Child, TrialError, describe_exit, send_progress
 
@@ -133,8 +133,7 @@ def _run_tiled(config: Config, facts: KernelFacts) -> None:
 
 
 def _verified_gflops(target: Target, kernel: Kernel, a: Matrix, b: Matrix) -> float:
-    product = StandaloneProduct(OpenCLLink(target), kernel, a, b)
-    product.run()
+    product = TrialProduct(OpenCLLink(target), kernel, a, b)
     end, seconds = time.perf_counter() + _TIMED_SECONDS, product.run()
     while time.perf_counter() < end:
         seconds = min(seconds, product.run())
@@ -142,4 +141,4 @@ def _verified_gflops(target: Target, kernel: Kernel, a: Matrix, b: Matrix) -> fl
         raise NonconformanceError(
             f"{verdict.wrong} of the product's {verdict.checked} rows are wrong"
         )
-    return float(product.flops / seconds / 1e9)
+    return float(2 * a.size * b.shape[1] / seconds / 1e9)

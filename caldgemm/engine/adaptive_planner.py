@@ -7,8 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from caldgemm.arrays import (
-    DOUBLE_BYTES,
-    INT32_MAX,
+    MAX_PITCH,
     Matrix,
     as_stored,
     first_matrix,
@@ -45,7 +44,9 @@ _MIN_SAMPLE_BYTES = 1 << 29
 _Factors = tuple[tuple[str, float], ...]  # speed factors by worker, in a form that hashes
 
 
-def shape_of(problem: Problem, pinned: Sequence[bool], kept: Sequence[float] = (0.0, 0.0)) -> Shape:
+def shape_of(
+    problem: Problem, pinned: Sequence[bool] = (False,) * 3, kept: Sequence[float] = (0.0, 0.0)
+) -> Shape:
     arrays, dtypes = (problem.a, problem.b, problem.c), [problem.c.dtype.type] * 3
     a, b, c = map(_storage_of, arrays, dtypes, pinned, (*kept, 0.0))
     if problem.is_complex:  # BLAS gets a copy of what it must conjugate, and a group no mirror
@@ -62,13 +63,20 @@ def shape_of(problem: Problem, pinned: Sequence[bool], kept: Sequence[float] = (
     )
 
 
+def layout_of(problem: Problem, pins: Sequence[object]) -> object:
+    """Return a key that is equal for problems of one Shape, and quicker to find."""
+    arrays = zip((problem.a, problem.b, problem.c), pins, strict=True)
+    storage = [(x.shape, x.strides, x.dtype, x.flags.aligned, not pin) for x, pin in arrays]
+    return *storage, problem.beta == 0, problem.triangle, problem.mirror is None
+
+
 def _storage_of(array: Matrix, dtype: type, pinned: bool, kept: float) -> Storage:
-    matrix, max_pitch = first_matrix(array), INT32_MAX // DOUBLE_BYTES
-    row_major, window = runs_along_rows(matrix), is_window(matrix, max_pitch, dtype)
+    matrix = first_matrix(array)
+    row_major, window = runs_along_rows(matrix), is_window(matrix, MAX_PITCH, dtype)
     if array.ndim == 2:
         return Storage(row_major, window, pinned, kept)
     tall = as_stored(array, row_major)
-    joins = tall is not None and (not window or 0 < (row_pitch(tall, dtype) or 0) <= max_pitch)
+    joins = tall is not None and (not window or 0 < (row_pitch(tall, dtype) or 0) <= MAX_PITCH)
     return Storage(row_major, window, pinned, kept, broadcast=not array.strides[0], joins=joins)
 
 

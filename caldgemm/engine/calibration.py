@@ -14,10 +14,11 @@ import numpy as np
 
 from caldgemm.arrays import Matrix
 from caldgemm.cpu.copiers import Copiers, compiled
-from caldgemm.families.standalone import StandaloneProduct, StandaloneStep
 from caldgemm.interfaces.device import Device, Link
 from caldgemm.interfaces.emulation import EmulatingKernel, EmulationVariant
 from caldgemm.interfaces.kernel import Kernel, KernelFacts
+from caldgemm.interfaces.matrix import DeviceMatrix
+from caldgemm.on_device.trial import TrialProduct
 from caldgemm.planning.facts import DeviceRates, EmulationRates, HostRates
 from caldgemm.system.cache import Record, UnreadableRecordError, stored_field
 from caldgemm.system.lifecycle import RUNTIME
@@ -130,8 +131,7 @@ def measure_device(
     link: Link, kernel: Kernel, pinned: Callable[[int], Matrix], budget_bytes: int
 ) -> DeviceRates:
     def multiply(size: int) -> float:
-        product = StandaloneProduct(link, kernel, _noise(size), _noise(size))
-        product.run()
+        product = TrialProduct(link, kernel, _noise(size), _noise(size))
         return min(product.run() for _ in range(_REPEATS - 1))
 
     # The budget must hold two raw panels, two packed ones and C.
@@ -141,8 +141,10 @@ def measure_device(
 
     up, down = pinned(2 * _COPY_ELEMENTS).reshape(2, 1, _COPY_ELEMENTS)
     up.fill(1.0)
-    upload = partial(link.upload, up, link.allocate(up.nbytes), 0, up.size)
-    download = partial(link.download, down, link.allocate(up.nbytes), 0, up.size)
+    upload = partial(link.upload, up, DeviceMatrix.in_rows(link.allocate(up.nbytes), up.shape))
+    download = partial(
+        link.download, down, DeviceMatrix.in_rows(link.allocate(up.nbytes), up.shape)
+    )
     return DeviceRates(
         kernel_flops,
         upload=up.nbytes / _best_seconds(lambda: link.wait([upload()])),
@@ -156,9 +158,10 @@ def measure_emulation(link: Link, kernel: EmulatingKernel, budget_bytes: int) ->
 
     def time_step(size: int, depth: int, seconds: float) -> tuple[float, float]:
         a = _noise(size)[:, :depth]
-        step = StandaloneStep(link, kernel, a, a[::-1].T)
-        packing, once = min((step.time_stages(1) for _ in range(_REPEATS)), key=sum)
-        return packing, step.time_stages(math.ceil(seconds / once))[1] if seconds else once
+        product = TrialProduct(link, kernel, a, a[::-1].T)
+        whole = min(product.run() for _ in range(_REPEATS))
+        once = min(product.run_packed() for _ in range(_REPEATS))
+        return whole - once, product.run_packed(math.ceil(seconds / once)) if seconds else once
 
     # Two raw panels, two packed ones and C, and the residues of the last three.
     element_bytes = 3 * 8 + 2 * kernel.facts.panel_element_bytes + 3 * kernel.residues.moduli

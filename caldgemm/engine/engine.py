@@ -12,11 +12,11 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from caldgemm.arrays import Matrix
+from caldgemm.arrays import Matrix, is_transpose
 from caldgemm.config import Config, forces_planning, with_environment
 from caldgemm.cpu.blas import BLAS_THREADS
 from caldgemm.engine import errstate, stacks
-from caldgemm.engine.adaptive_planner import FLOP_FLOOR, shape_of
+from caldgemm.engine.adaptive_planner import FLOP_FLOOR
 from caldgemm.engine.call_log import CallLog
 from caldgemm.engine.device_set import Internals
 from caldgemm.engine.kept_blocks import KEPT_BLOCKS, KeptBlock
@@ -29,13 +29,12 @@ from caldgemm.execution.arguments import (
     check_dgemm,
     check_dsyrk,
     check_zgemm,
-    imagined_problem,
+    imagined_shape,
 )
 from caldgemm.execution.device_state import DeviceState
 from caldgemm.execution.problem import Problem
 from caldgemm.planning import unused_settings
 from caldgemm.planning.blas_pieces import PIECE_FLOPS_PER_THREAD
-from caldgemm.planning.facts import Shape
 from caldgemm.planning.plan import Plan
 from caldgemm.report import BLAS_NAME, Report, WorkerReport
 from caldgemm.system.lifecycle import RUNTIME
@@ -103,6 +102,10 @@ class Engine:
             product = BLAS_THREADS.call_with(threads, _with_numpy, left, right, out, flops, count)
         else:
             product = _with_numpy(left, right, out, flops, count)
+        # NumPy itself is exactly symmetric only where it can call dsyrk.
+        has_dsyrk = left.flags.forc and left.dtype == np.float64 and out is None
+        if not has_dsyrk and is_transpose(left, right) and type(product) is np.ndarray:
+            stacks.mirror(product)
         # A Report takes longer to make than a small product, so it is made on demand.
         each = 8 if product.dtype.kind == "c" else 2
         self._last.call = each * product.size * left.shape[-1], perf_counter() - start
@@ -202,8 +205,8 @@ class Engine:
     ) -> Plan:
         """Return what dgemm would do with whole arrays of these sizes, all stored in this order."""
         log = CallLog()
-        shape = _shape(m, n, k, beta, trans_a, trans_b, pinned, order)
-        plan = self._resources.admit(self._resources.scheduler.preparation(log).plan, shape)
+        shape = imagined_shape(m, n, k, beta, trans_a, trans_b, pinned, order)
+        plan = self._resources.admit(self._resources.scheduler.plan, shape, log)
         log.warn()
         return plan
 
@@ -220,7 +223,7 @@ class Engine:
     ) -> None:
         """Make that product's kernels and buffers now, so that its first call is as fast as any."""
         log = CallLog()
-        shape = _shape(m, n, k, beta, trans_a, trans_b, pinned, order)
+        shape = imagined_shape(m, n, k, beta, trans_a, trans_b, pinned, order)
         self._resources.admit(self._resources.scheduler.reserve, shape, log)
         log.warn()
 
@@ -244,10 +247,8 @@ class Engine:
         config, scheduler, log = self._config, self._resources.scheduler, CallLog()
         if config.devices is not None or config.backend == "cuda":
             scheduler.device_set.states()
-        if config.preallocate:
-            scheduler.preallocate(log)
-        elif config.plugin is not None or config.work_group is not None:
-            scheduler.preparation(log).build()
+        if config.preallocate or config.plugin is not None or config.work_group is not None:
+            scheduler.build(log)
         log.warn()
 
     def _suits_numpy(self, flops: int, count: int, a: Matrix, b: Matrix) -> bool:
@@ -310,7 +311,7 @@ def _with_numpy(a: Matrix, b: Matrix, out: Any, flops_each: int, count: int) -> 
 
 def _matmul(a: Any, b: Any, out: Any, **keywords: Any) -> Any:
     try:
-        return np.matmul(a, b, out=out, **keywords)
+        return np.matmul(a, b, **keywords, out=out)
     finally:
         KEPT_BLOCKS.note_write(out[0] if isinstance(out, tuple) and out else out)
 
@@ -327,9 +328,3 @@ def run_routine(engine: Engine, routine: Callable[[Scheduler, CallLog], T]) -> T
 def device_states_of(engine: Engine) -> list[DeviceState]:
     """Return an engine's devices, for the package's tools that inspect what they hold."""
     return engine._resources.scheduler.device_set.states()
-
-
-def _shape(
-    m: int, n: int, k: int, beta: float, trans_a: int, trans_b: int, pinned: bool, order: str
-) -> Shape:
-    return shape_of(imagined_problem(m, n, k, beta, trans_a, trans_b, order), [bool(pinned)] * 3)

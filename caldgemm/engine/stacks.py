@@ -64,9 +64,13 @@ def products(a: Matrix, b: Matrix, result: Matrix, is_new: bool) -> Iterator[Pro
         each = (columns, rows) if problem.swapped else (rows, columns)
         yield replace(problem, first=first, matrix_shape=each)
         if mirrors_here:
-            above, right = np.triu_indices(rows, 1)
-            c_part[:, above, right] = c_part[:, right, above]
+            mirror(c_part)
         first += count
+
+
+def mirror(c: Matrix) -> None:
+    """Make small matrices exactly symmetric."""
+    np.copyto(c, c.swapaxes(-1, -2), where=np.tri(c.shape[-1], dtype=bool).T)
 
 
 def matrices_at_once(a: Matrix, b: Matrix, result: Matrix) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from caldgemm.errors import Block, CaldgemmError, PartialResultError, PluginError
+from caldgemm.errors import Block, CaldgemmError, DeviceError, PartialResultError, PluginError
 from caldgemm.execution.problem import Problem
 from caldgemm.planning.plan import Plan
 from caldgemm.planning.tiling import Tile
@@ -35,7 +35,21 @@ def left_after(problem: Problem, runs: Sequence[Run]) -> tuple[list[Problem], li
     return parts, damaged
 
 
-def incomplete_stack_error(
+def error_for(cause: Exception, problem: Problem, runs: Sequence[Run]) -> Exception:
+    """Return the error that tells what has become of C, which is the cause itself if nothing."""
+    parts, damaged = left_after(problem, runs)
+    is_untouched = not damaged and len(parts) == 1 and parts[0] is problem
+    # The caller never sees a new result, and may be waiting for its own kind of error.
+    if problem.c_is_new and not isinstance(cause, CaldgemmError):
+        return cause
+    if problem.matrix_shape is not None and parts:
+        if is_untouched and not problem.first and not isinstance(cause, DeviceError):
+            return cause
+        return _incomplete_stack_error(cause, parts, problem.matrix_shape)
+    return cause if is_untouched else incomplete_error(cause, damaged, parts)
+
+
+def _incomplete_stack_error(
     cause: BaseException, parts: Sequence[Problem], matrix_shape: tuple[int, int]
 ) -> CaldgemmError:
     """Name the first matrix that is not finished. Beta is 0, so all of it can be computed again."""

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 from numpy.typing import ArrayLike
 
-from caldgemm.arrays import DOUBLE_BYTES, Matrix, Uplo
+from caldgemm.arrays import MAX_PITCH, Matrix, Uplo
 from caldgemm.cpu.elementwise import copy_into
 from caldgemm.execution.problem import Problem, overlaps_itself
+from caldgemm.planning.facts import Shape, Storage
 
 
 @dataclass(frozen=True)
@@ -102,23 +102,26 @@ def check_dsyrk(
     return DgemmCall(alpha, a, a.T, beta, c, bool(overwrite_c), triangle=triangle)
 
 
-def imagined_problem(
-    m: int, n: int, k: int, beta: float, trans_a: int, trans_b: int, order: str
-) -> Problem:
-    """Return a problem for planning: its arrays have real strides, but no memory behind them."""
+def imagined_shape(
+    m: int, n: int, k: int, beta: float, trans_a: int, trans_b: int, pinned: bool, order: str
+) -> Shape:
+    """Return the shape that dgemm would find in whole arrays, all stored in this order."""
     m, n, k = map(operator.index, (m, n, k))
     if min(m, n, k) < 0:
         raise ValueError(f"sizes cannot be negative: m={m}, n={n}, k={k}")
     if order not in ("C", "F"):
         raise ValueError(f"order must be 'C' or 'F', not {order!r}")
 
-    def imagined(rows: int, columns: int, transposed: bool) -> Matrix:
-        steps = (columns, 1) if (order == "C") != transposed else (1, rows)
-        return as_strided(np.empty(1), (rows, columns), [DOUBLE_BYTES * step for step in steps])
+    def stored(rows: int, columns: int, along_rows: bool) -> Storage:
+        row_major = rows == 1 or (along_rows and columns != 1)
+        return Storage(row_major, (columns if row_major else rows) <= MAX_PITCH, bool(pinned))
 
-    a = imagined(m, k, is_transposed("trans_a", trans_a))
-    b = imagined(k, n, is_transposed("trans_b", trans_b))
-    return Problem.of(0.0, a, b, real_scalar("beta", beta), imagined(m, n, False))
+    a_along_rows = (order == "C") != is_transposed("trans_a", trans_a)
+    b_along_rows = (order == "C") != is_transposed("trans_b", trans_b)
+    if swapped := not stored(m, n, order == "C").row_major:
+        m, n, a_along_rows, b_along_rows = n, m, not b_along_rows, not a_along_rows
+    arrays = stored(m, k, a_along_rows), stored(k, n, b_along_rows), stored(m, n, True)
+    return Shape(m, n, k, real_scalar("beta", beta) != 0, *arrays, swapped)
 
 
 def real_scalar(name: str, value: Any) -> float:

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
 
 from caldgemm.interfaces.device import Buffer, Link
 from caldgemm.interfaces.emulation import AnyKernel
+from caldgemm.on_device.multiplier import Kind
 from caldgemm.planning.plan import DevicePlan
 
-Kind = Literal["a", "b", "c", "raw", "scratch"]
 # A buffer is reused only within its pool. Panels are pooled by kernel, which decides their size.
 _Pool = tuple[Kind, object]
 

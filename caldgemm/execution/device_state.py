@@ -1,9 +1,10 @@
 """An engine keeps a kernel, queues, buffers, staging memory and threads for each device."""
 
 import math
+import threading
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import cast
 
@@ -11,18 +12,17 @@ import numpy as np
 
 from caldgemm.arrays import DOUBLE_BYTES, Matrix
 from caldgemm.config import Config, Placement
+from caldgemm.cpu.copiers import Copiers
+from caldgemm.execution.buffers import BufferPools
 from caldgemm.execution.kept import KeptArray, KeptCopy
-from caldgemm.execution.resources import RunResources
-from caldgemm.execution.short_run import ShortRun
-from caldgemm.execution.staging import StagingThreads
-from caldgemm.execution.workspace import Ready, Workspace
-from caldgemm.families.standalone import StandaloneProduct
+from caldgemm.execution.staging import Direction, StagingThreads
 from caldgemm.interfaces.device import Device, Link
-from caldgemm.interfaces.emulation import EmulatingKernel
+from caldgemm.interfaces.emulation import AnyKernel, EmulatingKernel
 from caldgemm.interfaces.kernel import Kernel, Plugin, StackingKernel, Target
+from caldgemm.on_device.multiplier import Buffers
+from caldgemm.on_device.trial import TrialProduct
 from caldgemm.planning.facts import DeviceRates
-from caldgemm.planning.memory import total_bytes
-from caldgemm.planning.plan import DevicePlan, Plan, WorkerPlan
+from caldgemm.planning.plan import DevicePlan
 from caldgemm.system import memory, topology
 from caldgemm.system.lifecycle import RUNTIME
 from caldgemm.system.locks import SignalSafeLock
@@ -41,11 +41,28 @@ _KEPT_SHARE = 0.75  # of the budget; the rest is left for the products' own buff
 _SHARED_MEMORY_BYTES = 1 << 30
 
 
-class DeviceState:
-    """A device state holds what an engine keeps for one device from call to call.
+@dataclass(frozen=True)
+class RunResources:
+    """The queues, buffers and threads of one run."""
 
-    `kernel`, `link`, `pinned` and `warm_up` run on the `feeder` thread. A run leaves that thread
-    once its work is enqueued. The next one waits for its end, unless it gets the second workspace.
+    plan: DevicePlan
+    timed: bool
+    link: Link
+    kernel: AnyKernel
+    buffers: Buffers
+    up: Direction
+    down: Direction
+    staging: Matrix  # all their chunks
+    copiers: Copiers
+    retirer: ThreadPool
+    finisher: ThreadPool
+    in_use: threading.Lock  # a streamed run holds it until its last command has ended
+
+
+class DeviceState:
+    """What an engine keeps for one device from call to call.
+
+    `kernel`, `link`, `pinned`, `warm_up` and `free_buffers` run on the `feeder` thread.
     """
 
     def __init__(
@@ -73,7 +90,9 @@ class DeviceState:
         self.built_kernel: Kernel | None = None
         self.emulating_kernel: EmulatingKernel | None = None  # built before a plan needs it
         self._links: dict[tuple[bool, bool], Link] = {}
-        self._workspaces = Workspace(), Workspace()
+        self._pools, self._staging = BufferPools(), np.empty(0)
+        self._ready: RunResources | None = None
+        self._in_use = threading.Lock()
         self.kept: dict[KeptArray, KeptCopy] = {}  # outside the pools, so they outlast idleness
         self.kept_bytes, self._keeping = 0, SignalSafeLock()
         self._other_allocations = 0
@@ -100,15 +119,15 @@ class DeviceState:
 
     @property
     def allocations(self) -> int:
-        return sum(one.pools.allocations for one in self._workspaces) + self._other_allocations
+        return self._pools.allocations + self._other_allocations
 
     @property
     def held_bytes(self) -> int:
-        return sum(one.pools.held_bytes for one in self._workspaces)
+        return self._pools.held_bytes
 
     @property
     def staging_bytes(self) -> int:
-        return sum(one.staging.nbytes for one in self._workspaces)
+        return self._staging.nbytes
 
     def pinned(self, count: int) -> Matrix:
         return self.device.pinned_doubles(count, self.target, self._placement.interleave)
@@ -132,34 +151,15 @@ class DeviceState:
         patch_depth = min(_PACKING_PATCH, facts.max_depth or _PACKING_PATCH)
         for extent, depth in ((1, 1), (edge, patch_depth)):
             ones = np.ones((extent, depth)), np.ones((depth, extent))
-            StandaloneProduct(self.link(), self.kernel(), *ones).run()
+            TrialProduct(self.link(), self.kernel(), *ones)
 
-    def workspace_for(self, plan: DevicePlan, may_overlap: bool) -> Workspace:
-        """Choose the second workspace while a run has the first, if the budget holds both."""
-        first, second = self._workspaces
-        if not (may_overlap and first.in_use.locked()):
-            return first
-        both_fit = first.pools.held_bytes + plan.peak_device_bytes <= self.budget_bytes
-        return second if both_fit else first
-
-    def allocate(
-        self, workspace: Workspace, worker: WorkerPlan, plan: DevicePlan, timed: bool
-    ) -> RunResources:
+    def allocate(self, plan: DevicePlan, copy_threads: int, timed: bool) -> RunResources:
         """Make everything ready for a run. A plan that comes again costs nothing."""
-        ready = workspace.ready
-        if ready is not None and ready.plan is plan and ready.timed == timed:
-            return ready.resources
+        ready = self._ready
+        if ready and ready.plan is plan and ready.timed == timed and not self._in_use.locked():
+            return ready
         del ready  # its buffers may have to make room
-        return self.feeder.call(partial(self._allocate, workspace, worker, plan, timed))
-
-    def short_run(self, plan: Plan) -> ShortRun | None:
-        """Return a short plan's run, if its buffers are ready and no other run has them."""
-        workspace = self._workspaces[0]
-        ready = workspace.ready
-        if ready is None or ready.plan is not plan.devices[0] or workspace.in_use.locked():
-            return None
-        ready.short_run = ready.short_run or ShortRun(plan, ready.resources)
-        return ready.short_run
+        return self.feeder.call(partial(self._allocate, plan, copy_threads, timed))
 
     def kept_rows(self, array: KeptArray) -> int:
         """Count the rows of a kept array that the device holds, or else has room for."""
@@ -193,7 +193,7 @@ class DeviceState:
 
     def free_large_buffers(self) -> None:
         is_large = self.held_bytes > _LARGE_SHARE * self.device.memory_bytes
-        if is_large and not any(one.in_use.locked() for one in self._workspaces):
+        if is_large and not self._in_use.locked():
             self.feeder.call(self._free_pools)
 
     def free_when_idle(self, own_buffers_too: bool) -> None:
@@ -222,37 +222,43 @@ class DeviceState:
         self.feeder.afterwards(self._release)
         self.feeder.close()
 
-    def _allocate(
-        self, workspace: Workspace, worker: WorkerPlan, plan: DevicePlan, timed: bool
-    ) -> RunResources:
-        workspace.vacate()
-        helpers = self._retirer, self._finisher
-        for pool in helpers:
+    def free_buffers(self) -> None:
+        self._free_pools()
+        self._links.clear()
+
+    def _allocate(self, plan: DevicePlan, copy_threads: int, timed: bool) -> RunResources:
+        self._vacate()
+        for pool in (self._retirer, self._finisher):
             pool.start_threads()  # later, a download could have begun with no thread to await it
         link = self.link(serial=not plan.overlap, timed=timed)
         kernel = (plan.emulates and self.emulating_kernel) or self.kernel()
         if plan.sizes.group > 1:
             kernel = RUNTIME.without_fork(cast(StackingKernel, kernel).for_panel_groups)
-        (other,) = set(self._workspaces) - {workspace}
         budget_bytes = max(self._room_bytes - self.kept_bytes, plan.peak_device_bytes)
-        if other.pools.held_bytes + total_bytes(plan.slots, plan.sizes) > budget_bytes:
-            other.free_buffers()
-        buffers = workspace.pools.provide(link, kernel, plan, budget_bytes - other.pools.held_bytes)
-        if worker.threads and worker.threads != self._stagers.copiers.threads:
-            other.vacate()
+        buffers = self._pools.provide(link, kernel, plan, budget_bytes)
+        if copy_threads and copy_threads != self._stagers.copiers.threads:
             self._stagers.close()
-            self._stagers = StagingThreads(worker.threads, self._merge_cores(worker.threads))
-        up, down = self._stagers.directions(self._staging_chunks(workspace, plan))
-        staging = up, down, workspace.staging, self._stagers.copiers
-        resources = RunResources(link, kernel, buffers, *staging, *helpers, workspace.in_use)
-        workspace.ready = Ready(plan, timed, resources)
-        return resources
+            self._stagers = StagingThreads(copy_threads, self._merge_cores(copy_threads))
+        up, down = self._stagers.directions(self._staging_chunks(plan))
+        self._ready = ready = RunResources(
+            plan=plan,
+            timed=timed,
+            link=link,
+            kernel=kernel,
+            buffers=buffers,
+            up=up,
+            down=down,
+            staging=self._staging,
+            copiers=self._stagers.copiers,
+            retirer=self._retirer,
+            finisher=self._finisher,
+            in_use=self._in_use,
+        )
+        return ready
 
     def _keep(self, array: KeptArray, rows: int) -> None:
         if array in self.kept:
             return  # by a call that Ctrl-C cut short
-        if isinstance(kernel := self.kernel(), StackingKernel):
-            RUNTIME.without_fork(kernel.for_panel_groups)  # which packs straight from the copy
         if self.held_bytes + rows * array.row_bytes > self.budget_bytes:
             self._free_pools()
         band_rows = self.device.max_allocation_bytes // array.row_bytes
@@ -266,25 +272,24 @@ class DeviceState:
     def _reset(self) -> None:
         """Drop the device's queues and buffers, which a failure may have left unusable."""
         self.drop_kept(self.kept)
-        for workspace in self._workspaces:
-            workspace.ready = None
+        self._ready = None
         self.feeder.afterwards(self.free_buffers)
 
-    def free_buffers(self) -> None:
-        self._free_pools()
-        self._links.clear()
+    def _vacate(self) -> None:
+        """Wait until no run has the buffers, and forget the last plan."""
+        with self._in_use:
+            self._ready = None
 
     def _free_pools(self) -> None:
-        for workspace in self._workspaces:
-            workspace.free_buffers()
+        self._vacate()
+        self._pools.release()
 
     def _release(self) -> None:
         self.free_buffers()
         for threads in (self._retirer, self._finisher, self._stagers):
             threads.close()
         self.drop_kept(self.kept)
-        for workspace in self._workspaces:
-            workspace.staging = np.empty(0)
+        self._staging = np.empty(0)
         self.built_kernel = self.emulating_kernel = None
         self.device.trim()
 
@@ -294,15 +299,15 @@ class DeviceState:
         first = self._cores.index(self._merge_core)
         return (self._cores[first:] + self._cores[:first])[:threads]
 
-    def _staging_chunks(self, workspace: Workspace, plan: DevicePlan) -> list[Matrix]:
+    def _staging_chunks(self, plan: DevicePlan) -> list[Matrix]:
         count, elements = plan.staging_chunks, plan.staging_chunk_bytes // DOUBLE_BYTES
-        if workspace.staging.size < count * elements:
-            workspace.staging = np.empty(0)
+        if self._staging.size < count * elements:
+            self._staging = np.empty(0)
             with topology.running_on(self._allocation_core):
-                workspace.staging = self.pinned(count * elements)
-                workspace.staging.fill(0)
+                self._staging = self.pinned(count * elements)
+                self._staging.fill(0)
             self._other_allocations += 1
-        return list(workspace.staging[: count * elements].reshape(count, elements))
+        return list(self._staging[: count * elements].reshape(count, elements))
 
 
 def memory_budget(device: Device, config: Config) -> int:

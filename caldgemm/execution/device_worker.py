@@ -5,41 +5,33 @@ its uploads. It *packs* the step's panels, and has an emulated step certified. O
 is in, it *launches* the kernel. The retirer thread waits for each step in turn. It starts to write
 a tile into C only when all of the tile's steps have succeeded.
 
-The feeder is free for another run once all is enqueued. Whichever thread is last ends this one.
+Whichever thread is last ends the run, so Ctrl-C need not wait for the device.
 """
 
 import threading
 from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import partial
-from typing import cast
+from typing import NamedTuple, cast
 
-from caldgemm.arrays import DOUBLE_BYTES, Matrix, round_up
+from caldgemm.arrays import Matrix
 from caldgemm.errors import OutOfDeviceMemoryError
+from caldgemm.execution.device_state import RunResources
 from caldgemm.execution.kept import KeptCopy
 from caldgemm.execution.problem import Problem
-from caldgemm.execution.resources import RunResources
-from caldgemm.execution.steps import Accumulator, Operand, PanelSlot, Step
 from caldgemm.execution.tile_queue import TileQueue
 from caldgemm.execution.transfers import Transfers, Upload, Writeback
 from caldgemm.execution.watch import Recorder, Watch
 from caldgemm.execution.windows import panel_window, tile_window
 from caldgemm.interfaces.device import Buffer, Events
-from caldgemm.interfaces.emulation import EmulatingKernel
-from caldgemm.interfaces.kernel import (
-    Kernel,
-    Panel,
-    PanelGroup,
-    Product,
-    RawPanel,
-    RawWindow,
-    Side,
-    StackingKernel,
-)
+from caldgemm.interfaces.kernel import Side
+from caldgemm.interfaces.matrix import DeviceMatrix
+from caldgemm.on_device.multiplier import Multiplier, Operand, Step, Sums
 from caldgemm.planning.dispatch import WorkerLoad
 from caldgemm.planning.memory import total_bytes
-from caldgemm.planning.panel_cache import PanelCache, steps
+from caldgemm.planning.panel_cache import steps
 from caldgemm.planning.plan import DevicePlan, Plan
 from caldgemm.planning.tiling import Batch, Tile
 from caldgemm.planning.walks import Slots
@@ -47,6 +39,20 @@ from caldgemm.report import WorkerReport
 
 # An emulated step's certificate is noticed only after the uploads that were enqueued before it.
 _STEPS_UPLOADING = 2
+
+
+class _OpenTile(NamedTuple):
+    sums: Sums
+    merged_on_host: bool
+    flops_by_reason: Counter[str | None]  # why they could not be emulated; None for those that were
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class _StreamedStep(Step):
+    open_tile: _OpenTile
+    is_last: bool  # of its tile
+    uploads: list[Upload] = field(default_factory=list)
+    raw_slots: dict[Buffer, Operand] = field(default_factory=dict)  # with the last to read each
 
 
 class DeviceWorker:
@@ -67,27 +73,23 @@ class DeviceWorker:
         self._whole = whole
         self._queue, self._load = queue, load
         self._link, self._retirer = resources.link, resources.retirer
-        self._kernel, self._copiers = resources.kernel, resources.copiers
+        self._copiers = resources.copiers
         self._recorder = Recorder(load.plan.name, watch)
         self._transfers = Transfers(resources, self._recorder, lambda: queue.cancelled)
 
         self._direct = {"a": plan.routes.direct_a, "b": plan.routes.direct_b}
         self._kept = kept  # by side
         self._kept_bytes = sum(copy.size_bytes for copy in set(self._kept.values()))
-        # A built-in kernel packs straight from a kept array. Any other needs a dense raw panel.
-        self._packs_windows = bool(self._kept) and isinstance(self._kernel, StackingKernel)
 
-        buffers = resources.buffers
-        self._caches = {"a": PanelCache(plan.slots.a), "b": PanelCache(plan.slots.b)}
-        self._panel_slots = {side: [PanelSlot(m) for m in buffers[side]] for side in ("a", "b")}
+        buffers, record = resources.buffers, self._recorder.on_device
+        self._multiplier = Multiplier(
+            self._link, resources.kernel, buffers, record, self._launched, not plan.simple_queuing
+        )
         self._free_raw: deque[tuple[Buffer, Events]] = deque((raw, ()) for raw in buffers["raw"])
-        self._accumulators: dict[Tile, Accumulator] = {}
-        self._scratch = list(buffers["scratch"])
-        self._unpacked: deque[Step] = deque()
-        self._unlaunched: deque[Step] = deque()
+        self._open_tiles: dict[Tile, _OpenTile] = {}
+        self._unpacked: deque[_StreamedStep] = deque()
         self._in_use, self._at_end = resources.in_use, ExitStack()
-        self._last_kernel: Events = ()
-        self._tiles_begun = self._peak_in_flight = self._host_waits = 0
+        self._tiles_begun = self._peak_in_flight = 0
 
         self._changed = threading.Condition()  # guards the six below
         self._free_c_buffers = deque(buffers["c"])
@@ -112,12 +114,12 @@ class DeviceWorker:
         finally:
             with self._changed:
                 self._is_feeding = False
-                self._in_flight -= len(self._unpacked) + len(self._unlaunched)
+                self._in_flight -= len(self._unpacked) + len(self._multiplier.unlaunched)
                 self._progress()
 
     def report(self) -> WorkerReport:
         load, transfers, plan = self._load, self._transfers, self._plan
-        panels = len(self._caches["a"]), len(self._caches["b"])
+        panels = len(self._multiplier.caches["a"]), len(self._multiplier.caches["b"])
         c_slots, raw_slots = min(self._tiles_begun, plan.slots.c), min(sum(panels), plan.slots.raw)
         return WorkerReport(
             name=load.plan.name,
@@ -139,7 +141,7 @@ class DeviceWorker:
             + total_bytes(Slots(*panels, c_slots, raw_slots), plan.sizes),
             peak_host_bytes=load.plan.peak_host_bytes,
             peak_steps_in_flight=self._peak_in_flight,
-            host_waits=self._host_waits,
+            host_waits=self._multiplier.host_waits,
         )
 
     def notes(self) -> list[str]:
@@ -188,75 +190,76 @@ class DeviceWorker:
             raise InterruptedError
 
     def _begin_step(self, tile: Tile, slice_index: int) -> None:
+        problem, tiling = self._problem, self._tiling
         if slice_index == 0:
-            self._accumulators[tile] = self._begin_tile(tile)
-        accumulator = self._accumulators[tile]
-        step = Step(tile, slice_index, slice_index == self._tiling.slices - 1, accumulator)
+            self._open_tiles[tile] = self._open(tile)
+        is_last = slice_index == tiling.slices - 1
+        open_tile = self._open_tiles.pop(tile) if is_last else self._open_tiles[tile]
+        first_beta = 0.0 if open_tile.merged_on_host else problem.beta
+        step = _StreamedStep(
+            alpha=problem.alpha,
+            a=self._operand("a", tile, slice_index),
+            b=self._operand("b", tile, slice_index),
+            beta=1.0 if slice_index else first_beta,
+            c=open_tile.sums,
+            flops=2 * tile.area * tiling.depth_of(slice_index),
+            tile=tile,
+            open_tile=open_tile,
+            is_last=is_last,
+        )
         with self._changed:
             self._in_flight += 1
             self._peak_in_flight = max(self._peak_in_flight, self._in_flight)
             self._unpacked.append(step)
-        if step.is_last:
-            del self._accumulators[tile]
-        for side in ("a", "b"):
-            step.operands.append(self._fetch_panel(side, step))
-        if slice_index == 0 and self._problem.beta != 0 and not accumulator.merged_on_host:
-            window, direct = (
-                cast(Matrix, tile_window(self._problem, tile)),
-                self._plan.routes.direct_c,
-            )
-            buffer, pitch = accumulator.buffer, accumulator.pitch
-            step.c_upload = self._transfers.upload(tile, window, buffer, pitch, direct, after=())
+        for operand in (step.a, step.b):
+            if operand.is_missing:
+                self._fetch(step, operand, slice_index)
+        if slice_index == 0 and first_beta != 0:
+            window, direct = cast(Matrix, tile_window(problem, tile)), self._plan.routes.direct_c
+            step.uploads.append(self._transfers.upload(tile, window, step.c, direct))
+            step.c_ready = step.uploads[-1].events
 
-    def _begin_tile(self, tile: Tile) -> Accumulator:
+    def _open(self, tile: Tile) -> _OpenTile:
         ordinal, plan = self._tiles_begun, self._plan
         self._tiles_begun += 1
-        pitch = round_up(tile.columns, plan.kernel.column_multiple)
-        on_host = plan.routes.merges_on_host(ordinal)
-        buffer = self._free_c_buffers.popleft()
-        return Accumulator(buffer, ordinal % plan.lanes, pitch, on_host, Counter())
+        buffer, shape = self._free_c_buffers.popleft(), (tile.matrices * tile.rows, tile.columns)
+        sums = self._multiplier.sums(buffer, shape, lane=ordinal % plan.lanes)
+        return _OpenTile(sums, plan.routes.merges_on_host(ordinal), Counter())
 
-    def _fetch_panel(self, side: Side, step: Step) -> Operand:
-        kernel, tile, slice_index = self._plan.kernel, step.tile, step.slice_index
-        if side == "a":
-            extent, multiple = tile.rows, kernel.row_multiple
-        else:
-            extent, multiple = tile.columns, kernel.column_multiple
-        index, count = self._tiling.panel_of(side, tile)
-        depth = self._tiling.depth_of(slice_index)
-        number, missing = self._caches[side].place(index, slice_index)
-        slot = self._panel_slots[side][number]
-        padded = round_up(extent, multiple), round_up(depth, kernel.depth_multiple)
-        is_grouped = self._tiling.group > 1
-        panel = (
-            PanelGroup(slot.memory, *padded, count, extent)
-            if is_grouped
-            else Panel(slot.memory, *padded)
-        )
-        if not missing:
-            return Operand(side, slot, panel)
-        if side == "b" and self._tiling.has_one_panel(tile) and (a := step.operands[0]).raw:
-            step.operands[0] = a._replace(frees_raw=False)
-            return a._replace(side=side, slot=slot, panel=panel)
+    def _operand(self, side: Side, tile: Tile, slice_index: int) -> Operand:
+        tiling, extent = self._tiling, tile.rows if side == "a" else tile.columns
+        index, count = tiling.panel_of(side, tile)
+        depth, group = tiling.depth_of(slice_index), count if tiling.group > 1 else 0
+        return self._multiplier.operand(side, (index, slice_index), extent, depth, group)
 
-        window, depth_contiguous = panel_window(self._problem, self._whole, side, tile, slice_index)
-        layout, kept = (extent, depth, depth_contiguous), self._kept.get(side)
-        stored = cast(Matrix, window)  # whatever is kept is real
-        parts, pitch = (list(kept.parts_of(stored)), kept.pitch) if kept else ([], 0)
-        if self._packs_windows and parts and parts[0].rows.stop == len(stored):
-            in_place = RawWindow(parts[0].buffer, *layout, parts[0].offset, pitch)
-            return Operand(side, slot, panel, in_place, Upload())
-        buffer, last_use = self._free_raw.popleft()
-        direct, after = self._direct[side], self._after(last_use)
-        if parts:
-            upload = self._transfers.assemble(tile, stored, parts, pitch, buffer, direct, after)
+    def _fetch(self, step: _StreamedStep, operand: Operand, slice_index: int) -> None:
+        """Give a missing panel its source: the other operand's, a kept array, or an upload."""
+        side, tile, a = operand.side, step.tile, step.a
+        if side == "b" and self._tiling.has_one_panel(tile) and a.source:
+            operand.source, operand.ready = a.source, a.ready
+            step.raw_slots = dict.fromkeys(step.raw_slots, operand)
+            return
+        window, along_k = panel_window(self._problem, self._whole, side, tile, slice_index)
+        kept = self._kept.get(side)
+        parts = list(kept.parts_of(cast(Matrix, window))) if kept else []  # what is kept is real
+        if self._multiplier.packs_windows and parts and parts[0].shape == window.shape:
+            raw = parts[0]
         else:
-            upload = self._transfers.upload(tile, window, buffer, window.shape[1], direct, after)
-        return Operand(side, slot, panel, RawPanel(buffer, *layout), upload, frees_raw=True)
+            buffer, last_use = self._free_raw.popleft()
+            raw, after = (
+                DeviceMatrix.in_rows(buffer, window.shape),
+                self._multiplier.after(last_use),
+            )
+            upload = self._transfers.assemble(tile, window, parts, raw, self._direct[side], after)
+            step.uploads.append(upload)
+            step.raw_slots[buffer], operand.ready = operand, upload.events
+        first = raw[: len(raw) // self._tiling.panel_of(side, tile)[1]]  # of a group
+        operand.source = first if along_k else first.T
 
     def _advance(self, may_wait: bool = True) -> bool:
         """Take one step to its next stage, and tell whether there was one to take."""
-        certificate = self._unlaunched[0].certificate if self._unlaunched else None
+        unlaunched = self._multiplier.unlaunched
+        certificate = unlaunched[0].certificate if unlaunched else None
         if certificate and self._link.is_complete(certificate.event):
             self._launch()
         elif self._unpacked and self._can_pack(self._unpacked[0]):
@@ -269,11 +272,11 @@ class DeviceWorker:
             return False
         return True
 
-    def _can_pack(self, step: Step) -> bool:
+    def _can_pack(self, step: _StreamedStep) -> bool:
         is_staged = all(up.staging is None or up.staging.ended.is_set for up in step.uploads)
         return is_staged and all(map(self._link.is_complete, self._awaited_uploads(step)))
 
-    def _awaited_uploads(self, step: Step) -> Events:
+    def _awaited_uploads(self, step: _StreamedStep) -> Events:
         """Return the direct uploads that must end before the step's packing is even enqueued.
 
         NVIDIA's driver notices the ends of kernels, and releases commands that wait for another
@@ -291,77 +294,22 @@ class DeviceWorker:
         self._link.wait(self._awaited_uploads(step))
         if self._stopped():
             raise InterruptedError
-        for operand in step.operands:
-            self._pack_panel(step, operand)
-        if self._plan.emulates:
-            a, b = (operand.panel for operand in step.operands)
-            step.certificate = self._link.certify(cast(EmulatingKernel, self._kernel), a, b)
-        self._unlaunched.append(self._unpacked.popleft())
-        if step.certificate is None:
+        self._multiplier.pack(step)
+        self._unpacked.popleft()
+        if not self._plan.emulates:
             self._launch()
 
     def _launch(self) -> None:
         if self._stopped():
             raise InterruptedError
-        step = self._unlaunched[0]
-        (a, b), (buffer, lane, _, merged_on_host, flops_by_reason) = step.operands, step.accumulator
-        needed = [] if self._plan.simple_queuing else [*self._last_kernel]
-        first_beta = 0.0 if merged_on_host else self._problem.beta
-        beta = 1.0 if step.slice_index else first_beta
-        product = Product(a.panel, b.panel, buffer, self._problem.alpha, beta)
-        flops = 2 * step.tile.area * self._tiling.depth_of(step.slice_index)
-        if (certificate := step.certificate) is None:
-            needed += [
-                *(step.c_upload.events if step.c_upload else ()),
-                *a.slot.packed,
-                *b.slot.packed,
-            ]
-            event = self._link.multiply(
-                cast(Kernel, self._kernel), lane, product, self._after(needed)
-            )
-        else:
-            self._link.wait([certificate.event])  # the uploads and the packing came before it
-            self._free_raw += [(one.raw.buffer, ()) for one in (a, b) if one.raw and one.frees_raw]
-            kernel, scratch = cast(EmulatingKernel, self._kernel), self._scratch[0]
-            event = self._link.multiply_certified(
-                kernel, product, certificate, scratch, self._after(needed)
-            )
-            flops_by_reason[certificate.reason] += flops
-        is_emulated = certificate is not None and certificate.reason is None
-        self._recorder.on_device("emulate" if is_emulated else "multiply", step.tile, event, flops)
-        a.slot.readers[lane] = b.slot.readers[lane] = event
-        self._last_kernel = [event]
-        step.events.append(event)
+        self._multiplier.launch()
+
+    def _launched(self, step: _StreamedStep) -> None:
+        for raw, reader in step.raw_slots.items():  # a certificate has waited for the packing
+            self._free_raw.append((raw, () if step.certificate else reader.slot.packed))
+        if step.certificate:
+            step.open_tile.flops_by_reason[step.certificate.reason] += step.flops
         self._retirer.start([partial(self._retire, step)])
-        self._unlaunched.popleft()
-
-    def _pack_panel(self, step: Step, operand: Operand) -> None:
-        side, slot, panel, raw, upload, frees_raw = operand
-        if raw is None or upload is None:
-            return
-        while any(slot is used.slot for earlier in self._unlaunched for used in earlier.operands):
-            self._launch()  # the slot's last panel must have all its readers first
-        after = self._after([*upload.events, *slot.readers.values()])
-        is_in_place = isinstance(raw, RawWindow)
-        kernel = (
-            cast(StackingKernel, self._kernel).for_panel_groups() if is_in_place else self._kernel
-        )
-        slot.packed, slot.readers = [self._link.pack(kernel, side, raw, panel, after)], {}
-        size_bytes = (
-            self._tiling.panel_of(side, step.tile)[1] * raw.extent * raw.depth * DOUBLE_BYTES
-        )
-        self._recorder.on_device("pack", step.tile, slot.packed[0], size_bytes)
-        step.events += slot.packed
-        if frees_raw and not self._plan.emulates:
-            self._free_raw.append((raw.buffer, slot.packed))
-
-    def _after(self, events: Events) -> Events:
-        """Return the events for a command to wait for. Without simple queuing, wait here."""
-        if self._plan.simple_queuing or not events:
-            return events
-        self._host_waits += 1
-        self._link.wait(events)
-        return ()
 
     def _await_unlaunched(self) -> None:
         """Wait for what was begun of the steps that a stopped run never launched."""
@@ -374,11 +322,11 @@ class DeviceWorker:
 
     # The retirer thread, and whichever thread ends a tile's writing.
 
-    def _retire(self, step: Step) -> None:
+    def _retire(self, step: _StreamedStep) -> None:
         try:
             self._link.wait(step.events)
             if step.is_last and self._failure is None and self._queue.begin_write(step.tile):
-                self._write(step.tile, step.accumulator)
+                self._write(step.tile, step.open_tile)
         except BaseException as error:
             self._fail(error)
             self._link.drain()
@@ -386,12 +334,12 @@ class DeviceWorker:
             self._in_flight -= 1
             self._progress()
 
-    def _write(self, tile: Tile, accumulator: Accumulator) -> None:
+    def _write(self, tile: Tile, open_tile: _OpenTile) -> None:
         routes, transfers = self._plan.routes, self._transfers
-        buffer, _, pitch, merged_on_host, _ = accumulator
+        sums, merged_on_host, _ = open_tile
         beta = self._problem.beta if merged_on_host else 0.0
-        then = partial(self._written, accumulator)
-        writeback = Writeback(tile, tile_window(self._problem, tile), buffer, pitch, beta, then)
+        then = partial(self._written, open_tile)
+        writeback = Writeback(tile, tile_window(self._problem, tile), sums, beta, then)
         with self._changed:
             self._writing += 1
         try:
@@ -406,7 +354,7 @@ class DeviceWorker:
             then(writeback, error)
 
     def _written(
-        self, accumulator: Accumulator, writeback: Writeback, error: BaseException | None
+        self, open_tile: _OpenTile, writeback: Writeback, error: BaseException | None
     ) -> None:
         if error is not None:
             self._fail(error)
@@ -418,8 +366,8 @@ class DeviceWorker:
             with self._changed:
                 self._writing -= 1
                 if error is None:
-                    self._flops_by_reason += accumulator.flops_by_reason
-                self._free_c_buffers.append(writeback.buffer)
+                    self._flops_by_reason += open_tile.flops_by_reason
+                self._free_c_buffers.append(writeback.sums.buffer)
                 self._progress()
 
     def _progress(self) -> None:
@@ -433,8 +381,9 @@ class DeviceWorker:
         except BaseException as error:
             self._fail(error)
         # A traceback may keep this worker for long, so it lets go of the device's memory.
-        in_use = self._unpacked, self._unlaunched, self._accumulators, self._panel_slots
-        for holder in (*in_use, self._free_raw, self._free_c_buffers, self._scratch, self._kept):
+        self._multiplier.release()
+        free = self._free_raw, self._free_c_buffers
+        for holder in (self._unpacked, self._open_tiles, *free, self._kept):
             holder.clear()
         self._at_end.close()
         self._queue.leave(self._load, self._failure)

@@ -7,12 +7,12 @@ serves any window, transpose, tiling and kernel. Rows that did not fit are uploa
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 from caldgemm.arrays import DOUBLE_BYTES, Matrix, cuts, first_matrix, runs_along_rows
-from caldgemm.interfaces.device import Buffer, Link
+from caldgemm.interfaces.device import Link
+from caldgemm.interfaces.matrix import DeviceMatrix
 
 _SAMPLE_SIZES = range(1 << 8, 1 << 14)
 
@@ -55,30 +55,23 @@ class KeptArray:
         return (top, left) if is_block and is_inside else None
 
 
-class Part(NamedTuple):
-    """A part is some rows of a window, and where one buffer of a device's copy holds them."""
-
-    rows: slice
-    buffer: Buffer
-    offset: int
-
-
 @dataclass(eq=False)
 class KeptCopy:
     """This is one device's copy of a kept array, in bands of rows that each fit one buffer."""
 
     array: KeptArray
-    bands: list[tuple[slice, Buffer]]
+    bands: list[DeviceMatrix]
     filled_rows: int = 0
     version: int = 0  # of the array, when those were filled
 
     @classmethod
     def allocate(cls, link: Link, array: KeptArray, rows: int, band_rows: int) -> "KeptCopy":
-        bands: list[tuple[slice, Buffer]] = []
+        bands: list[DeviceMatrix] = []
         try:
             for band in cuts(rows, band_rows):
-                bands.append((band, link.allocate((band.stop - band.start) * array.row_bytes)))
-            link.commit([buffer for _, buffer in bands])
+                shape = array.rows[band].shape
+                bands.append(DeviceMatrix.in_rows(link.allocate(shape[0] * array.row_bytes), shape))
+            link.commit([band.buffer for band in bands])
         except BaseException:
             bands.clear()  # the error's traceback keeps this frame, and a retry needs the memory
             raise
@@ -86,26 +79,21 @@ class KeptCopy:
 
     @property
     def rows(self) -> int:
-        return int(self.bands[-1][0].stop)
-
-    @property
-    def pitch(self) -> int:
-        return int(self.array.rows.shape[1])
+        return sum(map(len, self.bands))
 
     @property
     def size_bytes(self) -> int:
         return self.rows * self.array.row_bytes
 
-    def parts_of(self, window: Matrix) -> Iterator[Part]:
-        """Yield the parts of the window that have a place here. They start at its first row."""
+    def parts_of(self, window: Matrix) -> Iterator[DeviceMatrix]:
+        """Yield the window's first rows, band by band, as far as they have a place here."""
         if (start := self.array.locate(window)) is None:
             return
-        top, left = start
-        for band, buffer in self.bands:
-            first, end = max(top, band.start), min(top + len(window), band.stop)
-            if first < end:
-                offset = (first - band.start) * self.pitch + left
-                yield Part(slice(first - top, end - top), buffer, offset)
+        (top, left), (height, width) = start, window.shape
+        for band in self.bands:
+            if -height < top < len(band):
+                yield band[max(top, 0) : top + height, left : left + width]
+            top -= len(band)
 
 
 @functools.lru_cache(maxsize=64)

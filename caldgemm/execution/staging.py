@@ -10,11 +10,12 @@ import numpy as np
 
 from caldgemm.arrays import Matrix, ceil_div, cuts, round_up
 from caldgemm.cpu.copiers import Copiers
-from caldgemm.cpu.views import Source, Target
+from caldgemm.cpu.views import Sink, Source
+from caldgemm.interfaces.matrix import DeviceMatrix
 from caldgemm.planning.model import chunks_each_way
 from caldgemm.system.threads import ThreadPool
 
-Window = TypeVar("Window", Source, Target)
+Window = TypeVar("Window", Source, Sink)
 
 
 class Direction:
@@ -29,8 +30,10 @@ class Direction:
         for chunk in chunks:
             self._free.put(chunk)
 
-    def parts_of(self, window: Window, pitch: int) -> Iterator[tuple[Window, int]]:
-        """Yield parts of the window that each fit a chunk, with their offsets on the device."""
+    def parts_of(
+        self, window: Window, on_device: DeviceMatrix
+    ) -> Iterator[tuple[Window, DeviceMatrix]]:
+        """Yield parts of the window that each fit a chunk, with their places on the device."""
         height, width = window.shape
         unit = 1 if isinstance(window, np.ndarray) else 2  # a view is cut between complex numbers
         most_columns = self._chunk_elements // min(unit, height)
@@ -38,10 +41,10 @@ class Direction:
         count = ceil_div(height, max(unit, self._chunk_elements // width // unit * unit))
         for rows in cuts(height, round_up(ceil_div(height, count), unit)):
             for columns in cuts(width, most_columns):
-                yield window[rows, columns], rows.start * pitch + columns.start
+                yield window[rows, columns], on_device[rows, columns]
 
     @contextmanager
-    def chunk_for(self, part: Source | Target) -> Iterator[Matrix]:
+    def chunk_for(self, part: Source | Sink) -> Iterator[Matrix]:
         chunk = self._free.get()
         try:
             yield chunk[: part.size].reshape(part.shape)

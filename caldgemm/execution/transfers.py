@@ -13,11 +13,12 @@ from functools import partial
 from typing import cast
 
 from caldgemm.arrays import DOUBLE_BYTES, Matrix, ceil_div
-from caldgemm.cpu.views import Source, Target
-from caldgemm.execution.kept import KeptCopy, Part
-from caldgemm.execution.resources import RunResources
+from caldgemm.cpu.views import Sink, Source
+from caldgemm.execution.device_state import RunResources
+from caldgemm.execution.kept import KeptCopy
 from caldgemm.execution.watch import Recorder, Stage
-from caldgemm.interfaces.device import Buffer, Event, Events
+from caldgemm.interfaces.device import Event, Events
+from caldgemm.interfaces.matrix import DeviceMatrix
 from caldgemm.planning.tiling import Tile
 from caldgemm.system.threads import Jobs
 
@@ -37,9 +38,8 @@ class Writeback:
     """A writeback is one finished tile on its way into C."""
 
     tile: Tile
-    window: Target
-    buffer: Buffer
-    pitch: int
+    window: Sink
+    sums: DeviceMatrix
     beta: float  # for the host to apply
     then: Callable[["Writeback", BaseException | None], None]
     touched: bool = False  # whether C may have changed
@@ -60,27 +60,18 @@ class Transfers:
         self.bytes_staged_up = self.bytes_staged_down = 0
 
     def upload(
-        self,
-        tile: Tile,
-        window: Source,
-        buffer: Buffer,
-        pitch: int,
-        direct: bool,
-        after: Events,
-        start: int = 0,
+        self, tile: Tile, window: Source, target: DeviceMatrix, direct: bool, after: Events = ()
     ) -> Upload:
-        """Start copying a window into a buffer, once `after` has finished with that buffer."""
+        """Start copying a window to the device, once `after` has finished with the target."""
         size_bytes = window.size * DOUBLE_BYTES
         self.bytes_up += size_bytes
         if direct:
-            event = self._link.upload(cast(Matrix, window), buffer, start, pitch, after)
+            event = self._link.upload(cast(Matrix, window), target, after)
             self._recorder.on_device("upload", tile, event, size_bytes)
             return Upload([event])
         self.bytes_staged_up += size_bytes
-        jobs = [
-            partial(self._stage_up, tile, part, buffer, start + offset, pitch, after)
-            for part, offset in self._up.parts_of(window, pitch)
-        ]
+        parts = self._up.parts_of(window, target)
+        jobs = [partial(self._stage_up, tile, part, place, after) for part, place in parts]
         return Upload(staging=self._up.movers.start(jobs))
 
     def fill(self, copy: KeptCopy, direct: bool) -> None:
@@ -91,35 +82,30 @@ class Transfers:
         while (top := copy.filled_rows) < copy.rows:
             self._check_running()
             window = copy.array.rows[top : top + most_rows]
-            rows, buffer, start = next(copy.parts_of(window))
-            tile = Tile(0, 0, top, 0, rows.stop, copy.pitch)
-            upload = self.upload(tile, window[rows], buffer, copy.pitch, direct, (), start)
+            part = next(copy.parts_of(window))
+            upload = self.upload(Tile(0, 0, top, 0, *part.shape), window[: len(part)], part, direct)
             if upload.staging is not None:
                 upload.staging.wait()
             self._link.wait(upload.events)
-            copy.filled_rows += rows.stop
+            copy.filled_rows += len(part)
 
     def assemble(
         self,
         tile: Tile,
-        window: Matrix,
-        parts: Sequence[Part],
-        pitch: int,
-        buffer: Buffer,
+        window: Source,
+        kept_parts: Sequence[DeviceMatrix],
+        target: DeviceMatrix,
         direct: bool,
         after: Events,
     ) -> Upload:
-        """Start to make a window dense in a buffer, from its kept parts and then from the host."""
-        height, width = window.shape
-        events = [
-            self._link.copy(
-                source, start, pitch, window[rows].shape, buffer, rows.start * width, after
-            )
-            for rows, source, start in parts
-        ]
-        if (top := parts[-1].rows.stop) == height:
+        """Start to put a window together, from any kept first rows and then from the host."""
+        events, top, (height, width) = [], 0, window.shape
+        for part in kept_parts:
+            events.append(self._link.copy(part, target[top : top + len(part)], after))
+            top += len(part)
+        if top == height:
             return Upload(events)
-        rest = self.upload(tile, window[top:], buffer, width, direct, after, top * width)
+        rest = self.upload(tile, window[top:height, 0:width], target[top:], direct, after)
         return Upload([*events, *rest.events], rest.staging)
 
     def download(self, writeback: Writeback, in_turn: bool) -> None:
@@ -139,8 +125,8 @@ class Transfers:
             self.bytes_down += writeback.window.nbytes
         self.bytes_staged_down += writeback.window.nbytes
         jobs = [
-            partial(self._stage_down, writeback, part, offset)
-            for part, offset in self._down.parts_of(writeback.window, writeback.pitch)
+            partial(self._stage_down, writeback, part, sums)
+            for part, sums in self._down.parts_of(writeback.window, writeback.sums)
         ]
         self._down.movers.start(jobs, then=partial(writeback.then, writeback))
 
@@ -153,47 +139,44 @@ class Transfers:
     def _start_download(self, writeback: Writeback) -> Event:
         self._check_running()
         window = cast(Matrix, writeback.window)
-        event = self._link.download(window, writeback.buffer, 0, writeback.pitch)
+        event = self._link.download(window, writeback.sums)
         writeback.touched = True
         with self._counting:
             self.bytes_down += window.nbytes
         self._recorder.on_device("download", writeback.tile, event, window.nbytes)
         return event
 
-    def _stage_up(
-        self, tile: Tile, part: Source, buffer: Buffer, offset: int, pitch: int, after: Events
-    ) -> None:
+    def _stage_up(self, tile: Tile, part: Source, target: DeviceMatrix, after: Events) -> None:
         self._check_running()
         with self._up.chunk_for(part) as staged:
             self._copy("stage", tile, staged, part, beta=0.0)
             if after:  # here, so that the link's queue stays open to other chunks
                 with self._awaiting_buffer:
                     self._link.wait(after)
-            event = self._link.upload(staged, buffer, offset, pitch)
+            event = self._link.upload(staged, target)
             self._recorder.on_device("upload", tile, event, staged.nbytes)
             with self._up.awaiting:
                 self._link.wait([event])
 
-    def _stage_down(self, writeback: Writeback, part: Target, offset: int) -> None:
+    def _stage_down(self, writeback: Writeback, part: Sink, sums: DeviceMatrix) -> None:
         self._check_running()
         with self._down.chunk_for(part) as staged:
-            event = self._link.download(staged, writeback.buffer, offset, writeback.pitch)
+            event = self._link.download(staged, sums)
             self._recorder.on_device("download", writeback.tile, event, staged.nbytes)
             with self._down.awaiting:
                 self._link.wait([event])
             self._merge(writeback, part, staged)
 
     def _merge_mapped(self, writeback: Writeback) -> None:
-        rows, columns = writeback.window.shape
-        with self._link.mapped(writeback.buffer, rows, writeback.pitch) as result:
-            self._merge(writeback, writeback.window, result[:, :columns])
+        with self._link.mapped(writeback.sums) as result:
+            self._merge(writeback, writeback.window, result)
 
-    def _merge(self, writeback: Writeback, part: Target, result: Matrix) -> None:
+    def _merge(self, writeback: Writeback, part: Sink, result: Matrix) -> None:
         self._check_running()
         writeback.touched = True
         self._copy("merge", writeback.tile, part, result, writeback.beta)
 
-    def _copy(self, stage: Stage, tile: Tile, target: Target, source: Source, beta: float) -> None:
+    def _copy(self, stage: Stage, tile: Tile, target: Sink, source: Source, beta: float) -> None:
         # Staging comes first, since the device waits for it.
         effort = self._copiers.merge(target, source, beta, urgent=stage == "stage")
         with self._counting:

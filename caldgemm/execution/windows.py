@@ -17,7 +17,7 @@ from typing import cast
 import numpy as np
 
 from caldgemm.arrays import Matrix, Triangle, as_stored, runs_along_rows
-from caldgemm.cpu.views import Destination, Interleaved, Source, Target, real_view
+from caldgemm.cpu.views import Destination, Interleaved, Sink, Source, real_view
 from caldgemm.execution.problem import Problem
 from caldgemm.interfaces.kernel import Side
 from caldgemm.planning.plan import Plan
@@ -48,7 +48,7 @@ def panel_window(
     return panel if along_k else panel.T, along_k
 
 
-def tile_window(problem: Problem, tile: Tile) -> Target:
+def tile_window(problem: Problem, tile: Tile) -> Sink:
     if tile.matrices == 1 and (
         problem.is_complex or problem.triangle or problem.mirror is not None
     ):
@@ -76,7 +76,7 @@ def _real_form(problem: Problem, side: Side, operand: Matrix) -> Source:
     return Interleaved([[real, imaginary], [imaginary, real]][:rows], signs[:rows])
 
 
-def _destination(part: Problem) -> Target:
+def _destination(part: Problem) -> Sink:
     is_plain = part.triangle is None and part.mirror is None and part.factors == (1, 1)
     if is_plain and (view := real_view(part.c) if part.is_complex else part.c) is not None:
         return view

@@ -12,7 +12,7 @@ import numpy as np
 
 from caldgemm.backends.discovery import context_of
 from caldgemm.errors import BuildError, ConfigError
-from caldgemm.families.packing import Layout, PackedBuffers, group_macro
+from caldgemm.families.packing import Layout, PackedBuffers
 from caldgemm.interfaces.context import Queue
 from caldgemm.interfaces.device import Device, Event, Events
 from caldgemm.interfaces.kernel import (
@@ -135,22 +135,20 @@ class RegisterBlocked(Variant):
 class _BuiltinKernel(PackedBuffers, StackingKernel):
     def __init__(self, variant: Variant, target: Target, grouped: bool = False) -> None:
         self._variant, self._target = variant, target
-        self._is_grouped = grouped
         self._grouped: Kernel | None = None
         defines = {name.upper(): value for name, value in asdict(variant).items()}
+        defines |= {"GROUPED": 1} if grouped else {}
         context = context_of(target)
-        program = context.build_file(f"{variant.family}.cl", defines | group_macro(grouped))
+        program = context.build_file(f"{variant.family}.cl", defines)
         types = _ARGUMENT_TYPES + (np.int32,) * 3 * grouped
         self._multiply = context.function(program, "multiply", types)
         self._group = variant.work_group
         if self._group[0] * self._group[1] > context.max_work_items(self._multiply):
             raise BuildError(f"{variant} needs more registers than {context.device.name} has")
-        super().__init__(target, *variant.layouts, grouped)
+        super().__init__(target, *variant.layouts)
         self.facts, self.nominal_flops_per_unit = variant.facts, variant.nominal_flops_per_unit
 
     def for_panel_groups(self) -> Kernel:
-        if self._is_grouped:
-            return self
         self._grouped = self._grouped or _BuiltinKernel(self._variant, self._target, grouped=True)
         return self._grouped
 

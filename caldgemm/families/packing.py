@@ -8,11 +8,12 @@ from caldgemm.arrays import DOUBLE_BYTES, ceil_div
 from caldgemm.backends.discovery import context_of
 from caldgemm.interfaces.context import Queue
 from caldgemm.interfaces.device import Buffer, Event, Events
-from caldgemm.interfaces.kernel import Panel, PanelGroup, RawPanel, RawWindow, Side, Target
+from caldgemm.interfaces.kernel import Panel, PanelGroup, RawPanel, Side, Target
+from caldgemm.interfaces.matrix import DeviceMatrix
 
 PATCH = 32
 _MAX_GRID_ROWS = 65535  # CUDA's limit on the work-groups along a grid's second dimension
-_ARGUMENT_TYPES = (None, None, *[np.uint32] * 5)
+_ARGUMENT_TYPES = (None, None, *[np.uint32] * 5, np.uint64, np.uint32)
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,8 @@ EXTENT_CONTIGUOUS = Layout("EXTENT_CONTIGUOUS")
 class Packer:
     """A packer writes panels in one layout, transposing and padding as needed."""
 
-    def __init__(self, target: Target, layout: Layout, grouped: bool = False) -> None:
-        self._rounding, self._is_grouped = target.range_rounding, grouped
+    def __init__(self, target: Target, layout: Layout) -> None:
+        self._rounding = target.range_rounding
         self._context = context = context_of(target)
         self._group_rows = next(
             (rows for rows in (8, 4, 2) if PATCH * rows <= context.device.max_group_items), 1
@@ -42,39 +43,34 @@ class Packer:
             "force": ({"GUARDED_ONLY": 1}, ("pack_guarded",)),
             "off": ({"EXACT_RANGE": 1}, ("pack_unrounded",)),
         }[self._rounding]
-        program = context.build_file("pack.cl", defines | switches | group_macro(grouped))
-        types = _ARGUMENT_TYPES + (np.uint64, np.uint32) * grouped
-        self._kernels = {name: context.function(program, name, types) for name in names}
+        program = context.build_file("pack.cl", defines | switches)
+        self._kernels = {name: context.function(program, name, _ARGUMENT_TYPES) for name in names}
         self._max_items = min(256, context.max_work_items(self._kernels[names[0]]))
 
-    def __call__(self, queue: Queue, raw: RawPanel, panel: Panel, wait_for: Events) -> Event:
-        name, size, group = self.launch_geometry(raw, panel)
+    def __call__(
+        self, queue: Queue, raw: RawPanel | DeviceMatrix, panel: Panel, wait_for: Events
+    ) -> Event:
+        source = DeviceMatrix.of(raw)
+        name, size, group = self.launch_geometry(source, panel)
         count = panel.count if isinstance(panel, PanelGroup) else 1
-        if self._rounding == "off" and _is_padded(raw, panel):
+        if self._rounding == "off" and _is_padded(source, panel):
             panel_bytes = count * panel.extent * panel.depth * DOUBLE_BYTES
             self._context.zero(queue, panel.memory, panel_bytes, wait_for)
-        sizes = (raw.extent, raw.depth, panel.extent, panel.depth, raw.depth_contiguous)
-        kernel, arguments = self._kernels[name], (raw.buffer, panel.memory, *sizes)
-        if not self._is_grouped:
-            return kernel(queue, size, group, *arguments, wait_for=wait_for)
-        width = raw.depth if raw.depth_contiguous else raw.extent
-        place = (raw.offset, raw.pitch) if isinstance(raw, RawWindow) else (0, width)
-        return kernel(queue, (*size, count), (*group, 1), *arguments, *place, wait_for=wait_for)
+        buffers, sizes = (source.buffer, panel.memory), (*source.shape, panel.extent, panel.depth)
+        place = source.is_row_major, source.offset, source.pitch
+        ranges = (*size, count), (*group, 1)
+        return self._kernels[name](queue, *ranges, *buffers, *sizes, *place, wait_for=wait_for)
 
     def launch_geometry(
-        self, raw: RawPanel, panel: Panel
+        self, source: DeviceMatrix, panel: Panel
     ) -> tuple[str, tuple[int, int], tuple[int, int]]:
         """Return the kernel's name, the global size and the local size for this panel."""
         if self._rounding == "off":
-            size = (raw.depth, raw.extent) if raw.depth_contiguous else (raw.extent, raw.depth)
-            along = _largest_divisor(size[0], min(PATCH, self._max_items))
-            across = _largest_divisor(size[1], self._max_items // along)
-            return (
-                "pack_unrounded",
-                (size[0], min(size[1], _MAX_GRID_ROWS * across)),
-                (along, across),
-            )
-        fits = not (_is_padded(raw, panel) or raw.extent % PATCH or raw.depth % PATCH)
+            height, width = source.stored.shape
+            along = _largest_divisor(width, min(PATCH, self._max_items))
+            across = _largest_divisor(height, self._max_items // along)
+            return "pack_unrounded", (width, min(height, _MAX_GRID_ROWS * across)), (along, across)
+        fits = not (_is_padded(source, panel) or panel.extent % PATCH or panel.depth % PATCH)
         name = "pack_exact_fit" if fits and self._rounding == "on" else "pack_guarded"
         patches = ceil_div(panel.extent, PATCH) * ceil_div(panel.depth, PATCH)
         return name, (patches * PATCH, self._group_rows), (PATCH, self._group_rows)
@@ -83,14 +79,9 @@ class Packer:
 class PackedBuffers:
     """This gives a kernel `allocate_panel` and `pack`, for buffers that pack.cl fills."""
 
-    def __init__(
-        self, target: Target, a_layout: Layout, b_layout: Layout, grouped: bool = False
-    ) -> None:
+    def __init__(self, target: Target, a_layout: Layout, b_layout: Layout) -> None:
         self._context = context_of(target)
-        self._packers = {
-            "a": Packer(target, a_layout, grouped),
-            "b": Packer(target, b_layout, grouped),
-        }
+        self._packers = {"a": Packer(target, a_layout), "b": Packer(target, b_layout)}
 
     def allocate_panel(self, side: Side, extent: int, depth: int) -> Buffer:
         return self._context.allocate(extent * depth * DOUBLE_BYTES)
@@ -106,13 +97,8 @@ class PackedBuffers:
         return self._packers[side](queue, raw, panel, wait_for)
 
 
-def group_macro(grouped: bool) -> dict[str, int]:
-    """Return the macro that makes a kernel take many matrices, along its third dimension."""
-    return {"GROUPED": 1} if grouped else {}
-
-
-def _is_padded(raw: RawPanel, panel: Panel) -> bool:
-    return (raw.extent, raw.depth) != (panel.extent, panel.depth)
+def _is_padded(source: DeviceMatrix, panel: Panel) -> bool:
+    return source.shape != (panel.extent, panel.depth)
 
 
 def _largest_divisor(value: int, limit: int) -> int:

@@ -9,8 +9,8 @@ import numpy as np
 from caldgemm.backends.discovery import context_of
 from caldgemm.errors import BuildError
 from caldgemm.families.base import Variant
-from caldgemm.families.standalone import StandaloneProduct
 from caldgemm.interfaces.kernel import Target
+from caldgemm.on_device.trial import TrialProduct
 from caldgemm.system.cache import Record, UnreadableRecordError
 
 # This gives a few work-groups to each compute unit of a large GPU, and takes milliseconds there.
@@ -42,5 +42,5 @@ def fastest(variants: Sequence[Variant], target: Target) -> Variant:
 def seconds_of(variant: Variant, target: Target) -> float:
     """Time one product, packing included."""
     link, ones = context_of(target).device.link(target), np.ones((_EDGE, _DEPTH))
-    product = StandaloneProduct(link, variant.build(target), ones, ones.T)
+    product = TrialProduct(link, variant.build(target), ones, ones.T)
     return min(product.run() for _ in range(_REPEATS))

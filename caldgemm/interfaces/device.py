@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Protocol
 from caldgemm.arrays import Matrix
 from caldgemm.interfaces.emulation import AnyKernel, Certificate, EmulatingKernel
 from caldgemm.interfaces.kernel import Kernel, Panel, Plugin, Product, RawPanel, Side, Target
+from caldgemm.interfaces.matrix import DeviceMatrix
 from caldgemm.report import Backend
 
 # These are the back end's own objects, which the engine only holds and hands back.
@@ -26,7 +27,7 @@ class Link(Protocol):
     """A link is a device's queues for uploads, packing, kernels and downloads, which overlap.
 
     No command blocks but `commit`, `mapped`, `wait`, `drain` and `times`. The caller keeps a
-    copy's event until the copy is done. Offsets and pitches count elements.
+    copy's event until the copy is done. Both sides of a copy are row-major and of one shape.
     """
 
     backend: ClassVar[Backend]
@@ -38,24 +39,12 @@ class Link(Protocol):
     def commit(self, buffers: Sequence[Buffer]) -> None:
         """Use the buffers now, so that a shortage shows now: drivers allocate at first use."""
 
-    def upload(
-        self, source: Matrix, buffer: Buffer, offset: int, pitch: int, wait_for: Events = ()
-    ) -> Event:
-        """Copy a row-major window to `offset`, with its rows `pitch` apart."""
+    def upload(self, source: Matrix, target: DeviceMatrix, wait_for: Events = ()) -> Event: ...
 
-    def copy(
-        self,
-        source: Buffer,
-        start: int,
-        pitch: int,
-        shape: tuple[int, int],
-        target: Buffer,
-        offset: int,
-        wait_for: Events = (),
-    ) -> Event:
-        """Copy a window of one buffer to dense rows at `offset` in another, among the uploads."""
+    def copy(self, source: DeviceMatrix, target: DeviceMatrix, wait_for: Events = ()) -> Event:
+        """Copy within the device, among the uploads."""
 
-    def download(self, target: Matrix, buffer: Buffer, offset: int, pitch: int) -> Event:
+    def download(self, target: Matrix, source: DeviceMatrix) -> Event:
         """Start a copy to the host. If this raises, the target has not changed."""
 
     def pack(
@@ -81,8 +70,8 @@ class Link(Protocol):
     def is_complete(self, event: Event) -> bool:
         """Say whether the command has ended, and raise if it ended in error."""
 
-    def mapped(self, buffer: Buffer, rows: int, pitch: int) -> AbstractContextManager[Matrix]:
-        """Show a host-visible buffer as an array, for reading."""
+    def mapped(self, matrix: DeviceMatrix) -> AbstractContextManager[Matrix]:
+        """Show the start of a host-visible buffer as an array, for reading."""
 
     def wait(self, events: Events) -> None:
         """Return when all are complete, and raise if any ended in error."""

@@ -73,14 +73,6 @@ class RawPanel:
 
 
 @dataclass(frozen=True)
-class RawWindow(RawPanel):
-    """This raw panel lies within a larger matrix, at `offset`, with its rows `pitch` apart."""
-
-    offset: int
-    pitch: int
-
-
-@dataclass(frozen=True)
 class Panel:
     """This is a packed panel and its padded size. Packing must fill k's padding with zeros."""
 
@@ -146,15 +138,18 @@ class Kernel(Protocol):
     ) -> cl.Event: ...
 
 
-class StackingKernel(ABC):
-    """A built-in kernel has a second form, which takes many matrices in one launch."""
+class BuiltinKernel:
+    """A kernel of the package's own, which also packs any `DeviceMatrix` of extent by depth."""
+
+
+class StackingKernel(BuiltinKernel, ABC):
+    """A native built-in kernel, whose second form takes many matrices in one launch."""
 
     @abstractmethod
     def for_panel_groups(self) -> Kernel:
         """Build that form, which multiplies `PanelGroup`s. A group of one is broadcast.
 
-        The products follow one another in c without their padding rows. This form also packs a
-        `RawWindow`, into a panel that either form can multiply.
+        The products follow one another in c without their padding rows.
         """
 
 

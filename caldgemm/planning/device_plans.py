@@ -70,7 +70,6 @@ def plan_device(
     )
     return WorkerPlan(
         name=model.device.name,
-        kind="opencl",
         batches=batches,
         flops=2 * tiling.k * area,
         seconds=schedule.estimate.seconds * len(tiles) / schedule.walk.tile_count(region),
@@ -112,8 +111,8 @@ def _panel_uploads(batches: Sequence[Batch], tiling: Tiling, slots: Slots) -> in
     for batch in batches:
         for tile, slice_index in steps(batch, tiling.slices):
             (a, a_count), (b, b_count) = tiling.panel_of("a", tile), tiling.panel_of("b", tile)
-            extent = a_count * tile.rows * a_cache.place(a, slice_index)[1]
-            if b_cache.place(b, slice_index)[1] and not (extent and tiling.has_one_panel(tile)):
+            extent = a_count * tile.rows * a_cache.place((a, slice_index))[1]
+            if b_cache.place((b, slice_index))[1] and not (extent and tiling.has_one_panel(tile)):
                 extent += b_count * tile.columns
             elements += extent and extent * tiling.depth_of(slice_index)
     return elements

@@ -41,7 +41,7 @@ class WorkerLoad:
     active: bool = True
 
     def accepts(self, tile: Tile) -> bool:
-        return self.active and tile.only in (None, self.plan.kind)
+        return self.active and tile.only in (None, "device" if self.plan.device else "blas")
 
     def forecast(self, now: float) -> Forecast:
         """Predict the worker's pace: the plan's, until the run shows another."""
@@ -194,7 +194,7 @@ class Dispatcher:
         all_done = (left + claimed) / sum(forecasts[one].pace for one in others)
 
         def finish(one: WorkerLoad, more: int) -> float:
-            return forecasts[one].finish(more * (_BLAS_MARGIN if one.plan.kind == "blas" else 1))
+            return forecasts[one].finish(more * (1 if one.plan.device else _BLAS_MARGIN))
 
         soonest = min(finish(one, last_area) for one in others)
         return margin * finish(load, area) <= max(all_done, soonest)

@@ -36,10 +36,8 @@ _EXPOSED_PYTHON_SHARE = 0.05  # of Python's work is not hidden behind the device
 # Every plan for a triangle loads the host alike, so even then its pipeline's time counts this much.
 _TRIANGLE_PIPELINE_WEIGHT = 0.3
 _BLAS_PACKING_COST = 32  # BLAS packs an element in the time of this many multiply-adds
-_PIPELINE_SETTINGS = (
-    *("tile", "k_tile", "bbuffers", "preallocate", "gpu_c", "simple_queuing", "overlap"),
-    *("plugin", "placement"),
-)
+# These ask for a streamed product's tiles, buffers or threads.
+_STREAMING_SETTINGS = "tile", "k_tile", "bbuffers", "preallocate", "placement"
 
 
 class Estimate(NamedTuple):
@@ -88,7 +86,8 @@ def may_be_short(shape: Shape, config: Config, device: DeviceFacts, routes: Rout
         and not (shape.reads_c or shape.a.kept or shape.b.kept or device.emulation)
         and routes.output == "device"
         and not config.use_blas
-        and all(getattr(config, name) is None for name in _PIPELINE_SETTINGS)
+        and False not in (config.simple_queuing, config.overlap)
+        and all(getattr(config, name) is None for name in _STREAMING_SETTINGS)
     )
 
 
@@ -285,5 +284,5 @@ def _copy_bytes(
         return runs * run_bytes
     if not direct:
         return runs * (run_bytes + staged_row_bytes)
-    is_short = run_bytes < SHORT_ROW_BYTES and pitch > 2 * run
-    return runs * (run_bytes + ROW_BYTES) * (SHORT_ROW_COST if is_short else 1)
+    has_short_rows = run_bytes < SHORT_ROW_BYTES and pitch > 2 * run
+    return runs * (run_bytes + ROW_BYTES) * (SHORT_ROW_COST if has_short_rows else 1)

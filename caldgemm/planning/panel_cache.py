@@ -11,14 +11,13 @@ class PanelCache:
 
     def __init__(self, slots: int) -> None:
         self._slots = slots
-        self._slot_of: OrderedDict[tuple[Hashable, int], int] = OrderedDict()
+        self._slot_of: OrderedDict[Hashable, int] = OrderedDict()
 
     def __len__(self) -> int:
         return len(self._slot_of)
 
-    def place(self, index: Hashable, slice_index: int) -> tuple[int, bool]:
+    def place(self, key: Hashable) -> tuple[int, bool]:
         """Return the panel's slot, and whether the panel has to be uploaded into it."""
-        key = index, slice_index
         if key in self._slot_of:
             self._slot_of.move_to_end(key)
             return self._slot_of[key], False

@@ -63,7 +63,6 @@ class WorkerPlan:
     """A worker plan holds the tiles that one device, or BLAS, starts with."""
 
     name: str
-    kind: WorkerKind
     batches: tuple[Batch, ...] = field(repr=False)
     flops: int
     seconds: float
@@ -71,6 +70,11 @@ class WorkerPlan:
     threads: int  # that multiply for BLAS, and that copy for a device
     peak_host_bytes: int = 0
     device: DevicePlan | None = None
+
+    @property
+    def kind(self) -> WorkerKind:
+        """The kind that reports give, where "opencl" is any device."""
+        return "opencl" if self.device else "blas"
 
     @property
     def tiles(self) -> int:

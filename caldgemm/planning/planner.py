@@ -58,8 +58,8 @@ def make_plan(
     models = _device_models(shape, config, machine, copy_threads)
     # Devices are ruled out without a search where they could save no more than sharing costs.
     quickest = min(map(least_seconds, models)) / len(models)
-    is_short = not force_devices and quickest < _SHARING_SECONDS
-    if is_short and _blas_alone_wins(shape, config, machine, quickest):
+    is_brief = not force_devices and quickest < _SHARING_SECONDS
+    if is_brief and _blas_alone_wins(shape, config, machine, quickest):
         return plan_on_blas(shape, config, machine)
     tiling, seconds = best_tiling(models, config)
 
@@ -168,7 +168,6 @@ def _plan_blas(
         speed = shape.flops / blas_seconds(shape, rates, threads) * speed_factor
     return WorkerPlan(
         name=BLAS_NAME,
-        kind="blas",
         batches=tuple((tile,) for tile in tiles),
         flops=flops,
         seconds=flops / speed,

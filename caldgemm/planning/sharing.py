@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from caldgemm.config import Balancing
-from caldgemm.planning.tiling import Tile, Tiling
-from caldgemm.report import WorkerKind
+from caldgemm.planning.tiling import Owner, Tile, Tiling
 
 
 def in_strip_order(tiling: Tiling) -> list[Tile]:
@@ -20,7 +19,7 @@ def split_off_blas(
     if share >= 1:
         return [], list(tiles)
     if small_tiles is not None:
-        owner: WorkerKind = "opencl" if small_tiles else "blas"
+        owner: Owner = "device" if small_tiles else "blas"
         tiles = [tile._replace(only=owner) if tiling.is_ragged(tile) else tile for tile in tiles]
     taken = {tile for tile in tiles if tile.only == "blas"}
     wanted = share * sum(tile.area for tile in tiles) - sum(tile.area for tile in taken)

@@ -4,12 +4,13 @@ In a stack, every matrix is cut alike, or else a tile is a group of whole matric
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from caldgemm.arrays import DOUBLE_BYTES, Triangle, Uplo, ceil_div, cuts, round_up
 from caldgemm.interfaces.kernel import Side
 from caldgemm.planning.facts import DeviceFacts, Shape
-from caldgemm.report import WorkerKind
+
+Owner = Literal["device", "blas"]
 
 
 class Tile(NamedTuple):
@@ -19,7 +20,7 @@ class Tile(NamedTuple):
     left: int
     rows: int
     columns: int
-    only: WorkerKind | None = None  # the kind of worker that it is reserved for
+    only: Owner | None = None  # the kind of worker that it is reserved for
     matrix: int = 0  # the first, in a stack
     matrices: int = 1
 

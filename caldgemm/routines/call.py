@@ -12,7 +12,7 @@ from caldgemm.engine.call_log import CallLog
 from caldgemm.engine.engine import run_routine
 from caldgemm.engine.scheduler import Scheduler
 from caldgemm.errors import ThreadStartError
-from caldgemm.execution.arguments import imagined_problem
+from caldgemm.execution.arguments import imagined_shape
 from caldgemm.execution.problem import Problem
 from caldgemm.planning.plan import Plan
 from caldgemm.routines.host import Host
@@ -126,12 +126,13 @@ class Call:
 
     def _plan(self, problem: Problem) -> Plan:
         with self._log.setting_up():
-            return self._scheduler.preparation(self._log).plan(shape_of(problem, [False] * 3))
+            return self._scheduler.plan(shape_of(problem, [False] * 3), self._log)
 
     def _pays_to_update(self, m: int, n: int, k: int) -> bool:
         if self._planner.is_small(2 * m * n * k):
             return False
-        return self.pays_to_multiply(imagined_problem(m, n, k, 1.0, False, False, "F"))
+        shape = imagined_shape(m, n, k, 1.0, False, False, False, "F")
+        return bool(self._scheduler.plan(shape, self._log).devices)
 
 
 def _panel_width(order: int) -> int:

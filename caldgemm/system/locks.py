@@ -11,6 +11,10 @@ class SignalSafeLock(_thread.RLock):  # type: ignore[misc]
     this lock is entered in Python and left in C.
     """
 
+    @property
+    def is_mine(self) -> bool:
+        return bool(self._is_owned())  # type: ignore[attr-defined]
+
     def __enter__(self) -> bool:  # type: ignore[override]
         try:
             return self.acquire()

@@ -17,8 +17,8 @@ from caldgemm.diagnostics.workload import Workload
 from caldgemm.engine.engine import Engine, TrialEngine, device_states_of
 from caldgemm.engine.profiles import ProfileWarning
 from caldgemm.errors import CaldgemmWarning
-from caldgemm.families.standalone import StandaloneProduct, open_alone
 from caldgemm.interfaces.kernel import Plugin
+from caldgemm.on_device.trial import TrialProduct, open_alone
 from caldgemm.report import Report
 from caldgemm.system.child import TrialError
 from caldgemm.tuning.axes import Point
@@ -121,8 +121,7 @@ class TrialRunner:
         config = Config(devices=devices)
         (device,) = chosen_devices(config)
         a, b, _ = self._matrices.renewed(Workload(m=size, n=size, k=size, beta=0.0), config)
-        product = StandaloneProduct(*open_alone(device, variant), a, b)
-        product.run()
+        product = TrialProduct(*open_alone(device, variant), a, b)
         _require(QuickCheck(1.0, a, b).check(product.result()))
         repeats = max(1, round(_KERNEL_SAMPLE_SECONDS / product.run()))
         return 2 * size**3 / min(product.run(repeats) for _ in range(_KERNEL_SAMPLES))

@@ -12,6 +12,7 @@ from support.faults import Saboteur, wrap_command
 
 import caldgemm
 from caldgemm.backends.selection import select
+from caldgemm.interfaces.matrix import DeviceMatrix
 
 
 @pytest.fixture(autouse=True)
@@ -64,9 +65,9 @@ def test_memory_around_a_pin_is_copied_rightly(monkeypatch, gpu):
             np.testing.assert_array_equal(engine.matmul(window, before), window @ before)
             assert engine.last_report.workers[0].bytes_staged >= 2 * window.nbytes + x.nbytes
         for neighbour in (x[99:100], x[200:201]):  # as the engine's small arrays may lie
-            buffer = link.allocate(neighbour.nbytes)
-            link.wait([link.upload(neighbour, buffer, 0, 600)])
-            link.wait([link.download(neighbour, buffer, 0, 600)])
+            row = DeviceMatrix.in_rows(link.allocate(neighbour.nbytes), neighbour.shape)
+            link.wait([link.upload(neighbour, row)])
+            link.wait([link.download(neighbour, row)])
     np.testing.assert_array_equal(x, before)
 
 

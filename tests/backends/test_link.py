@@ -11,9 +11,10 @@ from caldgemm.backends import selection
 from caldgemm.backends.discovery import context_of
 from caldgemm.errors import BuildError
 from caldgemm.families.defaults import Builtin
-from caldgemm.families.standalone import StandaloneProduct
 from caldgemm.interfaces.device import MAX_LANES
 from caldgemm.interfaces.kernel import Product
+from caldgemm.interfaces.matrix import DeviceMatrix
+from caldgemm.on_device.trial import TrialProduct
 
 SOURCE = """
     __kernel void number(__global double* x, double scale, int base) {
@@ -36,10 +37,28 @@ def link(request, processor):
     return processor.link(processor.target(), serial=request.param)
 
 
-def contents(link, buffer, rows, columns):
-    array = np.empty((rows, columns))
-    link.wait([link.download(array, buffer, 0, columns)])
+def new_matrix(link, rows, columns, host_visible=False):
+    return DeviceMatrix.in_rows(link.allocate(8 * rows * columns, host_visible), (rows, columns))
+
+
+def contents(link, matrix):
+    array = np.empty(matrix.shape)
+    link.wait([link.download(array, matrix)])
     return array
+
+
+def test_a_device_matrix_is_cut_and_turned_like_an_array():
+    array = np.arange(77).reshape(7, 11)
+    for view in (
+        lambda x: x[2:5],
+        lambda x: x[1:, 3:99].T[2:4, :-1],
+        lambda x: x.T[:, 6:],
+        lambda x: x[:, 4:5].T,
+    ):
+        expected, found = view(array), view(DeviceMatrix.in_rows(None, array.shape))
+        assert (found.shape, found.offset) == (expected.shape, expected[0, 0])
+        assert found.strides == tuple(stride // array.itemsize for stride in expected.strides)
+        assert found.stored.strides == (found.pitch, 1) == (11, 1)
 
 
 @pytest.mark.parametrize("pinned", [False, True])
@@ -53,15 +72,15 @@ def test_windows_cross_the_link_and_nothing_around_them_changes(
     source[...], target[...] = integers(*source.shape), 0.5
     window, pitch = np.s_[1:-1, 3:-1], columns + 2
     expected = np.full((rows + 1, pitch), 0.25)
-    buffer = link.allocate(expected.nbytes)
-    link.commit([buffer])
-    link.wait([link.upload(expected, buffer, 0, pitch)])
+    whole = new_matrix(link, *expected.shape)
+    link.commit([whole.buffer])
+    link.wait([link.upload(expected, whole)])
 
-    link.wait([uploaded := link.upload(source[window], buffer, pitch + 1, pitch)])
-    link.wait([link.download(target[window], buffer, pitch + 1, pitch)])
+    link.wait([uploaded := link.upload(source[window], whole[1:, 1:-1])])
+    link.wait([link.download(target[window], whole[1:, 1:-1])])
     assert link.is_complete(uploaded)
     expected[1:, 1:-1] = source[window]
-    np.testing.assert_array_equal(contents(link, buffer, rows + 1, pitch), expected)
+    np.testing.assert_array_equal(contents(link, whole), expected)
     np.testing.assert_array_equal(
         target, np.pad(source[window], [(1, 1), (3, 1)], constant_values=0.5)
     )
@@ -69,54 +88,53 @@ def test_windows_cross_the_link_and_nothing_around_them_changes(
 
 def test_a_window_of_one_buffer_becomes_dense_rows_of_another(link):
     whole = integers(9, 11)
-    source, target = link.allocate(whole.nbytes), link.allocate(8 * 6 * 5)
-    uploads = [link.upload(whole, source, 0, 11), link.upload(np.zeros((6, 5)), target, 0, 5)]
-    link.wait([link.copy(source, 2 * 11 + 3, 11, (4, 5), target, 2 * 5, uploads)])
+    source, target = new_matrix(link, 9, 11), new_matrix(link, 6, 5)
+    uploads = [link.upload(whole, source), link.upload(np.zeros((6, 5)), target)]
+    link.wait([link.copy(source[2:6, 3:8], target[2:], uploads)])
     expected = np.pad(whole[2:6, 3:8], ((2, 0), (0, 0)))
-    np.testing.assert_array_equal(contents(link, target, 6, 5), expected)
+    np.testing.assert_array_equal(contents(link, target), expected)
 
 
 def test_bad_copies_are_refused_before_anything_is_written(link):
-    buffer, target = link.allocate(8 * 12), np.ones((4, 4))
+    too_large, target = DeviceMatrix.in_rows(link.allocate(8 * 12), (4, 4)), np.ones((4, 4))
     with pytest.raises(ValueError, match="need staging"):
-        link.upload(target[:, ::2], buffer, 0, 2)
+        link.upload(target[:, ::2], too_large[:, :2])
     with pytest.raises(DeviceError):
-        link.download(target, buffer, 0, 4)
+        link.download(target, too_large)
     assert (target == 1).all()
 
 
 def test_an_impossible_allocation_leaves_the_device_working(processor, link):
     with pytest.raises(DeviceError):
         link.commit([link.allocate(4 * processor.memory_bytes)])
-    buffer = link.allocate(8)
-    link.wait([link.upload(np.full((1, 1), 7.0), buffer, 0, 1)])
-    assert contents(link, buffer, 1, 1) == 7 and not processor.is_lost
+    cell = new_matrix(link, 1, 1)
+    link.wait([link.upload(np.full((1, 1), 7.0), cell)])
+    assert contents(link, cell) == 7 and not processor.is_lost
 
 
 @pytest.mark.parametrize("host_visible", [False, True])
 def test_events_order_a_chain_of_products_across_lanes(processor, link, host_visible):
     kernel, a, b = Builtin().build(processor.target()), integers(100, 300), integers(300, 90)
-    placed = StandaloneProduct(link, kernel, a, b)
-    rows, pitch = placed.a.extent, placed.b.extent
-    c, last = link.allocate(8 * rows * pitch, host_visible), placed.pack()
+    panels = TrialProduct(link, kernel, a, b).panels
+    c, last = new_matrix(link, panels[0].extent, panels[1].extent, host_visible), []
     for lane in range(2 * MAX_LANES):
-        product = Product(placed.a, placed.b, c, 1.0, 2.0 if lane else 0.0)
+        product = Product(*panels, c.buffer, 1.0, 2.0 if lane else 0.0)
         last = [link.multiply(kernel, lane, product, last)]
     link.drain()
     assert link.is_complete(last[0])
     if host_visible:
-        with link.mapped(c, rows, pitch) as mapped:
+        with link.mapped(c) as mapped:
             result = mapped.copy()
     else:
-        result = contents(link, c, rows, pitch)
+        result = contents(link, c)
     np.testing.assert_array_equal(result[:100, :90], (2 ** (2 * MAX_LANES) - 1) * a @ b)
 
 
 def test_times_are_in_order_on_the_hosts_clock(processor):
     link, array = processor.link(processor.target(), timed=True), np.ones((500, 500))
-    buffer, before = link.allocate(array.nbytes), time.perf_counter()
-    link.wait([uploaded := link.upload(array, buffer, 0, 500)])
-    link.wait(events := [uploaded, link.download(array, buffer, 0, 500)])
+    matrix, before = new_matrix(link, 500, 500), time.perf_counter()
+    link.wait([uploaded := link.upload(array, matrix)])
+    link.wait(events := [uploaded, link.download(array, matrix)])
     (first, second), (third, fourth) = link.times(events)
     assert before - 0.1 < first < second <= third + 1e-5 < fourth < time.perf_counter() + 0.1
 

@@ -221,12 +221,20 @@ def test_stacks_go_through_the_engine_even_onto_their_inputs():
     np.testing.assert_array_equal(stack, expected)
 
 
+@pytest.mark.parametrize("view", [lambda a: a[:, ::2], lambda a: a.view(complex)])
+def test_a_small_gram_matrix_is_exactly_symmetric_where_numpys_is_not(view):
+    a = view(np.random.default_rng(0).standard_normal((131, 154)))
+    gram = caldgemm.matmul(a, a.T)
+    np.testing.assert_array_equal(gram, gram.T)
+    np.testing.assert_allclose(gram, a @ a.T, atol=1e-12)
+
+
 @pytest.mark.parametrize("most", [1, 2, 7])
 def test_a_long_stack_of_small_matrices_goes_to_numpy_in_portions(monkeypatch, most):
     monkeypatch.setattr("caldgemm.engine.engine.PIECE_FLOPS_PER_THREAD", most * 2 * 4**3)
     a, b = integers(20, 4).reshape(5, 1, 4, 4), integers(12, 4).reshape(3, 4, 4)
     expected, sizes, matmul = a @ b, [], np.matmul
-    monkeypatch.setattr(np, "matmul", lambda *arrays: sizes.append(matmul(*arrays).size // 16))
+    monkeypatch.setattr(np, "matmul", lambda a, b, out: sizes.append(matmul(a, b, out).size // 16))
     np.testing.assert_array_equal(caldgemm.matmul(a, b), expected)
     assert sum(sizes) == 15 and max(sizes) <= most
 

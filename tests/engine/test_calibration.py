@@ -1,10 +1,19 @@
-"""What calibration measures, on a simulated host with a clock of its own."""
+"""What calibration measures, by a clock that the tests advance, and how long it is kept."""
 
+import os
+import time
+from dataclasses import astuple
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
+from support.faults import wrap_command
 
+from caldgemm.backends.selection import select
 from caldgemm.engine import calibration
+from caldgemm.families.defaults import Builtin
+from caldgemm.on_device import trial
+from caldgemm.planning.facts import HostRates
 
 COPY_PER_THREAD, ADD_COST = 5e9, 1.5
 
@@ -36,3 +45,43 @@ def test_the_copy_rates_are_those_of_a_host_whose_blas_is_idle(monkeypatch, spin
     rates = calibration.measure_host(threads=16, blas_threads=16)
     found = rates.copy_per_thread, rates.copy_total, rates.add_cost
     assert found == pytest.approx((COPY_PER_THREAD, 16 * COPY_PER_THREAD, ADD_COST))
+
+
+def test_a_devices_rates_are_its_real_work_over_the_clocks_time(monkeypatch, device):
+    """The kernels and copies really run, and each advances the clock by its size."""
+    clock, flops, up, down = SimpleNamespace(now=0.0), 1e9, 2e9, 4e9
+
+    def taking(seconds_of):
+        def wrap(command):
+            def timed(link, *arguments):
+                clock.now += seconds_of(*arguments)
+                return command(link, *arguments)
+
+            return timed
+
+        return wrap
+
+    def arithmetic(kernel, lane, product, wait_for):
+        return 2 * min(product.rows, product.depth) ** 3 / flops  # without the padding
+
+    wrap_command(monkeypatch, "multiply", taking(arithmetic))
+    wrap_command(monkeypatch, "upload", taking(lambda source, *_: source.nbytes / up))
+    wrap_command(monkeypatch, "download", taking(lambda target, *_: target.nbytes / down))
+    for module in (calibration, trial):
+        monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    (found,) = select(device)
+    setup = *trial.open_alone(found, Builtin()), found.pinned_doubles, 256 << 20
+    duplex = 2 / (1 / up + 1 / down)
+    assert astuple(calibration.measure_device(*setup)) == pytest.approx((flops, up, down, duplex))
+
+
+def test_rates_are_measured_once_and_again_after_a_week(monkeypatch, tmp_path):
+    monkeypatch.setenv("CALDGEMM_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(calibration, "_known", {})
+    record, measure = calibration.host_record(1, 1), partial(calibration.measure_host, 1, 1)
+    first = calibration.remembered(record, HostRates, measure)
+    calibration._known.clear()
+    assert calibration.remembered(record, HostRates, measure) == first
+    calibration._known.clear()
+    os.utime(record.path, (0, time.time() - 8 * 24 * 3600))
+    assert calibration.remembered(record, HostRates, measure) != first

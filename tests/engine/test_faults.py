@@ -20,6 +20,7 @@ from caldgemm.execution.device_worker import DeviceWorker
 from caldgemm.execution.transfers import Transfers
 from caldgemm.execution.watch import Recorder
 from caldgemm.families.defaults import Builtin
+from caldgemm.interfaces.matrix import DeviceMatrix
 
 MODES = [
     {"gpu_c": True},
@@ -271,17 +272,17 @@ def test_nothing_is_queued_behind_a_failed_command(device):
     with opencl_engine(device, gpu_c=False, backend="opencl") as engine:
         checked_run(engine, 20, 20, 20)
         (state,) = device_states_of(engine)
-        resources = state._workspaces[0].ready.resources
+        resources = state._ready
         failed = cl.UserEvent(state.target.context)
         failed.set_status(-5)
         transfers = Transfers(resources, Recorder("device", None), cancelled=lambda: False)
-        buffer = resources.buffers["raw"][0]
-        upload = transfers.upload(None, np.ones((4, 4)), buffer, 4, direct=False, after=[failed])
+        target = DeviceMatrix.in_rows(resources.buffers["raw"][0], (4, 4))
+        upload = transfers.upload(None, np.ones((4, 4)), target, direct=False, after=[failed])
         with pytest.raises(DeviceError, match="status -5"):
             upload.staging.wait()
         link, window = resources.link, np.ones((4, 4))
         for command in (
-            lambda: link.upload(window, buffer, 0, 4, [failed]),
+            lambda: link.upload(window, target, [failed]),
             lambda: link.pack(resources.kernel, "a", None, None, [failed]),
             lambda: link.multiply(resources.kernel, 0, None, [failed]),
         ):

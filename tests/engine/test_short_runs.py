@@ -2,27 +2,30 @@
 
 import signal
 import threading
+from collections import Counter
 from itertools import count, product
 
 import numpy as np
 import pytest
-from support import integers, opencl_engine, operands
+from support import ROOT, integers, opencl_engine, operands
+from support.bench import on_pocl
 from support.faults import Saboteur
 
 from caldgemm import DeviceError, PartialResultError
-from caldgemm.execution import short_run
+from caldgemm.execution import short_worker
+from caldgemm.execution.watch import Watch, watching
 
 
 @pytest.fixture
 def callers(monkeypatch):
     """The thread of each short run."""
-    threads, run = [], short_run.ShortRun.run
+    threads, run = [], short_worker.ShortWorker.run
 
     def spy(*arguments):
         threads.append(threading.current_thread())
         return run(*arguments)
 
-    monkeypatch.setattr(short_run.ShortRun, "run", spy)
+    monkeypatch.setattr(short_worker.ShortWorker, "run", spy)
     return threads
 
 
@@ -32,7 +35,7 @@ def strided(matrix):
 
 
 def test_every_storage_gives_the_product_and_the_planned_traffic(monkeypatch, callers, device):
-    monkeypatch.setattr(short_run, "_PIECE_ELEMENTS", 5000)
+    monkeypatch.setattr(short_worker, "_PIECE_ELEMENTS", 5000)
     a, b, c = operands(301, 203, 105)
     forms = np.ascontiguousarray, np.asfortranarray, strided
     cases = list(product((*forms, np.float32), forms, forms))
@@ -68,11 +71,43 @@ def test_the_remembered_plan_serves_no_other_kind_of_product(callers):
     assert len(callers) == 2
 
 
-@pytest.mark.parametrize("setting", [{"tile": 64}, {"overlap": False}, {"gpu_c": False}])
+@pytest.mark.parametrize("setting", [{"tile": 64}, {"overlap": False}, {"simple_queuing": False}])
 def test_a_setting_of_the_pipeline_gets_the_pipeline(callers, setting):
     with opencl_engine(**setting) as engine:
         engine.matmul(integers(64, 64), integers(64, 64, 1))
     assert not callers
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"gpu_c": False},
+        {"overlap": True},
+        {"plugin": ROOT / "thirdparty_plugins/python_example.py"},
+    ],
+)
+def test_other_settings_and_submitting_leave_it_short(callers, setting):
+    a, b, _ = operands(64, 64, 64)
+    with opencl_engine(**setting) as engine:
+        np.testing.assert_array_equal(engine.submit(1.0, a, b).result(), engine.matmul(a, b))
+    assert len(callers) == 2
+
+
+def test_a_watch_gets_its_progress_and_its_timeline(callers, device):
+    (a, b, c), finished = operands(300, 200, 100), []
+    with opencl_engine(device, gpu_c=False) as engine:
+        with watching(Watch(timed=True, progress=finished.append)) as watch:
+            engine.matmul(a, b)
+    amounts = Counter()
+    for span in watch.spans:
+        amounts[span.stage] += span.amount
+    assert callers and sum(finished) == amounts["multiply"] == 2 * c.size * 100
+    assert amounts["stage"] == amounts["upload"] == amounts["pack"] == a.nbytes + b.nbytes
+    assert amounts["download"] == amounts["merge"] == c.nbytes
+
+
+def test_the_driver_times_the_executor_that_the_library_uses(callers):
+    assert "Passed!" in on_pocl("-m 64 -n 64 -w 64 --beta 0 -e").out and callers
 
 
 def test_after_any_fault_the_error_names_all_that_is_left(monkeypatch, callers):
@@ -95,13 +130,13 @@ def test_after_any_fault_the_error_names_all_that_is_left(monkeypatch, callers):
 
 
 def test_a_signal_handler_may_multiply_in_the_middle(monkeypatch, callers):
-    (a, b, _), inner, write = operands(64, 64, 64), [], short_run.ShortRun._write
+    (a, b, _), inner, write = operands(64, 64, 64), [], short_worker.ShortWorker._download
 
     def interrupted(*arguments):
         signal.raise_signal(signal.SIGUSR2)
         write(*arguments)
 
-    monkeypatch.setattr(short_run.ShortRun, "_write", interrupted)
+    monkeypatch.setattr(short_worker.ShortWorker, "_download", interrupted)
     with opencl_engine() as engine:
         previous = signal.signal(signal.SIGUSR2, lambda *_: inner.append(engine.matmul(b, a)))
         try:

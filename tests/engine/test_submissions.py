@@ -1,17 +1,17 @@
-"""Submitted products overlap on a device, and give the results that they would in order."""
+"""Submitted products run in the background, in order."""
 
 import threading
-import time
 import warnings
 from contextlib import contextmanager
 
 import numpy as np
 import pytest
 from support import integers, opencl_engine, operands
-from support.faults import Saboteur, counted_commands
+from support.faults import Saboteur
 
 from caldgemm import CaldgemmError, CaldgemmWarning
 from caldgemm.engine.engine import device_states_of
+from caldgemm.engine.scheduler import Scheduler
 from caldgemm.execution.watch import Watch, watching
 
 
@@ -28,45 +28,30 @@ def held_at_its_end(engine, *arguments, **options):
         gate.set()
 
 
-def happens(condition, seconds):
-    deadline = time.monotonic() + seconds
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.002)
-    return condition()
-
-
-@pytest.mark.parametrize("gpu_c", [True, False])
-def test_a_product_starts_before_the_last_one_ends_and_ends_after_it(monkeypatch, device, gpu_c):
-    (a, b, _), c = operands(32, 32, 32), np.zeros((32, 64))
-    counts = counted_commands(monkeypatch)
-    with opencl_engine(device, tile=32, gpu_c=gpu_c) as engine:
-        with held_at_its_end(engine, 1.0, a, b, 0.0, c[:, :32], overwrite_c=True):
-            second = engine.submit(2.0, a, b, 0.0, c[:, 32:], overwrite_c=True)
-            assert happens(lambda: counts["multiply"] == 2, 60)
-            assert not happens(second.done, 0.1)
-        second.result()
-    np.testing.assert_array_equal(c, np.hstack([a @ b, 2 * a @ b]))
-
-
 @pytest.mark.parametrize(
     "names", ["cbx", "acx", "abc", "xxa", "xxb"], ids=lambda names: f"{names[2]} = {names[:2]}"
 )
-def test_a_product_waits_for_the_last_one_where_their_memory_overlaps(monkeypatch, names):
+def test_a_product_starts_when_the_last_one_has_ended(monkeypatch, device, names):
     arrays = {name: integers(32, 32, seed) for seed, name in enumerate("abcx")}
     expected = {name: array.copy() for name, array in arrays.items()}
     for left, right, result in ("abc", names):
         expected[result] += expected[left] @ expected[right]
-    counts = counted_commands(monkeypatch)
+    history, compute = [], Scheduler.compute
+
+    def recorded(*arguments):
+        history.append(("start", threading.get_ident()))
+        compute(*arguments)
+        history.append(("end", threading.get_ident()))
 
     def update(left, right, result):
         return 1.0, arrays[left], arrays[right], 1.0, arrays[result]
 
-    with opencl_engine(tile=32) as engine:
+    monkeypatch.setattr(Scheduler, "compute", recorded)
+    with opencl_engine(device, tile=32) as engine:
         with held_at_its_end(engine, *update(*"abc"), overwrite_c=True):
-            uploads = counts["upload"]
             engine.submit(*update(*names), overwrite_c=True)
-            assert not happens(lambda: counts["upload"] > uploads, 0.1)
     np.testing.assert_equal(arrays, expected)
+    assert history == [(moment, history[0][1]) for moment in ("start", "end")] * 2
 
 
 @pytest.mark.parametrize("whole", [False, True])
@@ -100,20 +85,13 @@ def test_a_callback_cannot_keep_what_a_later_product_writes():
     assert errors == ["a callback cannot keep an array that a later product writes"]
 
 
-@pytest.mark.parametrize("setting", ["device_memory", "overlap", "preallocate"])
-def test_a_product_waits_where_the_settings_allow_one_set_of_buffers(monkeypatch, setting):
+def test_submitted_products_share_one_set_of_buffers():
     a, b, _ = operands(32, 32, 32)
     with opencl_engine(tile=32) as engine:
-        one_set = engine.plan(32, 32, 32).peak_device_bytes
-    value = {"device_memory": 2 * one_set - 1, "overlap": False, "preallocate": 1}[setting]
-    with opencl_engine(tile=32, k_tile=32, **{setting: value}) as engine:
-        engine.dgemm(1.0, a, b)
-        counts = counted_commands(monkeypatch)
         with held_at_its_end(engine, 1.0, a, b):
             second = engine.submit(2.0, a, b)
-            assert not happens(lambda: counts["multiply"] > 1, 0.1)
         np.testing.assert_array_equal(second.result(), 2 * a @ b)
-        assert second.report.allocations == 0
+    assert second.report.allocations == 0
 
 
 def test_products_of_many_sizes_stay_within_the_budget_together():

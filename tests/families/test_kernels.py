@@ -17,6 +17,7 @@ from caldgemm.families.cpu import Cpu
 from caldgemm.families.packing import DEPTH_CONTIGUOUS, EXTENT_CONTIGUOUS, Packer
 from caldgemm.families.portable import Portable
 from caldgemm.families.tensor_core import TensorCore
+from caldgemm.interfaces.matrix import DeviceMatrix
 from caldgemm.plugins import Panel, RawPanel
 
 ANYWHERE = [
@@ -131,7 +132,7 @@ def test_range_rounding_picks_the_packing_variant(layout, rounding, extent, laun
     raw, panel = RawPanel(buffers[0], extent, 32, True), Panel(buffers[1], 64, 32)
     packer, queue = Packer(target, layout), cl.CommandQueue(target.context)
 
-    assert packer.launch_geometry(raw, panel) == launch
+    assert packer.launch_geometry(DeviceMatrix.of(raw), panel) == launch
     packer(queue, raw, panel, [])
     cl.enqueue_copy(queue, packed, panel.memory)
     expected = np.pad(source, ((0, 64 - extent), (0, 0)))
@@ -164,7 +165,7 @@ def test_every_kernel_is_clean_under_oclgrind(tmp_path):
         from support import require, integers
         from families.test_kernels import *
         from caldgemm.backends.opencl.link import OpenCLLink
-        from caldgemm.families.standalone import StandaloneProduct
+        from caldgemm.on_device.trial import TrialProduct
 
         for variant, rounding, (m, n, k) in [
             (Cpu(2, 2), "on", (13, 17, 5)),
@@ -175,10 +176,8 @@ def test_every_kernel_is_clean_under_oclgrind(tmp_path):
         ]:
             target = target_for("oclgrind:all", range_rounding=rounding)
             a, b = integers(m, k), integers(k, n)
-            product = StandaloneProduct(OpenCLLink(target, True), variant.build(target), a, b)
-            product.run()
-            product.run(beta=1.0)
-            np.testing.assert_array_equal(product.result(), 2 * a @ b)
+            product = TrialProduct(OpenCLLink(target, True), variant.build(target), a, b)
+            np.testing.assert_array_equal(product.result(beta=1.0, c=a @ b), 2 * a @ b)
 
         for layout in (DEPTH_CONTIGUOUS, EXTENT_CONTIGUOUS):
             raw, packed = (cl.Buffer(target.context, 0, 8 * size) for size in (33 * 5, 36 * 8))

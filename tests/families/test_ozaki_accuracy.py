@@ -89,7 +89,9 @@ def test_integers_give_the_correctly_rounded_product(emulator, moduli):
     rows[8:16] *= rng.choice([-1, 1], (8, 50))  # these cancel
     a = np.rint(rows)
     step = emulator.step(a, a.T)
-    step.certificate = SimpleNamespace(moduli=moduli)
+    step.step.certificate = SimpleNamespace(
+        event=step.certificate.event, reason=None, moduli=moduli
+    )
     np.testing.assert_array_equal(step.result(), exact_product(a, a.T).astype(float))
 
 
@@ -109,7 +111,7 @@ def test_equal_entries_do_not_round_alike(emulator, fraction):
     a, b = np.zeros((2, 1, 4097))
     a[0, 0], a[0, 1:], b[0, 1:] = 2.0**54.2, 6 + fraction, 1
     step = emulator.step(a, b.T)
-    step.certificate = SimpleNamespace(moduli=14)
+    step.step.certificate = SimpleNamespace(event=step.certificate.event, reason=None, moduli=14)
     assert abs(step.result() - a[0, 1:].sum()) < 100
 
 

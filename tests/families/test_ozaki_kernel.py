@@ -2,7 +2,6 @@
 
 import gc
 import weakref
-from dataclasses import replace
 
 import numpy as np
 import pyopencl as cl
@@ -67,10 +66,10 @@ def test_memory_serves_a_smaller_panel_after_a_larger_one(emulator):
     a, b = normal(20, 100), normal(100, 30)
     step = emulator.step(a, b)
     expected = step.result()
-    soiled = emulator.step(np.full((3 * step.a.extent, 500), np.nan), np.ones((500, 1)))
+    soiled = emulator.step(np.full((3 * step.panels[0].extent, 500), np.nan), np.ones((500, 1)))
     soiled.result()
-    step.a = replace(step.a, memory=soiled.a.memory)
-    step.certify()
+    step.step.a.slot.memory = soiled.panels[0].memory
+    step.run()
     np.testing.assert_array_equal(step.result(), expected)
 
 
@@ -79,12 +78,14 @@ def test_panel_takes_what_the_facts_say_and_is_freed_when_dropped(emulator, dept
     step, kernel = emulator.step(normal(20, depth), normal(depth, 30)), emulator.kernel
     step.result()
     assert kernel.facts.panel_element_bytes + kernel.residues.element_bytes(depth) == element_bytes
-    row_bytes = step.a.depth * element_bytes + kernel.residues.row_bytes
-    assert step.a.memory.size == step.a.extent * row_bytes
-    memory = weakref.ref(step.a.memory)
+    panel = step.panels[0]
+    assert panel.memory.size == panel.extent * (
+        panel.depth * element_bytes + kernel.residues.row_bytes
+    )
+    memory = weakref.ref(panel.memory)
     gc.disable()
     try:
-        del step
+        del step, panel
         assert memory() is None
     finally:
         gc.enable()
@@ -98,9 +99,9 @@ def steps_in_every_form(emulator, m=30, n=30):
     steps = [emulator.step(a, b) for b in partners]
     assert [step.certificate.moduli for step in steps] == [14, 15, 16, 0]
     results = [step.result() for step in steps]
-    shared = emulator.step(a, dense).a
+    shared = emulator.step(a, dense).step.a
     for step in steps:
-        step.a = shared
+        step.step.a = shared
     return steps, results
 
 
@@ -117,7 +118,7 @@ def test_certifying_does_not_block_and_a_certificate_may_be_dropped():
     step = emulator.step(normal(5, 70), normal(70, 5))
     try:
         for _ in range(50):
-            last = emulator.kernel.certify(queue, step.a, step.b, [start])
+            last = emulator.kernel.certify(queue, *step.panels, [start])
         assert last.event.command_execution_status != cl.command_execution_status.COMPLETE
     finally:
         start.set_status(cl.command_execution_status.COMPLETE)
@@ -130,7 +131,7 @@ def test_certificates_outlive_their_slots(device, monkeypatch):
     kernel = candidates_on(target)[0].build_unchecked(target, native)
     emulator = Emulator(kernel, target)
     steps = steps_in_every_form(emulator)[0] * 3
-    certificates = [emulator.link.certify(kernel, step.a, step.b) for step in steps]
+    certificates = [emulator.link.certify(kernel, *step.panels) for step in steps]
     assert [one.moduli for one in certificates] == [14, 15, 16, 0] * 3
 
 

@@ -11,7 +11,7 @@ from caldgemm.backends import selection
 from caldgemm.backends.discovery import context_of
 from caldgemm.families.defaults import Builtin
 from caldgemm.families.ozaki import OzakiKernel, candidates
-from caldgemm.families.standalone import StandaloneStep
+from caldgemm.on_device.trial import TrialProduct
 from caldgemm.plugins import Kernel, Target
 from support import require_device
 
@@ -26,7 +26,7 @@ class Emulator:
         return context_of(self.target).device.link(self.target, serial=True)
 
     def step(self, a, b):
-        return StandaloneStep(self.link, self.kernel, a, b)
+        return TrialProduct(self.link, self.kernel, a, b)
 
     def moduli(self, a, b):
         return self.step(a, b).certificate.moduli

@@ -16,6 +16,7 @@ from caldgemm.errors import DeviceError
 from caldgemm.interfaces.device import MAX_LANES, Events
 from caldgemm.interfaces.emulation import AnyKernel, Certificate, EmulatingKernel
 from caldgemm.interfaces.kernel import Panel, Product, RawPanel, Side
+from caldgemm.interfaces.matrix import DeviceMatrix
 from caldgemm.report import Backend
 
 
@@ -39,31 +40,17 @@ class CudaLink:
     def commit(self, buffers: Sequence[Any]) -> None:
         """CUDA has allocated them already."""
 
-    def upload(
-        self, source: Matrix, buffer: Buffer, offset: int, pitch: int, wait_for: Events = ()
-    ) -> Event:
-        ends = *_on_device(buffer, offset, pitch, source.shape), *_on_host(source)
+    def upload(self, source: Matrix, target: DeviceMatrix, wait_for: Events = ()) -> Event:
+        ends = *_on_device(target), *_on_host(source)
         return self._copy(self._upload, ends, source.shape, wait_for, keeps=source)
 
-    def copy(
-        self,
-        source: Buffer,
-        start: int,
-        pitch: int,
-        shape: tuple[int, int],
-        target: Buffer,
-        offset: int,
-        wait_for: Events = (),
-    ) -> Event:
-        ends = (
-            *_on_device(target, offset, shape[1], shape),
-            *_on_device(source, start, pitch, shape),
-        )
-        return self._copy(self._upload, ends, shape, wait_for)
+    def copy(self, source: DeviceMatrix, target: DeviceMatrix, wait_for: Events = ()) -> Event:
+        ends = *_on_device(target), *_on_device(source)
+        return self._copy(self._upload, ends, source.shape, wait_for)
 
     @in_context
-    def download(self, target: Matrix, buffer: Buffer, offset: int, pitch: int) -> Event:
-        ends = *_on_host(target), *_on_device(buffer, offset, pitch, target.shape)
+    def download(self, target: Matrix, source: DeviceMatrix) -> Event:
+        ends = *_on_host(target), *_on_device(source)
         self._download.raise_if_failed()
         event = self._download.new_event()
         try:
@@ -102,8 +89,9 @@ class CudaLink:
         return event.query()
 
     @contextmanager
-    def mapped(self, buffer: Buffer, rows: int, pitch: int) -> Iterator[Matrix]:
-        yield array_at(buffer.address, np.float64, buffer, shape=(rows, pitch))
+    def mapped(self, matrix: DeviceMatrix) -> Iterator[Matrix]:
+        buffer, (rows, columns) = matrix.buffer, matrix.shape
+        yield array_at(buffer.address, np.float64, buffer, shape=(rows, matrix.pitch))[:, :columns]
 
     @in_context
     def wait(self, events: Events) -> None:
@@ -169,8 +157,9 @@ def _on_host(window: Matrix) -> tuple[int, int]:
     return window.ctypes.data, pitch * DOUBLE_BYTES
 
 
-def _on_device(buffer: Buffer, offset: int, pitch: int, shape: tuple[int, ...]) -> tuple[int, int]:
+def _on_device(window: DeviceMatrix) -> tuple[int, int]:
     """Do likewise for a window of a buffer. CUDA would copy on into the next buffer."""
-    if (offset + (shape[0] - 1) * pitch + shape[1]) * DOUBLE_BYTES > buffer.size:
-        raise DeviceError(f"a copy of {shape} at {offset} leaves its buffer of {buffer.size} bytes")
-    return buffer.address + offset * DOUBLE_BYTES, pitch * DOUBLE_BYTES
+    (rows, columns), buffer, pitch = window.shape, window.buffer, window.strides[0]
+    if (window.offset + (rows - 1) * pitch + columns) * DOUBLE_BYTES > buffer.size:
+        raise DeviceError(f"a copy of {window} leaves its buffer of {buffer.size} bytes")
+    return buffer.address + window.offset * DOUBLE_BYTES, pitch * DOUBLE_BYTES

@@ -15,6 +15,7 @@ from caldgemm.errors import DeviceError, OutOfDeviceMemoryError, OutOfResourcesE
 from caldgemm.interfaces.device import MAX_LANES
 from caldgemm.interfaces.emulation import AnyKernel, Certificate, EmulatingKernel, RegionedMemory
 from caldgemm.interfaces.kernel import Kernel, Panel, Product, RawPanel, Side, Target
+from caldgemm.interfaces.matrix import DeviceMatrix
 from caldgemm.report import Backend
 
 Events = Sequence[cl.Event]
@@ -94,39 +95,25 @@ class OpenCLLink:
         self._upload.finish()
 
     @raising_device_errors
-    def upload(
-        self, source: Matrix, buffer: cl.Buffer, offset: int, pitch: int, wait_for: Events = ()
-    ) -> cl.Event:
-        span, where = _copy_arguments(source, offset, pitch, "dst_offset")
-        event = cl.enqueue_copy(self._upload, buffer, span, wait_for=_unfailed(wait_for), **where)
+    def upload(self, source: Matrix, target: DeviceMatrix, wait_for: Events = ()) -> cl.Event:
+        (span, where), queue = _copy_arguments(source, target, "dst_offset"), self._upload
+        event = cl.enqueue_copy(queue, target.buffer, span, wait_for=_unfailed(wait_for), **where)
+        return _flushed(queue, event)
+
+    @raising_device_errors
+    def copy(self, source: DeviceMatrix, target: DeviceMatrix, wait_for: Events = ()) -> cl.Event:
+        rows, columns = source.shape
+        where: dict[str, Any] = {"region": (columns * DOUBLE_BYTES, rows)}
+        where["src_origin"], where["src_pitches"] = _origin_and_pitches(source)
+        where["dst_origin"], where["dst_pitches"] = _origin_and_pitches(target)
+        buffers = target.buffer, source.buffer
+        event = cl.enqueue_copy(self._upload, *buffers, wait_for=_unfailed(wait_for), **where)
         return _flushed(self._upload, event)
 
     @raising_device_errors
-    def copy(
-        self,
-        source: cl.Buffer,
-        start: int,
-        pitch: int,
-        shape: tuple[int, int],
-        target: cl.Buffer,
-        offset: int,
-        wait_for: Events = (),
-    ) -> cl.Event:
-        rows, columns = shape
-        where: dict[str, Any] = {
-            "src_origin": (start % pitch * DOUBLE_BYTES, start // pitch),
-            "dst_origin": (0, offset // columns),
-            "region": (columns * DOUBLE_BYTES, rows),
-            "src_pitches": (pitch * DOUBLE_BYTES,),
-            "dst_pitches": (columns * DOUBLE_BYTES,),
-        }
-        event = cl.enqueue_copy(self._upload, target, source, wait_for=_unfailed(wait_for), **where)
-        return _flushed(self._upload, event)
-
-    @raising_device_errors
-    def download(self, target: Matrix, buffer: cl.Buffer, offset: int, pitch: int) -> cl.Event:
-        span, where = _copy_arguments(target, offset, pitch, "src_offset")
-        event = cl.enqueue_copy(self._download, span, buffer, **where)
+    def download(self, target: Matrix, source: DeviceMatrix) -> cl.Event:
+        span, where = _copy_arguments(target, source, "src_offset")
+        event = cl.enqueue_copy(self._download, span, source.buffer, **where)
         # From here on the target may change, so any failure is left for `wait` to report.
         with suppress(cl.Error):
             self._download.flush()
@@ -173,10 +160,11 @@ class OpenCLLink:
         return _checked_status(event) == cl.command_execution_status.COMPLETE
 
     @contextmanager
-    def mapped(self, buffer: cl.Buffer, rows: int, pitch: int) -> Iterator[Matrix]:
-        array = map_doubles(self._download, buffer, cl.map_flags.READ, (rows, pitch))
+    def mapped(self, matrix: DeviceMatrix) -> Iterator[Matrix]:
+        rows, columns = matrix.shape
+        array = map_doubles(self._download, matrix.buffer, cl.map_flags.READ, (rows, matrix.pitch))
         try:
-            yield array
+            yield array[:, :columns]
         finally:
             self._unmap(array)
 
@@ -195,9 +183,9 @@ class OpenCLLink:
 
     @raising_device_errors
     def times(self, events: Events) -> list[tuple[float, float]]:
-        scratch, offsets = self.allocate(DOUBLE_BYTES), []
+        scratch, offsets = DeviceMatrix.in_rows(self.allocate(DOUBLE_BYTES), (1, 1)), []
         for _ in range(3):  # the quickest of a few tiny copies gives the clocks' offset
-            event = self.upload(np.zeros((1, 1)), scratch, 0, 1)
+            event = self.upload(np.zeros((1, 1)), scratch)
             event.wait()
             offsets.append(time.perf_counter() - event.profile.end * 1e-9)
         offset, beginnings, self._beginnings = min(offsets), self._beginnings, {}
@@ -229,22 +217,28 @@ def _flushed(queue: cl.CommandQueue, event: cl.Event) -> cl.Event:
     return event
 
 
+def _origin_and_pitches(window: DeviceMatrix) -> tuple[tuple[int, int], tuple[int]]:
+    row, column = divmod(window.offset, pitch := window.strides[0])
+    return (column * DOUBLE_BYTES, row), (pitch * DOUBLE_BYTES,)
+
+
 def _copy_arguments(
-    window: Matrix, offset: int, pitch: int, offset_name: str
+    window: Matrix, on_device: DeviceMatrix, offset_name: str
 ) -> tuple[Matrix, dict[str, Any]]:
     rows, columns = window.shape
     host_pitch = row_pitch(window)
     # OpenCL does not check the host's side of a copy, so a mistake here would corrupt memory.
     if host_pitch is None:
         raise ValueError(f"strides {window.strides} of {window.dtype} need staging")
-    if rows == 1 or host_pitch == pitch == columns:
-        return window, {"is_blocking": False, offset_name: offset * DOUBLE_BYTES}
+    if rows == 1 or host_pitch == on_device.strides[0] == columns:
+        return window, {"is_blocking": False, offset_name: on_device.offset * DOUBLE_BYTES}
     span = as_strided(window, ((rows - 1) * host_pitch + columns,), (DOUBLE_BYTES,))
+    origin, pitches = _origin_and_pitches(on_device)
     return span, {
         "is_blocking": False,
-        "buffer_origin": (offset % pitch * DOUBLE_BYTES, offset // pitch),
+        "buffer_origin": origin,
         "host_origin": (0, 0),
         "region": (columns * DOUBLE_BYTES, rows),
-        "buffer_pitches": (pitch * DOUBLE_BYTES,),
+        "buffer_pitches": pitches,
         "host_pitches": (host_pitch * DOUBLE_BYTES,),
     }

@@ -15,7 +15,17 @@ from caldgemm.families.packing import DEPTH_CONTIGUOUS, Packer
 from caldgemm.interfaces.context import Program, Queue
 from caldgemm.interfaces.device import Buffer, Event, Events
 from caldgemm.interfaces.emulation import Residues
-from caldgemm.interfaces.kernel import Kernel, KernelFacts, Panel, Product, RawPanel, Side, Target
+from caldgemm.interfaces.kernel import (
+    BuiltinKernel,
+    Kernel,
+    KernelFacts,
+    Panel,
+    Product,
+    RawPanel,
+    Side,
+    Target,
+)
+from caldgemm.interfaces.matrix import DeviceMatrix
 
 ITEMS = 128  # in a work-group of the kernels that multiply no planes
 _REJECTING_SHARE = 16  # after a rejection, one in this many work-groups certifies
@@ -39,7 +49,7 @@ class Block:
         return (groups * self.group_items,), (self.group_items,)
 
 
-class OzakiKernel:
+class OzakiKernel(BuiltinKernel):
     """This kernel emulates the steps that it can certify, and gives the others to `native`.
 
     It packs like any other kernel. A step then takes two calls: `certify`, and once the
@@ -85,10 +95,11 @@ class OzakiKernel:
     ) -> Event:
         """Make the copy, the statistics, the levels, and the form that the last step needed."""
         memory = _memory(panel)
-        memory.side, memory.raw_depth = side, raw.depth
+        memory.side, memory.raw_depth = side, DeviceMatrix.of(raw).shape[1]
         self._copy(queue, raw, replace(panel, memory=memory.copy), wait_for)
         buffers = memory.copy, memory.form, memory.levels, memory.rows
-        self._statistics(queue, (panel.extent * ITEMS,), (ITEMS,), *buffers, panel.depth, raw.depth)
+        depths = panel.depth, memory.raw_depth
+        self._statistics(queue, (panel.extent * ITEMS,), (ITEMS,), *buffers, *depths)
         size = round_up(panel.extent, ITEMS)
         self._summarise(queue, (size,), (ITEMS,), memory.rows, panel.extent)
         return self._convert(queue, panel, self._last_moduli, ())

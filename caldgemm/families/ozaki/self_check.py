@@ -4,8 +4,8 @@ import numpy as np
 
 from caldgemm.backends.discovery import context_of
 from caldgemm.families.ozaki.kernel import OzakiKernel
-from caldgemm.families.standalone import StandaloneStep
 from caldgemm.interfaces.kernel import Target
+from caldgemm.on_device.trial import TrialProduct
 
 _DEPTH = 640  # enough to go round every variant's stages
 
@@ -20,12 +20,12 @@ def self_check(kernel: OzakiKernel, target: Target) -> str | None:
     a[:, 1], b[1] = 2.0**-80, 0  # makes A inexact, but leaves the product as it is
     exact = a @ b
     for one in (kernel, kernel.always_with_strassen()):
-        step = StandaloneStep(link, one, a, b)
+        step = TrialProduct(link, one, a, b)
         if not step.certificate.moduli:
             return f"it rejects an accurate product, since {step.certificate.reason}"
         if not np.array_equal(step.result(), exact):
             return "its product of integers is wrong"
     b[::9, -1], b[1, -1] = 0, 1  # now one column of the product is only what rounding would lose
-    if StandaloneStep(link, kernel, a, b).certificate.moduli:
+    if TrialProduct(link, kernel, a, b).certificate.moduli:
         return "it certifies an inaccurate product"
     return None

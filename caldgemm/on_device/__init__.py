@@ -1,0 +1,1 @@
+"""Arithmetic on matrices that are on a device: the launcher, and the in-order driver."""
