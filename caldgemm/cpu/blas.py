@@ -1,4 +1,4 @@
-"""This module calls CPU BLAS in place on windows, without the GIL, and limits its threads."""
+"""CPU BLAS, called in place on windows without the GIL, and the limit on its threads."""
 
 import ctypes
 import functools
@@ -11,6 +11,7 @@ import numpy as np
 
 from caldgemm.arrays import Matrix, Triangle, Uplo, merge, row_pitch, runs_along_rows
 from caldgemm.system import topology
+from caldgemm.system.affinity import threaded_libraries
 from caldgemm.system.lifecycle import RUNTIME
 from caldgemm.system.locks import SignalSafeLock
 
@@ -169,9 +170,7 @@ class _ThreadLimit:
 
     def _libraries(self, per_thread: bool = False) -> list[Any]:
         if self._known_libraries is None:
-            from threadpoolctl import ThreadpoolController
-
-            self._known_libraries = ThreadpoolController().select(user_api="blas").lib_controllers
+            self._known_libraries = threaded_libraries(user_api="blas")
         return [one for one in self._known_libraries if _limits_each_thread(one) == per_thread]
 
     def _counts(self) -> list[int]:

@@ -1,4 +1,4 @@
-"""This loop runs inside the program, and takes requests from the shim.
+"""The loop that runs inside the program, and takes requests from the shim.
 
 The shim runs this file by its path, in a Python that may lack caldgemm. So it imports only the
 standard library until it can turn a failure into a warning.
@@ -14,8 +14,7 @@ import os
 import sys
 import sysconfig
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,9 +22,6 @@ if TYPE_CHECKING:
     from caldgemm.dropin.offload import Offloader
 
 _REQUIREMENTS = ("numpy", "pyopencl", "threadpoolctl")
-# PoCL sets the first, which takes hwloc's plugins from the program's MPI. threadpoolctl sets the
-# second, which lets two OpenMP runtimes clash unnoticed.
-_SET_BY_OUR_LIBRARIES = b"HWLOC_PLUGINS_PATH", b"KMP_DUPLICATE_LIB_OK"
 
 
 def start(settings: bytes, embedded: int) -> None:
@@ -45,7 +41,6 @@ class _Service:
         shim.caldgemm_wait.restype = ctypes.c_bool
         shim.caldgemm_claim.restype = ctypes.c_void_p
         shim.caldgemm_answer.argtypes = [ctypes.c_bool]
-        shim.getenv.restype = ctypes.c_char_p
         atexit.register(self._stop)
 
     def run(self) -> None:
@@ -59,25 +54,11 @@ class _Service:
 
     def _serve(self, address: int) -> bool:
         try:
-            with self._keeping_environment():
-                self._offloader = self._offloader or self._load()
-                return self._offloader.serve(address)
+            self._offloader = self._offloader or self._load()
+            return self._offloader.serve(address)
         except BaseException as error:
             self._disable(str(error) or repr(error))
             return False
-
-    @contextmanager
-    def _keeping_environment(self) -> Iterator[None]:
-        getenv = self._shim.getenv  # os.environ misses what C code sets
-        before = {name: getenv(name) for name in _SET_BY_OUR_LIBRARIES}
-        try:
-            yield
-        finally:
-            for name, value in before.items():
-                if getenv(name) != value:
-                    os.environb[name] = value or b""
-                    if value is None:
-                        del os.environb[name]
 
     def _load(self) -> Offloader:
         _import_caldgemm(self.settings)
@@ -119,7 +100,7 @@ def _import_caldgemm(settings: dict[str, Any]) -> None:
 
 
 class _PackageFinder:
-    """This finds caldgemm alone, since its folder may hold packages built for another Python."""
+    """A finder of caldgemm alone, whose folder may hold packages built for another Python."""
 
     def __init__(self, init_file: str) -> None:
         self._init_file = init_file

@@ -1,4 +1,4 @@
-"""This module finds the process's cores, of which OpenMP may leave the main thread only one.
+"""The process's cores, of which OpenMP may leave the main thread only one.
 
 The drop-in BLAS runs this file by its path before NumPy counts the cores, so it imports neither
 NumPy nor caldgemm.
@@ -9,9 +9,11 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 _BINDING_VARIABLES = "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"
 _UNBOUND = "", "false", "none", "disabled"
+_SET_BY_THREADPOOLCTL = "KMP_DUPLICATE_LIB_OK"  # lets two OpenMP runtimes clash unnoticed
 
 
 def process_cores() -> set[int]:
@@ -25,12 +27,21 @@ def process_cores() -> set[int]:
     return cores
 
 
+def threaded_libraries(**selection: str) -> list[Any]:
+    """Return threadpoolctl's controllers of the loaded BLAS or OpenMP libraries."""
+    was_set = _SET_BY_THREADPOOLCTL in os.environ
+    try:
+        from threadpoolctl import ThreadpoolController
+    finally:
+        if not was_set:
+            os.environ.pop(_SET_BY_THREADPOOLCTL, None)
+    return list(ThreadpoolController().select(**selection).lib_controllers)
+
+
 def _gnu_places() -> Iterator[int]:
     """Yield the cores of GNU OpenMP's places. It binds as it loads, before it has any threads."""
-    from threadpoolctl import ThreadpoolController
-
     # LLVM's and Intel's runtimes would bind the thread that asked them.
-    for library in ThreadpoolController().select(prefix="libgomp").lib_controllers:
+    for library in threaded_libraries(prefix="libgomp"):
         openmp = library.dynlib
         with suppress(AttributeError):  # OpenMP 4.5 added these
             for place in range(openmp.omp_get_num_places()):

@@ -136,3 +136,26 @@ def test_a_cache_on_a_noexec_mount_moves_or_else_pocl_is_skipped(monkeypatch, ca
         assert f"{cache} is on a noexec mount" in caldgemm.devices()[0].skipped
     else:
         assert drivers.pocl_defect is None
+
+
+@pytest.mark.parametrize("given", [None, "mine"])
+def test_pocl_and_threadpoolctl_leave_no_settings_in_the_environment(given):
+    require_device("cpu")
+    run_python(f"""
+        import ctypes, os
+        names = "HWLOC_PLUGINS_PATH", "KMP_DUPLICATE_LIB_OK"
+        for name in names:
+            os.environ[name] = {given!r} or ""
+            if not {given!r}:
+                del os.environ[name]
+
+        import caldgemm
+        for settings in dict(devices="cpu:0", use_blas=False), dict(blas_threads=1):
+            with caldgemm.Engine(caldgemm.Config(**settings)) as engine:
+                engine.dgemm(1.0, [[1.0]], [[1.0]])
+        getenv = ctypes.CDLL(None).getenv
+        getenv.restype = ctypes.c_char_p
+        for name in names:
+            assert os.environ.get(name) == {given!r}, name
+            assert getenv(name.encode()) == {given and given.encode()!r}, name
+    """)

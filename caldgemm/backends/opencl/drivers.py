@@ -1,4 +1,4 @@
-"""This module loads pyopencl and the drivers, also in containers and with a read-only $HOME."""
+"""Loading pyopencl and the drivers, also in containers and with a read-only $HOME."""
 
 from __future__ import annotations
 
@@ -46,6 +46,8 @@ def load_platforms() -> list[tuple[cl.Platform, list[cl.Device]]]:
 
     require_address_space()
     overrides = _chosen_drivers() | _usable_pocl_cache()
+    # PoCL sets this one, which would take hwloc's plugins from the program's MPI.
+    overrides["HWLOC_PLUGINS_PATH"] = _getenv("HWLOC_PLUGINS_PATH")
     RUNTIME.drivers_started = True
     found = []
     # The LLVM in a driver takes over most signals. pyopencl raises if there is no platform.
@@ -149,16 +151,24 @@ def _folder_until_exit() -> Path:
     return folder
 
 
+def _getenv(name: str) -> str | None:
+    """Read a variable as C code does. os.environ misses what C code sets."""
+    getenv = ctypes.CDLL(None).getenv
+    getenv.restype = ctypes.c_char_p
+    return None if (value := getenv(name.encode())) is None else os.fsdecode(value)
+
+
 @contextmanager
 def _environment(overrides: Mapping[str, str | None]) -> Iterator[None]:
     def apply(values: Mapping[str, str | None]) -> None:
         for name, value in values.items():
             if value is None:
                 os.environ.pop(name, None)
+                os.unsetenv(name)
             else:
                 os.environ[name] = value
 
-    before = {name: os.environ.get(name) for name in overrides}
+    before = {name: _getenv(name) for name in overrides}
     apply(overrides)
     try:
         yield
