@@ -1,4 +1,4 @@
-"""These are the commands, `caldgemm` and `dgemm_bench`. Each module has `main(arguments)`."""
+"""The commands `caldgemm` and `dgemm_bench`. Each module has `main(arguments)`."""
 
 import importlib
 import os

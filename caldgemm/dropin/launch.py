@@ -1,4 +1,4 @@
-"""Environment variables carry the shim and its settings to a program and all its children."""
+"""The environment variables that carry the shim and its settings to a program and its children."""
 
 import ctypes
 import json

@@ -1,4 +1,4 @@
-"""A request is one call of the program's, as the shim lays it out. shim.h has the same fields."""
+"""One call of the program's, as the shim lays it out. shim.h has the same fields."""
 
 import ctypes
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from caldgemm.arrays import Matrix, array_at
 
-# These are CBLAS's codes.
+# CBLAS's codes.
 ROW_MAJOR, NO_TRANS, CONJ_TRANS, LOWER, UNIT, RIGHT = 101, 111, 113, 122, 132, 142
 
 
@@ -37,7 +37,7 @@ class _Work(ctypes.Structure):
 
 
 class Request(ctypes.Structure):
-    """The shim has checked the arguments. Every array here is a view of the program's memory."""
+    """Arguments that the shim has checked. Every array is a view of the program's memory."""
 
     _fields_ = (
         ("routine", ctypes.c_char_p),

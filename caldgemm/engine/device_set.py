@@ -1,4 +1,4 @@
-"""This module holds an engine's devices."""
+"""An engine's devices."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -28,14 +28,14 @@ _FAILURES_TO_RETIRE = 3
 
 
 class Internals(NamedTuple):
-    """These are the settings that only the package's own engines have."""
+    """Settings that only the package's own engines have."""
 
     profile: Profile | None = None  # replaces every device's stored one
     is_implicit: bool = False  # the program cannot close it, so it holds on to little
 
 
 class DeviceSet:
-    """A device set opens the devices, describes them to the planner, and tracks their health."""
+    """The devices that an engine opens and describes to the planner, and their health."""
 
     def __init__(self, config: Config, internals: Internals) -> None:
         self._config, self._internals = config, internals

@@ -1,4 +1,4 @@
-"""An Engine takes each call through four stages: validate, plan, execute and report."""
+"""The Engine, which takes each call through four stages: validate, plan, execute and report."""
 
 import threading
 import weakref
@@ -43,7 +43,32 @@ T = TypeVar("T")
 
 
 class Engine:
-    """An engine keeps kernels, buffers and threads from call to call. Threads may share one."""
+    """The kernels, buffers and threads that serve products under one set of settings.
+
+    Make one to choose settings or to read reports. It keeps its device memory until it is closed or
+    dropped. Threads may share it, and their calls take turns on its devices.
+
+    Parameters
+    ----------
+    config : Config, optional
+        The settings. By default, caldgemm chooses them all.
+
+    Raises
+    ------
+    TypeError
+        If `config` is not a `Config`.
+    ConfigError, DeviceError, PluginError
+        If a device, plugin or size that the settings name cannot be used.
+
+    Examples
+    --------
+    >>> with caldgemm.Engine(caldgemm.Config(devices="cpu", use_blas=False)) as engine:
+    ...     engine.matmul(np.ones((2, 3)), np.ones((3, 2)))
+    array([[3., 3.],
+           [3., 3.]])
+    >>> engine.last_report.flops
+    24
+    """
 
     _internals = Internals()
 
@@ -66,11 +91,12 @@ class Engine:
 
     @property
     def config(self) -> Config:
+        """The settings, as they were given."""
         return self._given_config
 
     @property
     def last_report(self) -> Report | None:
-        """This reports the thread's last call; None if it failed or was no GEMM of our types."""
+        """This thread's last call, or None if that failed or is of a kind never offloaded."""
         last: Report | tuple[int, float] | None = getattr(self._last, "call", None)
         if not isinstance(last, tuple):
             return last
@@ -81,7 +107,7 @@ class Engine:
         return Report(seconds=seconds, workers=(blas,), notes=notes)
 
     def matmul(self, a: ArrayLike, b: ArrayLike, out: Matrix | None = None, **keywords: Any) -> Any:
-        """Do as numpy.matmul does, with large float64 or complex128 products on the engine."""
+        """Compute `caldgemm.matmul` on this engine, with the same parameters, result and errors."""
         self._begin_call()
         left: Any = a
         right: Any = b
@@ -122,7 +148,7 @@ class Engine:
         trans_b: int = False,
         overwrite_c: int = False,
     ) -> Matrix:
-        """Return alpha * op(a) @ op(b) + beta * c. With `overwrite_c`, c itself is updated."""
+        """Compute `caldgemm.dgemm` on this engine, with the same parameters, result and errors."""
         return self._call(check_dgemm, alpha, a, b, beta, c, trans_a, trans_b, overwrite_c)
 
     def zgemm(
@@ -136,7 +162,7 @@ class Engine:
         trans_b: int = 0,
         overwrite_c: int = False,
     ) -> Matrix:
-        """Do as `dgemm` does, in complex128. A `trans` of 2 asks for the conjugate transpose."""
+        """Compute `caldgemm.zgemm` on this engine, with the same parameters, result and errors."""
         return self._call(check_zgemm, alpha, a, b, beta, c, trans_a, trans_b, overwrite_c)
 
     def dsyrk(
@@ -149,7 +175,7 @@ class Engine:
         lower: int = False,
         overwrite_c: int = False,
     ) -> Matrix:
-        """Return alpha * op(a) @ op(a).T + beta * c in one triangle. The other is as in c."""
+        """Compute `caldgemm.dsyrk` on this engine, with the same parameters, result and errors."""
         return self._call(check_dsyrk, alpha, a, beta, c, trans, lower, overwrite_c)
 
     def submit(
@@ -163,13 +189,36 @@ class Engine:
         trans_b: int = False,
         overwrite_c: int = False,
     ) -> DgemmFuture:
-        """Run dgemm in the background, after those submitted before. Bad arguments raise here."""
+        """Run `dgemm` in the background, after the products that were submitted before.
+
+        Parameters
+        ----------
+        alpha, a, b, beta, c, trans_a, trans_b, overwrite_c
+            As for `caldgemm.dgemm`. Leave the arrays alone until the future is done.
+
+        Returns
+        -------
+        concurrent.futures.Future
+            The result, or the error of a failed product. Its `report` is set before its result.
+
+        Raises
+        ------
+        TypeError, ValueError
+            At once, for the arguments that `dgemm` refuses.
+
+        Examples
+        --------
+        >>> with caldgemm.Engine() as engine:
+        ...     future = engine.submit(2.0, [[1, 2]], [[3], [4]])
+        >>> future.result(), future.report.flops
+        (array([[22.]]), 4)
+        """
         call = check_dgemm(alpha, a, b, beta, c, trans_a, trans_b, overwrite_c)
         return self._resources.admit(self._resources.submissions.add, call)
 
     @contextmanager
     def kept(self, *arrays: Matrix) -> Iterator[None]:
-        """Keep these arrays on the devices for the block, in which they are read-only."""
+        """Open a `caldgemm.kept` block for this engine, with the same parameters and errors."""
         resources = self._resources
         resources.check_open()
         for array in arrays:
@@ -203,7 +252,40 @@ class Engine:
         pinned: bool = False,
         order: Literal["C", "F"] = "C",
     ) -> Plan:
-        """Return what dgemm would do with whole arrays of these sizes, all stored in this order."""
+        """Predict what `dgemm` would do with whole arrays of these sizes, without multiplying.
+
+        Parameters
+        ----------
+        m, n, k : int
+            op(a) is m by k, and op(b) is k by n.
+        beta, trans_a, trans_b : optional
+            As for `caldgemm.dgemm`.
+        pinned : bool, optional
+            Whether all three arrays are pinned.
+        order : {"C", "F"}, optional
+            The order in which all three are stored.
+
+        Returns
+        -------
+        Plan
+            The predicted `tiles`, `seconds`, `bytes_to_device`, `bytes_from_device`,
+            `peak_device_bytes` and `peak_host_bytes`. Its `to_dict()` adds each worker's part.
+
+        Raises
+        ------
+        ValueError
+            If a size is negative, or `order` is neither "C" nor "F".
+        ConfigError
+            If the settings cannot work for this product.
+        DeviceError
+            If the settings demand a device, and none works.
+
+        Examples
+        --------
+        >>> with caldgemm.Engine(caldgemm.Config(devices="cpu:0", use_blas=False)) as engine:
+        ...     engine.plan(256, 256, 256).bytes_from_device == 256 * 256 * 8
+        True
+        """
         log = CallLog()
         shape = imagined_shape(m, n, k, beta, trans_a, trans_b, pinned, order)
         plan = self._resources.admit(self._resources.scheduler.plan, shape, log)
@@ -221,14 +303,38 @@ class Engine:
         pinned: bool = False,
         order: Literal["C", "F"] = "C",
     ) -> None:
-        """Make that product's kernels and buffers now, so that its first call is as fast as any."""
+        """Make a product's kernels and buffers now, so that its first call is as fast as any.
+
+        Parameters
+        ----------
+        m, n, k, beta, trans_a, trans_b, pinned, order
+            As for `plan`.
+
+        Raises
+        ------
+        ValueError, ConfigError, DeviceError
+            As for `plan`.
+
+        Examples
+        --------
+        >>> a, b = np.ones((2, 256, 256))
+        >>> with caldgemm.Engine(caldgemm.Config(devices="cpu:0", use_blas=False)) as engine:
+        ...     engine.reserve(256, 256, 256)
+        ...     c = engine.dgemm(1.0, a, b)
+        >>> engine.last_report.allocations
+        0
+        """
         log = CallLog()
         shape = imagined_shape(m, n, k, beta, trans_a, trans_b, pinned, order)
         self._resources.admit(self._resources.scheduler.reserve, shape, log)
         log.warn()
 
     def close(self) -> None:
-        """Finish what is running or submitted, then free the threads and the devices' memory."""
+        """Finish what is running or submitted, then free the threads and the devices' memory.
+
+        Any thread may call it, more than once, and the end of a `with` block does. Later products
+        raise `CaldgemmError`.
+        """
         self._resources.close()
         self._release.detach()
 
@@ -282,7 +388,7 @@ class Engine:
 
 
 class TrialEngine(Engine):
-    """A trial engine takes a given profile in place of the stored one, for the tuner."""
+    """The tuner's engine, which takes a given profile in place of the stored one."""
 
     def __init__(self, config: Config, profile: Profile | None) -> None:
         self._internals = Internals(profile=profile)

@@ -1,4 +1,4 @@
-/* This file reads a call's arguments, and sends it to the engine or to the program's library. */
+/* Reading a call's arguments, and sending it to the engine or to the program's library. */
 #include "shim.h"
 
 #include <errno.h>

@@ -1,4 +1,4 @@
-/* This file passes requests to the engine's thread, one at a time, and handles fork and exit.
+/* Passing requests to the engine's thread, one at a time, also across fork and exit.
  *
  * A caller takes its turn, posts a request and waits. The loop in bootstrap.py claims the request
  * and answers. Until it is claimed, the caller may take it back and use its own BLAS. The two sides

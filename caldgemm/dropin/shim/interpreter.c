@@ -1,4 +1,4 @@
-/* This file starts the engine in the program's Python, or in one of our own. */
+/* Starting the engine in the program's Python, or in one of our own. */
 #include "shim.h"
 
 #include <dlfcn.h>

@@ -1,4 +1,4 @@
-/* This file tells the engine's threads from the program's, and keeps them off its signals.
+/* Telling the engine's threads from the program's, and keeping them off its signals.
  *
  * All of the engine runs on one thread of ours and on the threads that descend from it: Python's,
  * the drivers' and those of BLAS. They inherit a mark, which sends their own BLAS and LAPACK calls
@@ -36,7 +36,7 @@ EXPORT __attribute__((weak)) void __lsan_disable(void);
 /* Our threads begin at the first definition, since a sanitizer must know of every thread. */
 static __typeof__(&pthread_create) first_pthread_create;
 
-/* These may be called from a signal handler or while a library loads, where dlsym may not. */
+/* Callable from a signal handler or while a library loads, where dlsym may not. */
 AT_LOAD find_libc(void)
 {
     (void)LIBC(sigaction);

@@ -1,4 +1,4 @@
-/* This file finds the function that the program would have called without us.
+/* Finding the function that the program would have called without us.
  *
  * Python loads extensions privately, so RTLD_NEXT misses their BLAS, and two of them may each bring
  * another BLAS with the same names. A symbol is therefore bound once for each calling library.

@@ -1,4 +1,4 @@
-/* This is the table of the routines that the shim takes. symbols.c makes every wrapper from it.
+/* The table of the routines that the shim takes. symbols.c makes every wrapper from it.
  *
  * A row has a routine's name in both cases, its parameters as in Fortran, and what a call means:
  * its flops, the size that --min-size is compared with, and each matrix's rows and columns as it is

@@ -1,4 +1,4 @@
-/* The shim is the library that `caldgemm run` preloads.
+/* The shim: the library that `caldgemm run` preloads.
  *
  *   routines.h     the table of BLAS and LAPACK routines
  *   symbols.c      the wrappers of each routine, under all its names
@@ -27,10 +27,10 @@
 
 typedef void (*Function)(void);
 
-/* These are CBLAS's codes. */
+/* CBLAS's codes. */
 enum { ROW_MAJOR = 101, COLUMN_MAJOR, NO_TRANS = 111, UPPER = 121, NON_UNIT = 131, LEFT = 141 };
 
-/* These are the arguments of all the routines, as CBLAS passes them. Sizes have a register's width,
+/* The arguments of all the routines, as CBLAS passes them. Sizes have a register's width,
  * since some 64-bit builds of BLAS keep the plain names. */
 typedef struct {
     int order, trans_a, trans_b, uplo, diag, side;
@@ -40,7 +40,7 @@ typedef struct {
     void *a, *b, *c, *ipiv, *info;
 } Arguments;
 
-/* These are the same as Fortran passes them. Those that a routine lacks are NULL. */
+/* The same, as Fortran passes them. Those that a routine lacks are NULL. */
 typedef struct {
     void *trans_a, *trans_b, *uplo, *diag, *side, *m, *n, *k, *nrhs, *lda, *ldb, *ldc;
     void *alpha, *beta, *z_alpha, *z_beta, *a, *b, *c, *ipiv, *info;
@@ -50,7 +50,7 @@ typedef struct {
     int64_t rows, columns;
 } Shape;
 
-/* This is what a call means, by its routine's row in routines.h. */
+/* What a call means, by its routine's row in routines.h. */
 typedef struct {
     double flops;
     int64_t size;

@@ -1,4 +1,4 @@
-/* This file counts the program's calls, and prints the lines of `caldgemm run --stats` at exit. */
+/* Counts of the program's calls, which `caldgemm run --stats` prints at exit. */
 #include "shim.h"
 
 #include <pthread.h>

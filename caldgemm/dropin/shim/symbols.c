@@ -1,4 +1,4 @@
-/* This file defines each routine of routines.h under all its names. calls.c does their work. */
+/* Each routine of routines.h under all its names. calls.c does their work. */
 #include "shim.h"
 
 #include <sys/param.h>
