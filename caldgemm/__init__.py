@@ -1,4 +1,4 @@
-"""caldgemm computes alpha * op(A) * op(B) + beta * C from host to host, on GPUs and CPUs."""
+"""alpha * op(A) * op(B) + beta * C from host to host, on GPUs and CPUs."""
 
 import importlib
 import logging

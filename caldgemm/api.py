@@ -1,4 +1,4 @@
-"""These are the public functions. Those that multiply share one engine, made at first use."""
+"""The public functions. Those that multiply share one engine, made at first use."""
 
 import math
 import operator

@@ -1,4 +1,4 @@
-"""These functions read a matrix's layout from its strides, and cut it without copying."""
+"""Reading a matrix's layout from its strides, and cutting it without a copy."""
 
 from collections.abc import Iterator
 from types import SimpleNamespace
@@ -18,7 +18,7 @@ _STRIP_ROWS = 128  # of a triangle, which then needs only a small mask
 
 
 class Triangle(NamedTuple):
-    """A triangle is the elements on a diagonal, and on one side of it."""
+    """The elements on a diagonal, and on one side of it."""
 
     uplo: Uplo
     diagonal: int = 0  # column minus row
@@ -35,7 +35,7 @@ class Triangle(NamedTuple):
         return beyond <= 0 if self.uplo == "lower" else beyond >= 0
 
 
-# This much work lets NumPy prove that two blocks of one array are disjoint.
+# Enough work for NumPy to prove that two blocks of one array are disjoint.
 _OVERLAP_SEARCH_LIMIT = 100_000
 
 

@@ -1,4 +1,4 @@
-"""This module holds and checks the user's settings. None always means "choose for me"."""
+"""The user's settings and their checks. None always means "choose for me"."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -127,7 +127,7 @@ def is_repeatable(config: Config) -> bool:
 
 
 class _ExpectedError(Exception):
-    """A check raises this with a description of the values that its field takes."""
+    """A failed check, with a description of the values that its field takes."""
 
 
 _Check = Callable[[Any], object]

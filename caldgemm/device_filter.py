@@ -1,4 +1,4 @@
-"""A filter names devices as `[platform:]type[:indices]`, with `;` between terms."""
+"""Filters, which name devices as `[platform:]type[:indices]`, with `;` between terms."""
 
 import re
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""These are caldgemm's errors and warnings. Bad shapes raise ValueError, bad dtypes TypeError."""
+"""Errors and warnings. Bad shapes raise plain ValueError, and bad dtypes TypeError."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""A report says what one call did."""
+"""What one call did."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -12,7 +12,7 @@ BLAS_NAME = "CPU BLAS"
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerReport:
-    """This is one worker's part in a call. docs/library.md describes each field."""
+    """One worker's part in a call. docs/library.md describes each field."""
 
     name: str
     kind: WorkerKind  # "opencl" is any device
@@ -56,7 +56,7 @@ def combine_workers(reports: Iterable[WorkerReport]) -> tuple[WorkerReport, ...]
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    """A report holds the figures of one call. `seconds` includes `setup_seconds`."""
+    """The figures of one call. `seconds` includes `setup_seconds`."""
 
     seconds: float
     workers: tuple[WorkerReport, ...]
@@ -82,12 +82,12 @@ class Report:
 
     @property
     def peak_device_bytes(self) -> int:
-        """This is the most that the call used on any one device."""
+        """The most that the call used on any one device."""
         return max((worker.peak_device_bytes for worker in self.workers), default=0)
 
     @property
     def peak_host_bytes(self) -> int:
-        """This counts staging and scratch memory, beyond the operands."""
+        """Staging and scratch memory, beyond the operands."""
         return sum(worker.peak_host_bytes for worker in self.workers)
 
     def to_dict(self) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""A back end drives devices through one programming interface, such as OpenCL."""
+"""The back ends, each of which drives devices through one interface, such as OpenCL."""

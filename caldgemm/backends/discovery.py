@@ -1,4 +1,4 @@
-"""Discovery lists the devices. It imports a back end only when a device is wanted."""
+"""The list of devices. A back end is imported only when a device is wanted."""
 
 from caldgemm.backends import cuda
 from caldgemm.errors import DeviceError

@@ -1,4 +1,4 @@
-"""These conditions hold before any back end loads a driver."""
+"""Conditions that must hold before any back end loads a driver."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""Pinned memory is page-locked, so a GPU's copy engines reach it at the link's full speed.
+"""Pinned (page-locked) memory, which a GPU's copy engines reach at the link's full speed.
 
 A pin lasts as long as anything refers to it. Drivers do not count pins, so none gets a page twice:
 whoever wants a range that is pinned already shares that pin. A driver knows only its own locks, so
@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 
 # A scope names the devices that one lock serves.
 Scope = Hashable
-# This locks an array's pages for as long as its result is kept, or raises DeviceError.
+# Locks an array's pages for as long as its result is kept, or raises DeviceError.
 Lock = Callable[[Matrix], object]
 
 # Aligning to huge pages lets the kernel use them from the first byte.

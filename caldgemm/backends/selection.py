@@ -1,4 +1,4 @@
-"""Selection turns the settings, and the filters in them, into devices."""
+"""From the settings, and the filters in them, to devices."""
 
 import logging
 import os

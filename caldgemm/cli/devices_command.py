@@ -1,4 +1,4 @@
-"""`caldgemm devices` says which devices there are, which will be used, and what to install."""
+"""`caldgemm devices`: which devices there are, which will be used, and what to install."""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-"""`caldgemm jupyter` registers a Jupyter kernel that starts through `caldgemm run`."""
+"""`caldgemm jupyter`: register a Jupyter kernel that starts through `caldgemm run`."""
 
 import argparse
 import json

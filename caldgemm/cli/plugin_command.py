@@ -1,4 +1,4 @@
-"""`caldgemm plugin check PATH` builds, verifies and times a plugin for its author."""
+"""`caldgemm plugin check PATH`: build, verify and time a plugin for its author."""
 
 import argparse
 import math

@@ -1,4 +1,4 @@
-"""`caldgemm run` executes a program, with its large BLAS and LAPACK calls on the engine."""
+"""`caldgemm run`: execute a program, with its large BLAS and LAPACK calls on the engine."""
 
 import argparse
 import os
@@ -10,7 +10,7 @@ from caldgemm.config import EMULATION_WORDS, Config, with_environment
 from caldgemm.dropin.launch import preloading_environment
 from caldgemm.errors import ConfigError
 
-# These exit statuses are a shell's.
+# A shell's exit statuses.
 _CANNOT_RUN, _NOT_FOUND = 126, 127
 
 

@@ -1,4 +1,4 @@
-"""`caldgemm tune` searches for each device's best settings, and stores them."""
+"""`caldgemm tune`: search for each device's best settings, and store them."""
 
 import argparse
 import sys

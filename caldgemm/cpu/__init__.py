@@ -1,1 +1,1 @@
-"""The host's own work is done here: BLAS, large copies and elementwise passes."""
+"""The host's own work: BLAS, large copies and elementwise passes."""

@@ -17,7 +17,7 @@ from caldgemm.system.locks import SignalSafeLock
 
 T = TypeVar("T")
 
-# These are a routine's names in NumPy 2's wheels, in NumPy 1's, in MKL, and everywhere else.
+# A routine's names in NumPy 2's wheels, in NumPy 1's, in MKL, and everywhere else.
 _SYMBOLS = "scipy_cblas_{}64_", "cblas_{}64_", "cblas_{}_64", "cblas_{}"
 _ROW_MAJOR, _NO_TRANS, _TRANS = 101, 111, 112
 _UPLO = {"upper": 121, "lower": 122}
@@ -115,7 +115,7 @@ def _limit_this_thread(library: Any, threads: int) -> int:
 
 
 class _ThreadLimit:
-    """This is BLAS's limit on its threads.
+    """BLAS's limit on its threads.
 
     MKL and OpenMP keep one for each calling thread. Any other is process-wide, so the first of
     overlapping calls sets it and the last restores it. A fork waits for both: setting the limit
@@ -137,7 +137,7 @@ class _ThreadLimit:
 
     def call_with(self, threads: int, function: Callable[..., T], *arguments: object) -> T:
         """Call a function that multiplies on this very thread, under a limit."""
-        # This uses no context manager and no counter, since Ctrl-C could leave either half done.
+        # No context manager and no counter, since Ctrl-C could leave either half done.
         user = object()
         own: list[tuple[Any, int]] = []
         try:

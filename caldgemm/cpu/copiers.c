@@ -1,4 +1,4 @@
-/* A pool of threads works through a queue of merges together, without the GIL.
+/* A pool of threads that works through a queue of merges together, without the GIL.
  *
  * All of them take small pieces of the first merge in the queue. So merges end in order and as
  * early as they can, and a thread that loses its core holds up little. They also fault in the
@@ -70,7 +70,7 @@ static void lock(struct pool *pool)
         }
 }
 
-/* This function and the next take the place of a condition variable's, with the lock held. */
+/* With the next function, a stand-in for a condition variable. The lock must be held. */
 static void announce(struct pool *pool, pthread_cond_t *condition)
 {
     pool->changes++;
@@ -107,7 +107,7 @@ static double timed_merge(const struct job *job, size_t first, size_t rows)
     return now() - start;
 }
 
-/* This function and the next are called with the lock held, and release it while they work. */
+/* Call this and the next with the lock held. They release it while they work. */
 static void merge_next_piece(struct pool *pool)
 {
     struct job *job = pool->queue;

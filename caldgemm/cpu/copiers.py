@@ -1,4 +1,4 @@
-"""Copiers are threads that share large copies in host memory: in C if it compiles, or NumPy.
+"""Threads that share large copies in host memory: in C if it compiles, or else NumPy.
 
 Memory bandwidth limits every product of unpinned arrays. copiers.c streams its stores, which
 NumPy cannot, and shares out the work without the GIL. Both ways give the same bits.
@@ -39,7 +39,7 @@ _UFUNC_BUFFER_ELEMENTS = 256
 
 
 class Effort(ctypes.Structure):
-    """An Effort is how long a merge took once begun, and its threads' times added up."""
+    """How long a merge took once begun, and its threads' times added up."""
 
     _fields_ = (("seconds", c_double), ("thread_seconds", c_double))
 
@@ -49,7 +49,7 @@ class _Part(ctypes.Structure):
 
 
 class _Gathering(ctypes.Structure):
-    """This describes a source to gather.h."""
+    """A source, as gather.h takes it."""
 
     _fields_ = (
         *((name, c_ssize_t) for name in ("high", "wide", "lowest", "highest")),
@@ -72,7 +72,7 @@ class _Gathering(ctypes.Structure):
 
 
 class _Mirror(ctypes.Structure):
-    """This describes a mirror image to mirror.h."""
+    """A mirror image, as mirror.h takes it."""
 
     _fields_ = (
         ("start", c_void_p),
@@ -112,7 +112,7 @@ def compiled() -> Compiled:
 
 
 class Copiers:
-    """Copiers run merges for any calling thread. Their own threads start at first need."""
+    """Merges for any calling thread, on threads that start at first need."""
 
     def __init__(self, threads: int, cores: Collection[int] = ()) -> None:
         self.threads = threads
@@ -219,7 +219,7 @@ def _merge(target: Any, source: Any, beta: float) -> None:
 
 
 class _NativeCopiers:
-    """These copiers' threads stay inside copiers.c until they are closed."""
+    """Copiers whose threads stay inside copiers.c until they are closed."""
 
     def __init__(self, library: ctypes.CDLL, threads: int, cores: Collection[int]) -> None:
         self._library, self._pool = library, ThreadPool("caldgemm-copy", threads, cores)

@@ -1,4 +1,4 @@
-"""These functions make one-off elementwise passes over large matrices, on several cores."""
+"""One-off elementwise passes over large matrices, on several cores."""
 
 from collections.abc import Callable, Collection
 from functools import partial

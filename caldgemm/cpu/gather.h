@@ -1,4 +1,4 @@
-/* merge_gathered is merge_rows for a source that is strided, transposed or interleaved, and for a
+/* merge_gathered: merge_rows for a source that is strided, transposed or interleaved, and for a
  * target of which only a triangle may be touched.
  *
  * It gathers the source block by block into a buffer that stays in the cache, and merges from there.

@@ -1,4 +1,4 @@
-/* merge_rows sets target = beta * target + source, at the speed of memory, for x86-64.
+/* merge_rows: target = beta * target + source, at the speed of memory, for x86-64.
  *
  * An ordinary store first reads the line that it overwrites. A streaming store does not, so a copy
  * crosses the memory bus twice instead of three times. Wider vectors than SSE2's gain nothing.

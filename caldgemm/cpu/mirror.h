@@ -1,4 +1,4 @@
-/* mirror_rows copies rows of a source to the columns of a symmetric result's other triangle.
+/* mirror_rows: rows of a source, copied to the columns of a symmetric result's other triangle.
  *
  * It follows the merge of the same few rows, so that it reads them from the cache.
  */

@@ -1,4 +1,4 @@
-"""These views stand for real matrices that no pointer and pitch describe. Copiers take them.
+"""The copiers' views of real matrices that no pointer and pitch describe.
 
 Each can be cut like an array, at even rows and columns where it holds complex numbers.
 """
@@ -16,7 +16,7 @@ Cut = tuple[slice, slice]
 
 @dataclass(frozen=True)
 class Interleaved:
-    """This matrix is made of small blocks, each with one element of every part, times its sign.
+    """A matrix of small blocks, each with one element of every part, times its sign.
 
     With parts `[[x, y]]`, for example, its even columns are x and its odd columns are y.
     """
@@ -52,7 +52,7 @@ class Interleaved:
 
 @dataclass(frozen=True)
 class Destination:
-    """A destination is a block of C that takes more than a plain merge of a device's real sums."""
+    """A block of C that takes more than a plain merge of a device's real sums."""
 
     c: Matrix
     triangle: Triangle | None = None  # the only elements to read and write

@@ -1,1 +1,1 @@
-"""These tools check, explain and picture what the engine does."""
+"""Tools that check, explain and picture what the engine does."""

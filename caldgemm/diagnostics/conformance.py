@@ -1,4 +1,4 @@
-"""A kernel must pass these cases. They run on it directly, with guard zones around its tile."""
+"""The cases that a kernel must pass, run on it directly with guard zones around its tile."""
 
 import itertools
 import threading
@@ -42,7 +42,7 @@ class _Case:
 
 
 class Conformance:
-    """This checks one kernel. Each step raises NonconformanceError at its first wrong case."""
+    """The checks of one kernel. Each raises NonconformanceError at its first wrong case."""
 
     def __init__(self, target: Target, kernel: Kernel) -> None:
         self._target, self._kernel, self._facts = target, kernel, kernel.facts

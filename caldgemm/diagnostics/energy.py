@@ -1,4 +1,4 @@
-"""This module reads the hardware's energy counters: NVML for NVIDIA GPUs, and RAPL for CPUs."""
+"""The hardware's energy counters: NVML for NVIDIA GPUs, and RAPL for CPUs."""
 
 import logging
 import os
@@ -32,7 +32,7 @@ class _Source:
 
 
 class EnergyMeter:
-    """A meter counts the energy of the named devices and of the CPUs, as far as it can be read.
+    """The energy of the named devices and of the CPUs, as far as it can be read.
 
     `sources` says what is counted. It is empty if a GPU that takes part cannot be read, since the
     CPUs' energy alone would overstate its efficiency. Where NVML does not say which of several

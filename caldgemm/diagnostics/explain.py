@@ -1,4 +1,4 @@
-"""This module explains a call: its plan, its limiting bound, and the likeliest improvement."""
+"""A call explained: its plan, its limiting bound, and the likeliest improvement."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ _TUNING_GAIN = 0.05
 
 @dataclass(frozen=True)
 class _Load:
-    """A load is how long the model keeps a device's resources busy with the work that it did."""
+    """How long the model keeps a device's resources busy with the work that it did."""
 
     worker: WorkerPlan
     device: DevicePlan

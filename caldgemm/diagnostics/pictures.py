@@ -1,4 +1,4 @@
-"""These functions make and save figures with matplotlib, which is optional."""
+"""Making and saving figures with matplotlib, which is optional."""
 
 from __future__ import annotations
 

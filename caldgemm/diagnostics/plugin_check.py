@@ -1,4 +1,4 @@
-"""`caldgemm plugin check` builds, verifies and times a plugin in a child process."""
+"""Building, verifying and timing a plugin in a child process, for `caldgemm plugin check`."""
 
 import tempfile
 import time

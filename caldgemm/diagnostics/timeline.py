@@ -1,4 +1,4 @@
-"""This module turns a timed Watch into a trace for Perfetto, or into a picture."""
+"""A timed Watch as a trace for Perfetto, or as a picture."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ _MOST_NUMBERED_TILES = 12  # along an edge
 
 @dataclass(frozen=True)
 class Track:
-    """A track is one stage of one worker. Spans that ran side by side lie in different lanes."""
+    """One stage of one worker. Spans that ran side by side lie in different lanes."""
 
     worker: str
     stage: Stage

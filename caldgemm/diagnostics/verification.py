@@ -1,4 +1,4 @@
-"""A product is checked element by element, or in O(n²) by random vectors. NaN fails both."""
+"""Checks of a product: element by element, or in O(n²) by random vectors. NaN fails both."""
 
 import threading
 from collections.abc import Callable
@@ -72,7 +72,7 @@ def check_elements(
 
 
 class ProjectionCheck(Generic[M]):
-    """This compares C x with alpha A (B x) + beta C0 x, for a vector x that has no small entry.
+    """C x against alpha A (B x) + beta C0 x, for a vector x that has no small entry.
 
     One wrong element moves its row's sum by at least half its error. Make this before the product
     runs: it reads the old C then, and needs no copy of it.
@@ -129,7 +129,7 @@ class ProjectionCheck(Generic[M]):
 
 
 class QuickCheck(ProjectionCheck[Matrix]):
-    """This is the projection check for NumPy arrays."""
+    """The projection check for NumPy arrays."""
 
     def __init__(
         self, alpha: float, a: Matrix, b: Matrix, beta: float = 0.0, c_before: Matrix | None = None
@@ -208,7 +208,7 @@ def _sums_and_squares(matrix: Matrix, vector: Matrix, weights: Matrix) -> Matrix
 
 
 class _Scratch(threading.local):
-    """Each thread reuses this memory, since a new array for each chunk is mostly page faults."""
+    """Memory that each thread reuses, since a new array for each chunk is mostly page faults."""
 
     memory: Matrix = np.empty(0)
 

@@ -1,4 +1,4 @@
-"""A workload describes a product to benchmark."""
+"""The description of a product to benchmark."""
 
 from dataclasses import dataclass
 

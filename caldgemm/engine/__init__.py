@@ -1,4 +1,4 @@
-"""The engine runs one call: it chooses devices and a plan, and recovers from failures."""
+"""One call: the choice of devices and a plan, and recovery from failures."""
 
 from caldgemm.engine.engine import Engine
 from caldgemm.engine.submissions import DgemmFuture

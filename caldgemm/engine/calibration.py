@@ -1,4 +1,4 @@
-"""Calibration measures the cost model's few rates once for each machine, and stores them."""
+"""The cost model's few rates, measured once for each machine and stored."""
 
 import logging
 import math

@@ -1,4 +1,4 @@
-"""A call log adds up the reports, notes and warnings of the runs that make one call."""
+"""The sum of the reports, notes and warnings of the runs that make one call."""
 
 import logging
 import time

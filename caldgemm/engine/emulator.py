@@ -1,4 +1,4 @@
-"""An emulator is one device's INT8 kernel, which is built only once a plan wants it."""
+"""One device's INT8 kernel, built only once a plan wants it."""
 
 import logging
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ _log = logging.getLogger(__name__)
 
 
 class Emulator:
-    """Until its rates are measured, plans rest on stored or nominal ones."""
+    """A kernel whose plans rest on stored or nominal rates, until its own are measured."""
 
     def __init__(self, state: DeviceState, variants: Sequence[EmulationVariant]) -> None:
         self._state, self._variants = state, list(variants)  # the first is in force

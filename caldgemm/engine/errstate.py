@@ -1,4 +1,4 @@
-"""This module finds the products that NumPy must compute, so that `numpy.errstate` holds.
+"""The products that NumPy must compute, so that `numpy.errstate` holds.
 
 Devices and BLAS's threads report no floating-point exceptions. So the operands' magnitudes decide
 whether one can occur, and are read only if the program has changed NumPy's default treatment.

@@ -1,4 +1,4 @@
-"""The inventory describes every device to the user."""
+"""Every device, described for the user."""
 
 import logging
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceInfo:
-    """This describes one device, as `caldgemm.devices` lists it."""
+    """One device, as `caldgemm.devices` lists it."""
 
     name: str
     type: str  # gpu, cpu or accelerator

@@ -1,4 +1,4 @@
-"""This module divides a node among the ranks of an MPI job. It needs no MPI library."""
+"""A node divided among the ranks of an MPI job, without an MPI library."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""This module stores what the tuner found for one device and driver, for later calls to use."""
+"""What the tuner found for one device and driver, stored for later calls."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class ProfileWarning(CaldgemmWarning):
 
 @dataclass(frozen=True)
 class Profile:
-    """A profile holds a device's tuned kernel and settings."""
+    """A device's tuned kernel and settings."""
 
     kernel: Variant | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)  # Config fields

@@ -1,4 +1,4 @@
-"""This module owns an engine's life cycle: admitting calls, closing, fork and exit."""
+"""An engine's life cycle: admitting calls, closing, fork and exit."""
 
 import threading
 from collections.abc import Callable
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class EngineResources:
-    """These are an engine's threads and devices, held apart so that they end when it is dropped.
+    """An engine's threads and devices, held apart so that they end when it is dropped.
 
     Calls reach them only through `admit`. Closing refuses new calls, then waits for the admitted
     ones and for what they submitted, and only then frees anything.
@@ -35,7 +35,7 @@ class EngineResources:
 
     def admit(self, function: Callable[..., T], *arguments: object) -> T:
         """Run the function as a call that `close` waits for, or raise if it is too late."""
-        # This uses no lock, counter or context manager, since Ctrl-C could leave one held.
+        # No lock, counter or context manager, since Ctrl-C could leave one held.
         call, calls, may_wait = object(), self._calls, True
         try:
             calls[call] = threading.get_ident()

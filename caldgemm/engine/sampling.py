@@ -1,4 +1,4 @@
-"""A few samples foretell whether emulation's certificate would reject a whole product.
+"""A few samples that foretell whether emulation's certificate would reject a whole product.
 
 They only steer the plan, since rejected steps run faster in a native plan than in an emulated one.
 The certificate on the device alone decides what is emulated.

@@ -1,4 +1,4 @@
-"""This module finds the float64 and complex128 products among numpy.matmul's many inputs.
+"""The float64 and complex128 products among numpy.matmul's many inputs.
 
 A stack becomes one problem with three axes. Where its axes cannot be merged without copying, each
 index of the outer ones is a problem of its own, unless copying the operands takes less time.

@@ -15,7 +15,7 @@ from caldgemm.system.threads import ThreadPool
 
 
 class DgemmFuture(Future[Matrix]):
-    """This future stands for a submitted product. `report` is set before its result is."""
+    """A submitted product. `report` is set before its result is."""
 
     report: Report | None = None
 

@@ -1,4 +1,4 @@
-"""This module finds what a call's runs have left to compute, and tells the caller of it."""
+"""What a call's runs have left to compute, and the error that tells the caller."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from caldgemm.planning.tiling import Tile
 
 
 class Run(NamedTuple):
-    """A run is one attempt at a part of the product."""
+    """One attempt at a part of the product."""
 
     problem: Problem
     plan: Plan

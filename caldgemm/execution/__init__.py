@@ -1,1 +1,1 @@
-"""This package runs a Plan: workers take its tiles from a shared queue."""
+"""The run of a Plan, whose tiles workers take from a shared queue."""

@@ -1,4 +1,4 @@
-"""Validation turns a caller's arguments into a Problem, or raises before any write."""
+"""From a caller's arguments to a Problem, or to an error before any write."""
 
 import operator
 from collections.abc import Collection
@@ -16,7 +16,7 @@ from caldgemm.planning.facts import Shape, Storage
 
 @dataclass(frozen=True)
 class DgemmCall:
-    """A call holds the checked arguments of dgemm, zgemm or dsyrk. No element has been read yet."""
+    """The checked arguments of dgemm, zgemm or dsyrk. No element has been read yet."""
 
     alpha: complex
     a: Matrix

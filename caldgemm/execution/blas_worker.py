@@ -1,4 +1,4 @@
-"""This module computes tiles on the CPU."""
+"""Tiles on the CPU."""
 
 import time
 from itertools import product
@@ -25,7 +25,7 @@ from caldgemm.system.lifecycle import RUNTIME
 
 
 class BlasWorker:
-    """A BLAS worker multiplies the tiles that it claims in place, one piece at a time."""
+    """A worker that multiplies its tiles in place, one piece at a time."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""A device worker computes tiles as a pipeline of steps, each one tile through one slice of k.
+"""The streamed driver: a pipeline of steps, each one tile through one slice of k.
 
 The feeder thread takes the steps in order through three stages. It *begins* a step, which starts
 its uploads. It *packs* the step's panels, and has an emulated step certified. Once the certificate
@@ -56,7 +56,7 @@ class _StreamedStep(Step):
 
 
 class DeviceWorker:
-    """A device worker claims tiles from the queue and keeps one device busy, for one run."""
+    """A worker that claims tiles from the queue and keeps one device busy, for one run."""
 
     def __init__(
         self,

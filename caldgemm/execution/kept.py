@@ -1,4 +1,4 @@
-"""A kept array has a raw copy on each device that uses it, from which its panels are taken.
+"""Kept arrays, each with a raw copy on every device that uses it, from which panels are taken.
 
 The copy holds the array's first rows as doubles, in the order in which the host stores them. So it
 serves any window, transpose, tiling and kernel. Rows that did not fit are uploaded as usual.
@@ -57,7 +57,7 @@ class KeptArray:
 
 @dataclass(eq=False)
 class KeptCopy:
-    """This is one device's copy of a kept array, in bands of rows that each fit one buffer."""
+    """One device's copy of a kept array, in bands of rows that each fit one buffer."""
 
     array: KeptArray
     bands: list[DeviceMatrix]

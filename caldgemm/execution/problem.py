@@ -1,4 +1,4 @@
-"""A Problem is one canonical product, to which every routine reduces its work."""
+"""The canonical product, to which every routine reduces its work."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from caldgemm.planning.tiling import Tile
 
 @dataclass(frozen=True)
 class Operands:
-    """Operands define c = alpha * a @ b + beta * c, with the transposes applied to the views."""
+    """c = alpha * a @ b + beta * c, with the transposes applied to the views."""
 
     alpha: float
     a: Matrix
@@ -50,7 +50,7 @@ class Operands:
 
 @dataclass(frozen=True)
 class Problem(Operands):
-    """A problem views the caller's arrays so that c runs along its rows and overlaps no input.
+    """Views of the caller's arrays, such that c runs along its rows and overlaps no input.
 
     For a stack, all three arrays have a third axis in front, alpha is 1 and beta is 0.
 
@@ -100,17 +100,17 @@ class Problem(Operands):
 
     @property
     def scalars(self) -> tuple[complex, complex]:
-        """These are alpha and beta as the caller gave them."""
+        """Alpha and beta, as the caller gave them."""
         return self.alpha * self.factors[0], self.beta * self.factors[1]
 
     @property
     def is_gram(self) -> bool:
-        """This says that the product is a triangle of a real matrix times its own transpose."""
+        """Whether the product is a triangle of a real matrix times its own transpose."""
         return self.triangle is not None and not self.is_complex and is_transpose(self.a, self.b)
 
     @property
     def doubles(self) -> tuple[int, int]:
-        """These count the doubles that stand for one element along n, and along k."""
+        """Doubles per element along (n, k): 2 if complex, else 1."""
         return 1 + self.is_complex, 1 + (self.a.dtype.kind == "c")
 
     @property
@@ -160,7 +160,7 @@ class Problem(Operands):
 
     @property
     def callers_block(self) -> Block:
-        """This is where c lies in the array that the caller knows."""
+        """Where c lies in the array that the caller knows."""
         (top, left), (height, width) = self.origin, self.c.shape[-2:]
         rows, columns = slice(top, top + height), slice(left, left + width)
         return (columns, rows) if self.swapped else (rows, columns)

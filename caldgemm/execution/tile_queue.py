@@ -1,4 +1,4 @@
-"""The workers of a run take their tiles from one queue, and ask it before they write to C.
+"""The one queue from which a run's workers take tiles, and which they ask before writing to C.
 
 A tile is waiting, running, writing or done. Only a tile that is writing may touch C, so a failed
 worker's running tiles can be done again by others, and a cancelled run can be made to stop.
@@ -31,7 +31,7 @@ _Origin = tuple[int, int, int]
 
 
 class TileQueue:
-    """A tile queue puts the dispatcher behind a lock, and records the writes to C."""
+    """The dispatcher behind a lock, with a record of the writes to C."""
 
     def __init__(self, plan: Plan, progress: Callable[[int], None] | None = None) -> None:
         self._dispatcher = Dispatcher(plan)

@@ -1,4 +1,4 @@
-"""These functions find panels and tiles in host memory, as the rows in which they are stored.
+"""Panels and tiles in host memory, as the rows in which they are stored.
 
 The planner groups the matrices of a stack only where those rows join up.
 

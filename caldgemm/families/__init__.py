@@ -1,1 +1,1 @@
-"""A family is the host side of one built-in kernel in kernels/: its variants and its launches."""
+"""The host side of each built-in kernel in kernels/: its variants and its launches."""

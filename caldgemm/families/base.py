@@ -1,4 +1,4 @@
-"""A variant is a built-in kernel with its parameters set, and a family is a class of variants."""
+"""Variants, which are built-in kernels with their parameters set. A class of them is a family."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _ARGUMENT_TYPES = (None, None, None, np.int32, np.int32, np.int32, np.float64, n
 
 @dataclass(frozen=True)
 class Variant(BuiltinPlugin):
-    """A variant is a plugin like any other. Its fields become the macros of its .cl file."""
+    """A plugin like any other, whose fields become the macros of its .cl file."""
 
     family: ClassVar[str]  # also the name of its .cl file
     nominal_flops_per_unit: ClassVar[float]  # per second; a guess, the same on every run
@@ -94,7 +94,7 @@ class Variant(BuiltinPlugin):
 
 @dataclass(frozen=True)
 class RegisterBlocked(Variant):
-    """Each work-item keeps a block of C in its registers."""
+    """A variant in which each work-item keeps a block of C in its registers."""
 
     joint_steps = (
         {"item_rows": 1, "item_columns": -1},

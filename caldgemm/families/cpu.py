@@ -1,4 +1,4 @@
-"""This family suits OpenCL CPU devices, with vector registers and no local memory."""
+"""The family for OpenCL CPU devices, with vector registers and no local memory."""
 
 from dataclasses import dataclass, replace
 from typing import ClassVar

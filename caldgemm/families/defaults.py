@@ -1,4 +1,4 @@
-"""This module chooses the built-in kernel that a device gets."""
+"""The choice of a device's built-in kernel."""
 
 import logging
 from dataclasses import dataclass
@@ -37,7 +37,7 @@ def contenders(device: Device) -> list[Variant]:
 
 @dataclass(frozen=True)
 class Builtin(BuiltinPlugin):
-    """This plugin is in force when the user names none. It takes the first variant that builds."""
+    """The plugin in force when the user names none: the first variant that builds."""
 
     tuned: Variant | None = None
 

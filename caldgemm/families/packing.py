@@ -1,4 +1,4 @@
-"""This module is the host side of kernels/pack.cl, which turns raw panels into packed ones."""
+"""The host side of kernels/pack.cl, which turns raw panels into packed ones."""
 
 from dataclasses import dataclass
 
@@ -18,7 +18,7 @@ _ARGUMENT_TYPES = (None, None, *[np.uint32] * 5, np.uint64, np.uint32)
 
 @dataclass(frozen=True)
 class Layout:
-    """A layout is one of pack.cl's element orders for a packed panel."""
+    """One of pack.cl's element orders for a packed panel."""
 
     name: str
     strip: int = 1
@@ -29,7 +29,7 @@ EXTENT_CONTIGUOUS = Layout("EXTENT_CONTIGUOUS")
 
 
 class Packer:
-    """A packer writes panels in one layout, transposing and padding as needed."""
+    """A writer of panels in one layout, which transposes and pads as needed."""
 
     def __init__(self, target: Target, layout: Layout) -> None:
         self._rounding = target.range_rounding
@@ -77,7 +77,7 @@ class Packer:
 
 
 class PackedBuffers:
-    """This gives a kernel `allocate_panel` and `pack`, for buffers that pack.cl fills."""
+    """A kernel's `allocate_panel` and `pack`, for buffers that pack.cl fills."""
 
     def __init__(self, target: Target, a_layout: Layout, b_layout: Layout) -> None:
         self._context = context_of(target)

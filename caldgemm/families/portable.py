@@ -1,4 +1,4 @@
-"""This family runs on any GPU: it is plain OpenCL 1.2, blocked through local memory."""
+"""The family for any GPU: plain OpenCL 1.2, blocked through local memory."""
 
 from dataclasses import dataclass, replace
 from typing import ClassVar

@@ -1,4 +1,4 @@
-"""This family multiplies on NVIDIA's FP64 tensor cores."""
+"""The family for NVIDIA's FP64 tensor cores."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""This module times variants against each other, on a device where none is known to be faster."""
+"""Variants timed against each other, on a device where none is known to be faster."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,7 +13,7 @@ from caldgemm.interfaces.kernel import Target
 from caldgemm.on_device.trial import TrialProduct
 from caldgemm.system.cache import Record, UnreadableRecordError
 
-# This gives a few work-groups to each compute unit of a large GPU, and takes milliseconds there.
+# A few work-groups for each compute unit of a large GPU, where it takes milliseconds.
 _EDGE, _DEPTH = 4096, 256
 _REPEATS = 3
 

@@ -1,1 +1,1 @@
-"""These protocols are what the engine knows of kernels and of devices."""
+"""The protocols by which the engine knows kernels and devices."""

@@ -1,4 +1,4 @@
-"""These protocols are what the engine knows of a kernel that emulates FP64 on integer units."""
+"""What the engine knows of a kernel that emulates FP64 on integer units."""
 
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -8,7 +8,7 @@ from caldgemm.interfaces.kernel import Kernel, KernelFacts, Panel, Product, RawP
 
 @dataclass(frozen=True)
 class Residues:
-    """This says how a kernel holds residues, whose memory its facts do not count."""
+    """How a kernel holds residues, whose memory its facts do not count."""
 
     moduli: int  # at the most; each takes a byte for an element of a panel or of a step's C
     row_bytes: int  # for the statistics of a panel's row
@@ -22,25 +22,25 @@ class Residues:
 
 
 class Certificate(Protocol):
-    """A certificate is the verdict on one step. It can be read once its event is complete."""
+    """The verdict on one step, which can be read once its event is complete."""
 
     @property
     def event(self) -> Any: ...
 
     @property
     def reason(self) -> str | None:
-        """This says why the step must run natively, or is None if it may be emulated."""
+        """Why the step must run natively, or None if it may be emulated."""
 
 
 class RegionedMemory:
-    """This memory is one buffer, which its kernel uses in regions."""
+    """One buffer, which its kernel uses in regions."""
 
     def __init__(self, buffer: Any) -> None:
         self.buffer, self.size = buffer, buffer.size
 
 
 class EmulatingKernel(Protocol):
-    """This kernel packs like any other, and certifies each step before it multiplies."""
+    """A kernel that packs like any other, and certifies each step before it multiplies."""
 
     @property
     def facts(self) -> KernelFacts: ...
@@ -61,7 +61,7 @@ class EmulatingKernel(Protocol):
 
 
 class EmulationVariant(Protocol):
-    """A variant describes an emulating kernel before it is built, so that planning is free."""
+    """An emulating kernel before it is built, so that planning is free."""
 
     @property
     def residues(self) -> Residues: ...

@@ -1,4 +1,4 @@
-"""This is the contract between the engine and a kernel, built in or plugged in.
+"""The contract between the engine and a kernel, built in or plugged in.
 
 A kernel is three operations on one device: pack a panel of op(A), pack a panel of op(B), and
 multiply two packed panels into a tile of C. The engine moves the data, pads every size to the
@@ -83,7 +83,7 @@ class Panel:
 
 @dataclass(frozen=True)
 class PanelGroup(Panel):
-    """A group is `count` packed panels, one after another, whose raw panels lie likewise."""
+    """`count` packed panels, one after another, whose raw panels lie likewise."""
 
     count: int
     raw_extent: int
@@ -154,7 +154,7 @@ class StackingKernel(BuiltinKernel, ABC):
 
 
 class BuiltinPlugin(ABC):
-    """A built-in plugin is the package's own, so it is trusted, and may run on any back end."""
+    """A plugin of the package's own, which is trusted, and may run on any back end."""
 
     @abstractmethod
     def build(self, target: Target) -> Kernel: ...

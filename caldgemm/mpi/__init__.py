@@ -1,4 +1,4 @@
-"""This package runs PDGEMM on matrices in ScaLAPACK's layout. Importing it starts MPI."""
+"""PDGEMM on matrices in ScaLAPACK's layout. Importing the package starts MPI."""
 
 try:
     import mpi4py.MPI  # noqa: F401

@@ -1,4 +1,4 @@
-"""An agreement makes an error on one rank raise on all of them.
+"""Agreement among ranks, so that an error on one raises on all.
 
 A rank that left a collective call early would leave the others waiting for ever. So it keeps its
 error, goes on exchanging messages, and raises with the rest at their next `check`.

@@ -1,4 +1,4 @@
-"""This module holds the process grid, and what each of its ranks keeps from call to call."""
+"""The process grid, and what each of its ranks keeps from call to call."""
 
 from __future__ import annotations
 
@@ -59,17 +59,17 @@ class Grid:
 
     @property
     def coordinates(self) -> Pair:
-        """These are this rank's row and column."""
+        """The row and column of this rank."""
         return self._coordinates
 
     @property
     def config(self) -> Config:
-        """These are the given settings, narrowed to this rank's devices, memory and cores."""
+        """The given settings, narrowed to this rank's devices, memory and cores."""
         return self._config
 
     @property
     def last_report(self) -> Report | None:
-        """This reports this rank's part in the last pdgemm. It is None if that failed."""
+        """The part of this rank in the last pdgemm, or None if that failed."""
         return self._last_report
 
     def close(self) -> None:
@@ -91,7 +91,7 @@ class Grid:
 
 
 class RankState:
-    """This holds one rank's engine, communicators and panel buffers. Making it is collective."""
+    """One rank's engine, communicators and panel buffers. Making it is collective."""
 
     def __init__(self, comm: MPI.Intracomm, places: list[Pair], config: Config) -> None:
         node = comm.Split_type(MPI.COMM_TYPE_SHARED, key=comm.rank)

@@ -1,4 +1,4 @@
-"""This module describes the block-cyclic layout, one dimension at a time."""
+"""The block-cyclic layout, one dimension at a time."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Pair = tuple[int, int]
 
 @dataclass(frozen=True)
 class Axis:
-    """An axis deals a matrix's rows or columns, in blocks, to the grid's rows or columns."""
+    """A matrix's rows or columns, dealt in blocks to the grid's rows or columns."""
 
     length: int
     block: int
@@ -27,7 +27,7 @@ class Axis:
 
     @cached_property
     def owners(self) -> Indices:
-        """This gives the process that holds each index."""
+        """The process that holds each index."""
         blocks = np.arange(self.skip, self.skip + self.length, dtype=np.intp) // self.block
         return (blocks + self.source) % self.processes
 

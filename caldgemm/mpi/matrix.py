@@ -1,4 +1,4 @@
-"""This module spreads matrices over a grid, and gathers them again."""
+"""Matrices spread over a grid, and gathered again."""
 
 from __future__ import annotations
 
@@ -92,12 +92,12 @@ class DistributedMatrix:
 
     @property
     def rows(self) -> Indices:
-        """This gives, for each row of `local`, its row in the whole matrix."""
+        """For each row of `local`, its row in the whole matrix."""
         return self._axes[0].held_by(self._grid.coordinates[0])
 
     @property
     def columns(self) -> Indices:
-        """This gives, for each column of `local`, its column in the whole matrix."""
+        """For each column of `local`, its column in the whole matrix."""
         return self._axes[1].held_by(self._grid.coordinates[1])
 
     def __getitem__(self, key: tuple[slice, slice]) -> DistributedMatrix:

@@ -1,4 +1,4 @@
-"""This module moves parts of matrices between ranks, in messages of bounded size."""
+"""Moving parts of matrices between ranks, in messages of bounded size."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _COPY_EDGE = 512
 
 @dataclass(frozen=True)
 class Piece:
-    """A piece is the elements of a matrix at the crossings of these rows and columns."""
+    """The elements of a matrix at the crossings of these rows and columns."""
 
     matrix: Matrix
     rows: Indices
@@ -56,7 +56,7 @@ class Piece:
 
 
 class Network:
-    """A network holds a grid's private communicators, which no caller's message can match."""
+    """A grid's private communicators, which no caller's message can match."""
 
     def __init__(
         self, comm: MPI.Intracomm, places: list[Pair], copy_threads: int, cores: Collection[int]

@@ -1,4 +1,4 @@
-"""This module gathers the panels of one SUMMA step.
+"""Gathering the panels of one SUMMA step.
 
 A rank needs the rows of op(A) and the columns of op(B) that meet its part of C, over a range of k.
 Both panels have a row for each k, so one routine serves both operands. Each k has a *holder* in
@@ -18,7 +18,7 @@ from caldgemm.mpi.network import Network, Piece
 
 
 class Operand:
-    """An operand's axis `inner` is k, and its other axis must line up with axis `line` of C."""
+    """A matrix whose axis `inner` is k, and whose other must line up with axis `line` of C."""
 
     def __init__(
         self,

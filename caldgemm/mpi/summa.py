@@ -1,4 +1,4 @@
-"""In SUMMA, each rank adds products of deep panels to its part of C while the next arrive."""
+"""SUMMA: each rank adds products of deep panels to its part of C while the next arrive."""
 
 import operator
 from collections.abc import Sequence

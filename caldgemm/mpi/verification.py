@@ -1,4 +1,4 @@
-"""This is the quick check by a random vector, for matrices that no rank could hold."""
+"""The quick check by a random vector, for matrices that no rank could hold."""
 
 import secrets
 
@@ -15,7 +15,7 @@ _Operand = tuple[DistributedMatrix, bool]
 
 
 class DistributedCheck:
-    """This is a collective `QuickCheck`, also made before the product. Only vectors are sent."""
+    """A collective `QuickCheck`, also made before the product. Only vectors are sent."""
 
     def __init__(
         self,

@@ -1,1 +1,1 @@
-"""The planner turns a shape, settings and measured rates into a Plan, with no device or thread."""
+"""From a shape, settings and measured rates to a Plan, with no device or thread."""

@@ -1,4 +1,4 @@
-"""BLAS multiplies a tile in pieces, so that Ctrl-C is prompt and copies stay small."""
+"""The pieces in which BLAS multiplies a tile, so that Ctrl-C is prompt and copies stay small."""
 
 from typing import NamedTuple
 

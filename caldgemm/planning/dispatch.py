@@ -1,4 +1,4 @@
-"""This module assigns tiles to workers during a run. The caller supplies the clock and the lock."""
+"""Assigning tiles to workers during a run. The caller supplies the clock and the lock."""
 
 from bisect import bisect_left
 from collections import deque
@@ -25,7 +25,7 @@ class Forecast(NamedTuple):
 
 @dataclass(eq=False)
 class WorkerLoad:
-    """A load is one worker's work and pace. Work is counted in elements of C."""
+    """One worker's work, in elements of C, and its pace."""
 
     plan: WorkerPlan
     expected_pace: float
@@ -66,7 +66,7 @@ class WorkerLoad:
 
 
 class Dispatcher:
-    """The dispatcher gives a worker its own tiles, then a failed worker's, then stolen ones."""
+    """The source of a worker's tiles: its own, then a failed worker's, then stolen ones."""
 
     def __init__(self, plan: Plan) -> None:
         self._dynamic, self._slices = plan.dynamic, plan.tiling.slices

@@ -1,4 +1,4 @@
-"""This module chooses between a plan on the native kernels and one that emulates."""
+"""The choice between a plan on the native kernels and one that emulates."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace

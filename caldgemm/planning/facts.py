@@ -1,4 +1,4 @@
-"""These facts are the planner's input: the product's shape, and the machine."""
+"""The planner's input: the product's shape, and the machine."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ _STRASSEN_OVERHEAD, _STRASSEN_PACKING = 2.5, 1.3
 
 @dataclass(frozen=True)
 class Storage:
-    """Storage says how a matrix lies in host memory."""
+    """How a matrix lies in host memory."""
 
     row_major: bool = True
     window: bool = True  # native numbers of C's type that a pointer and a pitch describe
@@ -24,7 +24,7 @@ class Storage:
 
 @dataclass(frozen=True)
 class Shape:
-    """A shape is a product without its data. C is row-major."""
+    """A product without its data. C is row-major."""
 
     m: int
     n: int
@@ -48,12 +48,12 @@ class Shape:
 
     @property
     def needs_host_merge(self) -> bool:
-        """This says that no plain copy from a device can put a tile into C."""
+        """Whether no plain copy from a device can put a tile into C."""
         return self.is_complex or self.is_mirrored or self.triangle is not None
 
     @property
     def elements(self) -> tuple[int, int, int]:
-        """These are the distinct elements of A, B and C."""
+        """The counts of distinct elements in A, B and C."""
         a, b = (1 if one.broadcast else self.count for one in (self.a, self.b))
         c = self.count * self.m * self.n // (2 if self.triangle else 1)
         return a * self.m * self.k, 0 if self.is_gram else b * self.k * self.n, c
@@ -80,7 +80,7 @@ class HostRates:
 
 @dataclass(frozen=True)
 class EmulationRates:
-    """An emulated step takes 2 * rows * columns * (depth + depth_overhead) / kernel_flops."""
+    """Rates by which a step takes 2 * rows * columns * (depth + depth_overhead) / kernel_flops."""
 
     kernel_flops: float  # a second
     depth_overhead: float  # reducing the residues and reconstructing C, in steps of k
@@ -89,7 +89,7 @@ class EmulationRates:
 
 @dataclass(frozen=True)
 class EmulationFacts:
-    """These are the costs that an emulating kernel has beyond those of a native one."""
+    """The costs that an emulating kernel has beyond those of a native one."""
 
     rates: EmulationRates
     residues: Residues

@@ -1,4 +1,4 @@
-"""This module fits a walk into a device's memory budget."""
+"""Fitting a walk into a device's memory budget."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ def total_bytes(slots: Slots, sizes: SlotSizes) -> int:
 
 @dataclass(frozen=True)
 class MemoryBudget:
-    """A budget is a device's memory, and the user's limit on the panels of one operand."""
+    """A device's memory, and the user's limit on the panels of one operand."""
 
     device: DeviceFacts
     sizes: SlotSizes

@@ -1,4 +1,4 @@
-"""The cost model estimates how long a device's pipeline, or BLAS, would take."""
+"""The cost model: how long a device's pipeline, or BLAS, would take."""
 
 import math
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from caldgemm.planning.routes import Routes
 from caldgemm.planning.tiling import SlotSizes, Tiling
 from caldgemm.planning.walks import Phase, Region, Slots, Walk
 
-# These costs differ little between machines, and so are not calibrated.
+# Costs that differ little between machines, and so are not calibrated.
 CALL_SECONDS = 400e-6  # waking the threads of a run
 STEP_SECONDS = 90e-6  # Python's work for one launch, upload or download
 STAGED_SECONDS = 400e-6  # handing one transfer to the copy threads
@@ -36,12 +36,12 @@ _EXPOSED_PYTHON_SHARE = 0.05  # of Python's work is not hidden behind the device
 # Every plan for a triangle loads the host alike, so even then its pipeline's time counts this much.
 _TRIANGLE_PIPELINE_WEIGHT = 0.3
 _BLAS_PACKING_COST = 32  # BLAS packs an element in the time of this many multiply-adds
-# These ask for a streamed product's tiles, buffers or threads.
+# Settings that ask for a streamed product's tiles, buffers or threads.
 _STREAMING_SETTINGS = "tile", "k_tile", "bbuffers", "preallocate", "placement"
 
 
 class Estimate(NamedTuple):
-    """An estimate holds a pipeline's time, and how long each of its resources is busy."""
+    """A pipeline's time, and how long each of its resources is busy."""
 
     seconds: float
     kernel_seconds: float
@@ -51,7 +51,7 @@ class Estimate(NamedTuple):
 
 @dataclass(frozen=True)
 class DeviceModel:
-    """A device model holds what stays the same while the planner tries tilings."""
+    """What stays the same while the planner tries tilings."""
 
     shape: Shape
     device: DeviceFacts
@@ -124,7 +124,7 @@ def _work_groups(device: DeviceFacts, sizes: SlotSizes) -> int:
 
 
 class Pipeline:
-    """A pipeline models upload, kernel and download as three stages in a row, for one tiling."""
+    """Upload, kernel and download as three stages in a row, for one tiling."""
 
     def __init__(self, model: DeviceModel, tiling: Tiling, sizes: SlotSizes) -> None:
         shape, device, routes = model.shape, model.device, model.routes

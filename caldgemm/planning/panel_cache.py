@@ -1,4 +1,4 @@
-"""The planner and the executor share this cache of panels, so that their byte counts agree."""
+"""The cache of panels that the planner and the executor share, so that their byte counts agree."""
 
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
@@ -7,7 +7,7 @@ from caldgemm.planning.tiling import Batch, Tile
 
 
 class PanelCache:
-    """A cache assigns slots to one operand's packed panels, and evicts the least recently used."""
+    """The slots of one operand's packed panels. The least recently used is evicted."""
 
     def __init__(self, slots: int) -> None:
         self._slots = slots

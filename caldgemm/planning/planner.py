@@ -1,4 +1,4 @@
-"""The planner chooses the workers, the tiling and the shares for a shape on a machine."""
+"""The choice of workers, tiling and shares for a shape on a machine."""
 
 from collections.abc import Mapping, Sequence
 

@@ -1,4 +1,4 @@
-"""Routes say how each matrix travels to and from a device: directly, or through host threads."""
+"""How each matrix travels to and from a device: directly, or through host threads."""
 
 from dataclasses import dataclass
 
@@ -25,7 +25,7 @@ class Routes:
 
     @property
     def stages(self) -> bool:
-        """This says whether anything passes through staging memory."""
+        """Whether anything passes through staging memory."""
         direct_result = self.direct_c and self.host_share == 0
         return not (self.direct_a and self.direct_b and direct_result)
 

@@ -1,4 +1,4 @@
-"""The search lists candidate tilings, estimates each, and takes the cheapest."""
+"""The search for the cheapest of the candidate tilings."""
 
 import functools
 import math
@@ -40,7 +40,7 @@ _THIN_EDGE = 256  # a thinner C counts as this wide, which bounds the growth of 
 
 
 class Schedule(NamedTuple):
-    """A schedule says how one device would work through its tiles."""
+    """How one device would work through its tiles."""
 
     walk: Walk
     slots: Slots

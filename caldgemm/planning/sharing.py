@@ -1,4 +1,4 @@
-"""This module makes the first assignment of tiles to workers."""
+"""The first assignment of tiles to workers."""
 
 from collections.abc import Sequence
 

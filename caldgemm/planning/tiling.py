@@ -1,4 +1,4 @@
-"""Tiles are the blocks of C that workers compute, and slices are the cuts of k.
+"""Tiles, the blocks of C that workers compute, and slices, the cuts of k.
 
 In a stack, every matrix is cut alike, or else a tile is a group of whole matrices.
 """
@@ -30,7 +30,7 @@ class Tile(NamedTuple):
 
     @property
     def origin(self) -> tuple[int, int, int]:
-        """This names the tile, whose `only` changes when it changes hands."""
+        """The tile's identity, since its `only` changes when it changes hands."""
         return self.matrix, self.top, self.left
 
     @property
@@ -44,7 +44,7 @@ Batch = tuple[Tile, ...]
 
 @dataclass(frozen=True)
 class Tiling:
-    """A tiling is the grid that cuts C into tiles and k into slices."""
+    """The grid that cuts C into tiles and k into slices."""
 
     m: int
     n: int
@@ -73,7 +73,7 @@ class Tiling:
 
     @property
     def groups(self) -> int:
-        """This counts how often the grid repeats."""
+        """How often the grid repeats."""
         return ceil_div(self.count, self.group)
 
     @property
@@ -125,7 +125,7 @@ class Tiling:
 
 @dataclass(frozen=True)
 class SlotSizes:
-    """These are the sizes of a full tile and of its panels, as one kernel pads them."""
+    """The sizes of a full tile and of its panels, as one kernel pads them."""
 
     rows: int
     columns: int

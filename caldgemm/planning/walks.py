@@ -1,4 +1,4 @@
-"""A walk is an order in which a device visits its tiles, with the memory that this order needs.
+"""Walks: the orders in which a device visits its tiles, with the memory that each needs.
 
 Shells keep every panel and hide the most transfer, as Triangles do for a triangle of C. When memory
 is short, Bands keep part of one operand and stream the other, and Blocks keep part of C and stream
@@ -22,7 +22,7 @@ _Place = tuple[tuple[int, ...], tuple[int, ...]]
 
 
 class Region(NamedTuple):
-    """A region is a device's part of the grid."""
+    """A device's part of the grid."""
 
     rows: int
     columns: int
@@ -30,7 +30,7 @@ class Region(NamedTuple):
 
 
 class Slots(NamedTuple):
-    """Slots count a device's buffers: packed panels of A and B, tiles of C, and raw panels."""
+    """Counts of a device's buffers: packed panels of A and B, tiles of C, and raw panels."""
 
     a: int
     b: int
@@ -39,7 +39,7 @@ class Slots(NamedTuple):
 
 
 class Phase(NamedTuple):
-    """A phase is a stretch of a walk, as the cost model sees it."""
+    """A stretch of a walk, as the cost model sees it."""
 
     a_panels: float  # uploaded
     b_panels: float
@@ -51,7 +51,7 @@ class Phase(NamedTuple):
 
 
 class Walk(ABC):
-    """A walk orders a region's tiles in batches, and describes that order to the cost model."""
+    """An order of a region's tiles in batches, and its description for the cost model."""
 
     def tile_count(self, region: Region) -> int:
         return region.rows * region.columns
@@ -77,7 +77,7 @@ class Walk(ABC):
         return _batched((self.place(row_rank[t.row], column_rank[t.column]), t) for t in tiles)
 
 
-# This many panels may be uploading while the last ones are still in use.
+# Panels that may be uploading while the last ones are still in use.
 _PREFETCH = 3
 # A stack has buffers for this many steps of the next matrices.
 STACK_STEPS_AHEAD = 8
@@ -85,7 +85,7 @@ STACK_STEPS_AHEAD = 8
 
 @dataclass(frozen=True)
 class Shells(Walk):
-    """Shells are growing squares, so that each new panel serves more tiles than the last.
+    """Growing squares, so that each new panel serves more tiles than the last.
 
     A square grows by one column and `aspect` rows of tiles at a time. The first `lead` shells go
     through k together. That gives the kernel work from the first slice on, where a lone tile
@@ -141,7 +141,7 @@ class Shells(Walk):
 
 @dataclass(frozen=True)
 class Triangles(Walk):
-    """These are growing triangles, of which the first `lead` go through k together, as Shells do.
+    """Growing triangles, of which the first `lead` go through k together, as Shells do.
 
     Each new row or column starts on the diagonal, where a Gram matrix's two panels are one upload.
     Its other tiles need only old panels of one operand, so those are all kept.
@@ -194,7 +194,7 @@ class Triangles(Walk):
 
 @dataclass(frozen=True)
 class Bands(Walk):
-    """Bands keep `width` panels of one operand, at full depth, and stream the other operand.
+    """`width` panels of one operand, kept at full depth while the other operand streams.
 
     The passes zigzag, so that the panels used last are used first again.
     """
@@ -240,7 +240,7 @@ class Bands(Walk):
 
 @dataclass(frozen=True)
 class Blocks(Walk):
-    """Blocks keep a block of tiles on the device, and stream all of k through it."""
+    """A block of tiles, kept on the device while all of k streams through it."""
 
     high: int
     wide: int
@@ -271,7 +271,7 @@ class Blocks(Walk):
 
 @dataclass(frozen=True)
 class Stacked(Walk):
-    """This takes another walk through each matrix, or group of matrices, of a stack in turn."""
+    """Another walk, through each matrix, or group of matrices, of a stack in turn."""
 
     walk: Walk
     repeats: int

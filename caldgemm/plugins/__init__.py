@@ -1,4 +1,4 @@
-"""This package exports the contract that a kernel plugin meets, and the means to write one."""
+"""The contract that a kernel plugin meets, and the means to write one; see docs/plugins.md."""
 
 import importlib
 from typing import TYPE_CHECKING

@@ -1,4 +1,4 @@
-"""The guard wraps a plugin, and turns its faults into PluginErrors.
+"""A wrapper that turns a plugin's faults into PluginErrors.
 
 The engine answers a DeviceError by moving the work elsewhere, which would hide a broken plugin.
 """

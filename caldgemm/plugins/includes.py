@@ -1,4 +1,4 @@
-"""This module makes an OpenCL source's text depend on its headers.
+"""Making an OpenCL source's text depend on its headers.
 
 NVIDIA's driver caches a program under its text and options alone, so it would not notice that an
 included header has changed.

@@ -1,4 +1,4 @@
-"""The adapters of outside kernels share these checks and preparations for a launch."""
+"""Checks and preparations for a launch, which the adapters of outside kernels share."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""This module loads `Config.plugin`. A plugin is code, so only what the user named is loaded."""
+"""Loading `Config.plugin`. A plugin is code, so only what the user named is loaded."""
 
 import hashlib
 import importlib.metadata
@@ -60,7 +60,7 @@ def _run_module(path: Path) -> ModuleType:
         sys.modules.pop(neighbour, None)
     module = sys.modules[name] = ModuleType(name)
     module.__file__, module.__package__, module.__path__ = str(path), name, [str(path.parent)]
-    # This avoids importlib, whose bytecode cache misses an edit made within the same second.
+    # Not importlib, whose bytecode cache misses an edit made within the same second.
     exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
     return module
 

@@ -1,4 +1,4 @@
-"""These are the means to write a plugin in Python: from one source file, or from parts."""
+"""The means to write a plugin in Python: from one source file, or from parts."""
 
 import os
 import warnings

@@ -1,1 +1,1 @@
-"""These modules deal with the process and its machine: threads, cores, memory and files."""
+"""The process and its machine: threads, cores, memory and files."""

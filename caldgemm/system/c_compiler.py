@@ -1,4 +1,4 @@
-"""This module compiles the package's C sources into the cache folder, once for each version."""
+"""The package's C sources, compiled into the cache folder once for each version."""
 
 import ctypes
 import hashlib
@@ -19,7 +19,7 @@ from caldgemm.system.permissions import others_can_write, require_own_folder
 
 _OPTIONS = (
     *("-std=gnu11", "-O2", "-shared", "-fPIC", "-fvisibility=hidden"),
-    # These undo flags in CC that are meant for other code, and would change the loading process.
+    # Undo flags in CC that are meant for other code, and would change the loading process.
     *("-fno-fast-math", "-fno-unsafe-math-optimizations", "-fno-sanitize=all"),
 )
 _TIME_LIMIT_SECONDS = 120

@@ -1,4 +1,4 @@
-"""This module keeps the package's files: versioned JSON and temporary folders."""
+"""The package's files: versioned JSON and temporary folders."""
 
 import hashlib
 import json
@@ -61,7 +61,7 @@ def stored_field(stored: Mapping[str, Any], name: str, *kinds: type) -> Any:
 
 @dataclass(frozen=True)
 class Record:
-    """A record is the cached file of one kind for one key, such as a device and its driver."""
+    """The cached file of one kind for one key, such as a device and its driver."""
 
     kind: str
     version: int

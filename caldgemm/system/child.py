@@ -1,4 +1,4 @@
-"""A child process runs trials, so that one which hangs or crashes takes nothing else with it.
+"""A child process for trials, so that one which hangs or crashes takes nothing else with it.
 
 It is a fresh interpreter: fork would hang in OpenCL, and multiprocessing would run the user's main
 script again. Calls and answers cross as pickles.
@@ -39,7 +39,7 @@ class TrialError(CaldgemmError):
 
 
 class Progress(NamedTuple):
-    """A trial sends this while it runs. It restarts the time limit, at `seconds`."""
+    """A running trial's message, which restarts the time limit at `seconds`."""
 
     message: Any
     seconds: float
@@ -58,7 +58,7 @@ class _Running(NamedTuple):
 
 
 class Child:
-    """A child is a process that starts when it is needed, and again after a failure."""
+    """A process that starts when it is needed, and again after a failure."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""These functions write a file whole or not at all, and name it when they fail."""
+"""Writing a file whole or not at all, with its name in any error."""
 
 import os
 import secrets

@@ -1,4 +1,4 @@
-"""This module tracks whether the drivers have started, and handles fork and exit accordingly."""
+"""Whether the drivers have started, and what fork and exit must then do."""
 
 import atexit
 import ctypes
@@ -26,7 +26,7 @@ _EXIT_SECONDS = 10.0
 
 
 class ForkAware(Protocol):
-    """A fork-aware object holds threads, locks or a driver's objects."""
+    """A holder of threads, locks or a driver's objects."""
 
     def after_fork(self) -> None:
         """Reset in the child, where the parent's threads are gone and its drivers would hang."""

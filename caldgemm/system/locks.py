@@ -1,10 +1,10 @@
-"""This module provides the lock for code that a signal handler's exception can interrupt."""
+"""The lock for code that a signal handler's exception can interrupt."""
 
 import _thread
 
 
 class SignalSafeLock(_thread.RLock):  # type: ignore[misc]
-    """This reentrant lock is never left held by a `with` block that Ctrl-C interrupts.
+    """A reentrant lock that is never left held by a `with` block that Ctrl-C interrupts.
 
     Python 3.14 runs signal handlers between a built-in `__enter__` and its block, and then skips
     `__exit__` (CPython issue 148874). Every version runs them before an `__exit__` in Python. So

@@ -1,4 +1,4 @@
-"""This module finds how much memory the machine's and the container's limits leave us."""
+"""The memory that the machine's and the container's limits leave us."""
 
 import os
 import re

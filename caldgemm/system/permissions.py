@@ -1,4 +1,4 @@
-"""Code is loaded only from places that no other user but root can change."""
+"""The check that code is loaded only from places that no other user but root can change."""
 
 import grp
 import os

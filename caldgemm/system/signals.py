@@ -1,4 +1,4 @@
-"""This module keeps the program's signal handlers from the libraries that replace them."""
+"""Keeping the program's signal handlers from the libraries that replace them."""
 
 import ctypes
 import signal

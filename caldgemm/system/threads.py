@@ -1,4 +1,4 @@
-"""This module provides pools of worker threads.
+"""Pools of worker threads.
 
 concurrent.futures would do, but for the end of the process: its pools finish every queued job
 before the interpreter may exit, and refuse new ones from atexit handlers.
@@ -35,7 +35,7 @@ def start(thread: threading.Thread) -> None:
 
 
 class Latch:
-    """A latch is set once, for good. Ctrl-C inside an Event's wait can leave the Event locked."""
+    """A flag that is set once, for good. Ctrl-C inside an Event's wait can leave that locked."""
 
     def __init__(self) -> None:
         self.is_set = False
@@ -54,7 +54,7 @@ class Latch:
 
 
 class Jobs:
-    """Jobs are functions that were handed to a pool together."""
+    """Functions that were handed to a pool together."""
 
     def __init__(self, count: int, then: Callable[[BaseException | None], None] | None) -> None:
         self.error: BaseException | None = None
@@ -88,7 +88,7 @@ class Jobs:
 
 
 class ThreadPool:
-    """A pool's daemon threads start when first needed. A pool of one runs its jobs in order."""
+    """Daemon threads that start when first needed. A pool of one runs its jobs in order."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""This module finds the cores and NUMA nodes that this process may use, and binds to them."""
+"""The cores and NUMA nodes that this process may use, and binding to them."""
 
 import ctypes
 import logging

@@ -1,4 +1,4 @@
-"""Sweeps measure settings and sizes, and the tuner stores a profile; see docs/sweeps.md."""
+"""Sweeps over settings and sizes, and the tuner, which stores a profile; see docs/sweeps.md."""
 
 from caldgemm.diagnostics.workload import Workload
 from caldgemm.tuning.results import PointResult

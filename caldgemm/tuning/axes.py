@@ -1,4 +1,4 @@
-"""This module parses and prints a sweep's axes, and makes the grid of points that they span."""
+"""A sweep's axes, parsed and printed, and the grid of points that they span."""
 
 import difflib
 import itertools
@@ -33,7 +33,7 @@ _MOST_POINTS = 10_000
 
 @dataclass(frozen=True)
 class Point:
-    """A point is one product with one set of settings."""
+    """One product with one set of settings."""
 
     values: Mapping[str, Any]  # of the swept fields
     workload: Workload

@@ -1,4 +1,4 @@
-"""The kernel search is a hill climb: from the fastest variants so far, one change at a time.
+"""A hill climb over kernels: from the fastest variants so far, one change at a time.
 
 A build takes about a second, so two minutes allow some fifty trials. That is too few to fit a
 model to, and the defaults are a good place to climb from.

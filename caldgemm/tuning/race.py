@@ -1,4 +1,4 @@
-"""A race measures points in turns, one call each, so that drift affects all of them alike."""
+"""Points measured in turns, one call each, so that drift affects all of them alike."""
 
 import logging
 import math

@@ -1,4 +1,4 @@
-"""This module holds what a sweep measured, and ranks its points."""
+"""What a sweep measured, and the ranking of its points."""
 
 import statistics
 from collections.abc import Mapping
@@ -38,12 +38,12 @@ class PointResult:
 
     @property
     def seconds(self) -> float | None:
-        """This is the median time of the steady calls."""
+        """The median time of the steady calls."""
         return statistics.median(self.steady_seconds) if self.steady_seconds else None
 
     @property
     def spread(self) -> float | None:
-        """This is the steady calls' interquartile range, over their median."""
+        """The steady calls' interquartile range, over their median."""
         return _spread(self.steady_seconds)
 
     @property
@@ -80,7 +80,7 @@ class RankedPoints:
 
     @cached_property
     def ranked(self) -> tuple[PointResult, ...]:
-        """These are the verified points, best first."""
+        """The verified points, best first."""
         verified = (point for point in self.points if point.status == "ok")
         return tuple(sorted(verified, key=lambda point: -score(point, self.rank_by)))
 

@@ -1,4 +1,4 @@
-"""This module reads and writes a sweep's CSV file, from which a killed sweep also resumes."""
+"""A sweep's CSV file, from which a killed sweep also resumes."""
 
 import csv
 import hashlib
@@ -93,7 +93,7 @@ def load_sweep(path: str | os.PathLike[str]) -> SweepResult:
 
 
 class SweepFile:
-    """A sweep file holds the finished points. The rest go in a file of the same form beside it.
+    """The file of the finished points. The rest go in a file of the same form beside it.
 
     Each turn appends one row. The file is written whole only at the start and the end.
     """

@@ -1,4 +1,4 @@
-"""This module draws a sweep: each point's rate, first call, uploads and device memory."""
+"""A sweep's plot: each point's rate, first call, uploads and device memory."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class SweepResult(RankedPoints):
 
 @dataclass(frozen=True)
 class _Quantity:
-    """A quantity is what one panel shows: a figure of PointResult, times a factor."""
+    """What one panel shows: a figure of PointResult, times a factor."""
 
     title: str
     name: str

@@ -1,4 +1,4 @@
-"""A sweep verifies every point of a grid, times them in turns, and saves results as it goes."""
+"""A sweep: verify every point of a grid, time them in turns, and save results on the way."""
 
 import math
 import os

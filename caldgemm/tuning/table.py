@@ -1,4 +1,4 @@
-"""A table is a CSV file as a spreadsheet saves it, with whatever its user has added."""
+"""A CSV file as a spreadsheet saves it, with whatever its user has added."""
 
 import csv
 import io

@@ -1,4 +1,4 @@
-"""This is the child process's side of a measurement: matrices, engines and verified calls."""
+"""The child process's side of a measurement: matrices, engines and verified calls."""
 
 import time
 import warnings
@@ -35,7 +35,7 @@ _ROW = 1024
 
 
 class Startup(NamedTuple):
-    """This is how long a new engine took to start, and its first call."""
+    """How long a new engine took to start, and its first call."""
 
     start_seconds: float
     first_call: Report
@@ -54,7 +54,7 @@ class _OpenEngine:
 
 
 class Matrices:
-    """Every size of product is cut from this random memory, as filling and pinning are slow."""
+    """Random memory from which every size of product is cut, as filling and pinning are slow."""
 
     def __init__(self) -> None:
         self._memory: dict[tuple[str, object], Matrix] = {}

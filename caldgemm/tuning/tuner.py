@@ -1,4 +1,4 @@
-"""The tuner searches kernel parameters, then settings, then measures against the defaults."""
+"""The tuner: search kernel parameters, then settings, then measure against the defaults."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""This is the CUDA back end. Its modules import NVIDIA's bindings, so ask `obstacle` first."""
+"""The CUDA back end. Its modules import NVIDIA's bindings, so ask `obstacle` first."""
 
 import ctypes
 import functools

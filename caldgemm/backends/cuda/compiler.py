@@ -1,6 +1,6 @@
-"""NVRTC compiles the OpenCL C of kernels/, behind a prelude. It needs no driver and no toolkit.
+"""The OpenCL C of kernels/, compiled by NVRTC behind a prelude.
 
-It keeps what it has compiled in the driver's cache.
+NVRTC needs no driver and no toolkit. It keeps what it has compiled in the driver's cache.
 """
 
 from collections.abc import Callable, Mapping, Sequence

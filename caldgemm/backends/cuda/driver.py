@@ -26,7 +26,7 @@ T = TypeVar("T")
 _STICKY_ERRORS = """ASSERT CONTAINED ECC_UNCORRECTABLE EXTERNAL_DEVICE HARDWARE_STACK_ERROR
     ILLEGAL_ADDRESS ILLEGAL_INSTRUCTION INVALID_ADDRESS_SPACE INVALID_PC LAUNCH_FAILED
     LAUNCH_TIMEOUT MISALIGNED_ADDRESS MPS_CLIENT_TERMINATED TENSOR_MEMORY_LEAK"""
-# These threads serve one device and run no code of the caller's, so their context can stay.
+# Threads that serve one device and run no code of the caller's, so their context can stay.
 _DEVICE_THREADS = tuple(
     f"caldgemm-{job}" for job in ("feed", "retire", "finish", "upload", "download")
 )
@@ -94,7 +94,7 @@ def in_context(method: Callable[Concatenate[Owner, P], T]) -> Callable[Concatena
 
 
 class Primary:
-    """A card's primary context is the one that PyTorch and CuPy use too. We never release it."""
+    """A card's primary context, which PyTorch and CuPy use too. We never release it."""
 
     def __init__(self, card: Any) -> None:
         self.handle, self.is_lost = call(cu.cuDevicePrimaryCtxRetain, card), False
@@ -132,7 +132,7 @@ class Primary:
 
 
 class PageLock:
-    """This lock registers an array's memory with CUDA, for all cards, for as long as it lives."""
+    """An array's memory, registered with CUDA for all cards for as long as the lock lives."""
 
     def __init__(self, primary: Primary, memory: Matrix) -> None:
         self.primary = primary
@@ -168,7 +168,7 @@ def _unregister(memory: Matrix) -> None:
 
 
 class Event:
-    """An event marks the end of a command. Once it is dropped, its handle serves another."""
+    """The end of a command. Once it is dropped, its handle serves another."""
 
     __slots__ = "_spares", "failure", "handle", "is_done", "keeps", "start", "stream"
 
@@ -209,7 +209,7 @@ class Event:
 
 
 class Stream:
-    """A stream is an in-order queue that never waits for the default stream of other libraries.
+    """An in-order queue that never waits for the default stream of other libraries.
 
     All of its methods but `finish` need the context to be current.
     """

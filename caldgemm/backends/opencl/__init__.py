@@ -1,4 +1,4 @@
-"""This is the OpenCL back end. Nothing here is imported until a device is wanted."""
+"""The OpenCL back end. Nothing here is imported until a device is wanted."""
 
 from caldgemm.backends.opencl.drivers import import_pyopencl
 

@@ -1,4 +1,4 @@
-"""This module lists the machine's OpenCL devices, each once, and holds their contexts."""
+"""The machine's OpenCL devices, each listed once, and their contexts."""
 
 import ctypes
 import functools
@@ -44,7 +44,7 @@ class OpenCLDevice(Device):
 
     @functools.cached_property
     def defect(self) -> str | None:
-        """This says why the device is unusable. For PoCL, finding out takes a child process."""
+        """Why the device is unusable, or None. For PoCL, finding out takes a child process."""
         if not self.has_fp64:
             return "it has no FP64 (cl_khr_fp64)"
         if not (self.handle.available and self.handle.compiler_available):

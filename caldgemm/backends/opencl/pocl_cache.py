@@ -1,4 +1,4 @@
-"""PoCL compiles kernels into libraries in a cache folder, and loads whatever it finds there."""
+"""PoCL's cache folder, where it compiles kernels into libraries and loads whatever it finds."""
 
 import os
 import tempfile

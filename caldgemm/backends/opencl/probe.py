@@ -1,4 +1,4 @@
-"""The probe tries PoCL in a child process, since a broken one aborts at its first launch."""
+"""A trial of PoCL in a child process, since a broken one aborts at its first launch."""
 
 import functools
 import platform

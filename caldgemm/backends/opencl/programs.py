@@ -1,4 +1,4 @@
-"""This module builds OpenCL programs, once for each process."""
+"""OpenCL programs, built once for each process."""
 
 import functools
 import linecache
@@ -26,7 +26,7 @@ def build_program(target: Target, source: str, options: Sequence[str] = ()) -> c
 
 
 def build_for_sm_90a(target: Target, source: str, options: Sequence[str]) -> cl.Program:
-    """The driver compiles OpenCL C for sm_90 only, but it loads PTX that is edited for sm_90a."""
+    """Build by way of edited PTX: the driver compiles OpenCL C for sm_90 only."""
     commented = build_program(target, f'#define SM90A "{_SM90A_COMMENT}"\n{source}', options)
     ptx = commented.binaries[commented.devices.index(target.device)].decode()
     ptx = re.sub(r"\.target sm_90\b", ".target sm_90a", ptx).replace(_SM90A_COMMENT, "")

@@ -1,4 +1,4 @@
-"""`dgemm_bench` takes the flags of CALDGEMM's benchmark driver, and runs them on this engine."""
+"""`dgemm_bench`: the flags of CALDGEMM's benchmark driver, on this engine."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack

@@ -1,4 +1,4 @@
-"""A benchmark sets up, fills the matrices and warms up, and then times and checks each call."""
+"""One benchmark: set up, fill the matrices and warm up, then time and check each call."""
 
 import json
 from collections.abc import Iterator

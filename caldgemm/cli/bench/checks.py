@@ -1,4 +1,4 @@
-"""These are the checks of -e, -7 and the torture test, with CALDGEMM's verdict lines."""
+"""The checks of -e, -7 and the torture test, with CALDGEMM's verdict lines."""
 
 import platform
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Some flags make sense only with, or only without, certain others."""
+"""Flags that make sense only with, or only without, certain others."""
 
 from pathlib import Path
 

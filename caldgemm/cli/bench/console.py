@@ -1,4 +1,4 @@
-"""The console sends each kind of line to its stream, and draws a terminal's progress line."""
+"""The stream for each kind of line, and a terminal's progress line."""
 
 import ctypes
 import logging

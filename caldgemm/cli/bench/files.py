@@ -1,4 +1,4 @@
-"""This module writes CALDGEMM's dumps and NumPy's .npy files, and reads them by mapping."""
+"""CALDGEMM's dumps and NumPy's .npy files, which are read by mapping."""
 
 import itertools
 import math

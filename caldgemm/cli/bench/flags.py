@@ -1,4 +1,4 @@
-"""This is the one table of flags, from which the parser, the help and the manual's tables come."""
+"""The one table of flags, from which the parser, the help and the manual's tables come."""
 
 from dataclasses import dataclass
 

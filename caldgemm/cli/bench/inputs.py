@@ -1,4 +1,4 @@
-"""Inputs say what to multiply and how it will lie in memory, before anything is allocated."""
+"""What to multiply and how it will lie in memory, before anything is allocated."""
 
 import math
 import secrets

@@ -1,4 +1,4 @@
-"""These functions allocate and fill the benchmark's matrices."""
+"""Allocating and filling the benchmark's matrices."""
 
 from __future__ import annotations
 

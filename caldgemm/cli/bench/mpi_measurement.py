@@ -1,4 +1,4 @@
-"""This generates, times and verifies a product on the ranks. Importing it starts MPI."""
+"""A product generated, timed and verified on the ranks. Importing it starts MPI."""
 
 import secrets
 from dataclasses import asdict, replace

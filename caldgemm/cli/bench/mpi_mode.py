@@ -1,4 +1,4 @@
-"""`dgemm_bench --mpi` starts MPI, measures one product over all the ranks, and prints it."""
+"""`dgemm_bench --mpi`: start MPI, measure one product over all the ranks, and print it."""
 
 import importlib
 import json

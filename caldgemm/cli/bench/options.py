@@ -1,4 +1,4 @@
-"""Options hold a parsed command line. None means that the flag was not given."""
+"""A parsed command line. None means that the flag was not given."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +12,7 @@ DEFAULT_TILE = 4096  # CALDGEMM's, for the flags that count in tiles
 
 @dataclass
 class Options:
-    """flags.py says what each field means."""
+    """The fields that flags.py describes."""
 
     settings: dict[str, Any] = field(default_factory=dict)  # fields of Config
     cores: dict[str, dict[int, int | None]] = field(default_factory=dict)  # of Placement, by device
@@ -93,7 +93,7 @@ class Options:
 
     @property
     def required_backend(self) -> Backend | None:
-        """This is the back end that the line demands. -O 2 does not: it gives way to OpenCL."""
+        """The back end that the line demands. -O 2 does not: it gives way to OpenCL."""
         return "opencl" if self.backend_number == OPENCL or self.typed("plugin") else None
 
     def typed(self, *targets: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""The parser reads a line by CALDGEMM's rules: from left to right, and the last setting wins.
+"""Parsing by CALDGEMM's rules: from left to right, and the last setting wins.
 
 argparse cannot do this: `-1` and `--` are flags, and a value may begin with a dash.
 """
@@ -23,7 +23,7 @@ _TORTURE_EDGE = 86016
 
 @dataclass(frozen=True)
 class _Square:
-    """This is -4 or -6. It counts in the -h before it, or else in one that comes later."""
+    """-4 or -6, which counts in the -h before it, or else in one that comes later."""
 
     flag: str
     value: int

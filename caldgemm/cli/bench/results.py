@@ -1,4 +1,4 @@
-"""Results print as CALDGEMM's lines and as JSON. Scripts parse both, so neither may change."""
+"""Results as CALDGEMM's lines and as JSON. Scripts parse both, so neither may change."""
 
 import json
 import math
@@ -21,7 +21,7 @@ JSON_VERSION = 1
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
-    """This is the outcome of one call, which under -r or the torture test is several products."""
+    """The outcome of one call, which under -r or the torture test is several products."""
 
     workload: Workload
     reports: Sequence[Report]
@@ -40,7 +40,7 @@ class Outcome:
 
     @property
     def caldgemm_flops(self) -> int:
-        """This counts as CALDGEMM does, with the multiplications by alpha and beta."""
+        """CALDGEMM's count, with the multiplications by alpha and beta."""
         w = self.workload
         return w.m * w.n * (2 * w.k + 2) * len(self.reports)
 

@@ -1,4 +1,4 @@
-"""This module turns Options into the engine's Config."""
+"""From Options to the engine's Config."""
 
 from dataclasses import replace
 from typing import Any

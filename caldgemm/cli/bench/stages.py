@@ -1,4 +1,4 @@
-"""This module gives -v the time and rate of each stage, under CALDGEMM's names for them."""
+"""The time and rate of each stage for -v, under CALDGEMM's names."""
 
 import math
 from collections.abc import Iterable, Sequence

@@ -1,4 +1,4 @@
-"""`dgemm_bench --sweep` prints progress on stderr, then a ranking and the best command line."""
+"""`dgemm_bench --sweep`: progress on stderr, then a ranking and the best command line."""
 
 import json
 import sys
@@ -121,7 +121,7 @@ def _as_json(point: PointResult, result: SweepResult, commands: dict[str, str]) 
 
 
 class _Progress:
-    """This prints a line for each turn, with a count of the turns that are done."""
+    """A line for each turn, with a count of the turns that are done."""
 
     def __init__(self, turns: int, csv: Path | None) -> None:
         self._turns, self._csv = turns, csv

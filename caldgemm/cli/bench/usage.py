@@ -1,4 +1,4 @@
-"""This module prints flags: as help, as the manual's tables, and as a line that repeats a run."""
+"""Flags in print: as help, as the manual's tables, and as a line that repeats a run."""
 
 import shlex
 import textwrap

@@ -1,4 +1,4 @@
-"""These are the kinds of value that flags take."""
+"""The kinds of value that flags take."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""This module chooses the workers from -c, -g, -O and the flags that name devices."""
+"""The workers that -c, -g, -O and the flags that name devices choose."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""This family emulates FP64 products on INT8 units, wherever a certificate proves them accurate.
+"""FP64 products emulated on INT8 units, wherever a certificate proves them accurate.
 
 It is the Ozaki scheme II. docs/accuracy.md has the method and the proof.
 """

@@ -1,4 +1,4 @@
-"""A certificate is the device's verdict on one step."""
+"""The device's verdicts on steps."""
 
 from functools import cached_property
 from itertools import cycle
@@ -28,7 +28,7 @@ class _Verdict(NamedTuple):
 
 
 class Certificate:
-    """This is the verdict on one step. Reading it waits for `event`, and then for a copy."""
+    """The verdict on one step. Reading it waits for `event`, and then for a copy."""
 
     def __init__(self, event: Event, slot: int, verdicts: "Verdicts") -> None:
         self.event, self.slot = event, slot
@@ -46,7 +46,7 @@ class Certificate:
 
     @property
     def reason(self) -> str | None:
-        """This phrase says why the step is rejected, for a report."""
+        """Why the step is rejected, as a phrase for a report."""
         outcome = self._verdict.outcome
         return None if self.moduli else list(_REASONS.values())[outcome - len(COUNTS)]
 
@@ -56,7 +56,7 @@ class Certificate:
 
 
 class Verdicts:
-    """This ring of verdicts lies on the device. One copy fetches all that are finished.
+    """A ring of verdicts on the device. One copy fetches all that are finished.
 
     A copy that was enqueued ahead would hold up the downloads, which share its copy engine.
     """

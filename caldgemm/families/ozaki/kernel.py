@@ -1,4 +1,4 @@
-"""This is the host side of kernels/ozaki_*.cl."""
+"""The host side of kernels/ozaki_*.cl."""
 
 from copy import copy
 from dataclasses import dataclass, replace
@@ -34,7 +34,7 @@ _INT, _FLOAT, _DOUBLE = np.int32, np.float32, np.float64
 
 @dataclass(frozen=True)
 class Block:
-    """A block is the part of C that a work-group multiplies at a time."""
+    """The part of C that a work-group multiplies at a time."""
 
     rows: int
     columns: int
@@ -50,7 +50,7 @@ class Block:
 
 
 class OzakiKernel(BuiltinKernel):
-    """This kernel emulates the steps that it can certify, and gives the others to `native`.
+    """A kernel that emulates the steps that it can certify, and gives the others to `native`.
 
     It packs like any other kernel. A step then takes two calls: `certify`, and once the
     certificate's event is complete, `multiply_certified`. Steps may change the form of their

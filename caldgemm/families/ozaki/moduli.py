@@ -1,4 +1,4 @@
-"""These are the moduli, and the tables that the kernels need of them."""
+"""The moduli, and the tables that the kernels need of them."""
 
 import math
 
@@ -32,7 +32,7 @@ def _byte_weights(modulus: int) -> list[int]:
 
 
 def _crt_weights(product: int, shift: int) -> list[list[int]]:
-    """A weight is 1 modulo its own modulus and 0 modulo the others. An unused one is 0."""
+    """Return weights that are 1 modulo their own modulus and 0 modulo the others; 0 if unused."""
     weights = [0 if product % p else product // p * pow(product // p, -1, p) for p in MODULI]
     limbs = np.array([_limbs(weight << shift) for weight in weights])
     return list((limbs[0::2] | limbs[1::2] << 16).tolist())

@@ -1,4 +1,4 @@
-"""A panel's device memory has four regions."""
+"""The four regions of a panel's device memory."""
 
 from functools import partial
 from itertools import accumulate
@@ -13,7 +13,7 @@ ROW_BYTES = 64 + 2  # a row_t of ozaki_common.cl, and room for one more for ever
 
 
 class PanelMemory(RegionedMemory):
-    """This memory holds a panel's FP64 copy, its current form, its levels and its rows' statistics.
+    """A panel's FP64 copy, its current form, its levels and its rows' statistics.
 
     The form is what a step multiplies: the residues for some number of moduli, or the native
     kernel's layout. It is made from the copy when a step needs it.

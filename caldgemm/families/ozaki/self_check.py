@@ -1,4 +1,4 @@
-"""The self-check shows that a built variant computes and certifies rightly on its device."""
+"""A check that a built variant computes and certifies rightly on its device."""
 
 import numpy as np
 

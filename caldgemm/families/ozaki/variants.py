@@ -1,4 +1,4 @@
-"""These are the variants of the integer product as data, and the devices that each one suits."""
+"""The variants of the integer product as data, and the devices that each one suits."""
 
 from __future__ import annotations
 
@@ -24,14 +24,14 @@ _BRACES = str.maketrans("[]", "{}")
 
 @dataclass(frozen=True, kw_only=True)
 class _Facts(KernelFacts):
-    """Facts are the key of stored rates, which hold for one number of moduli."""
+    """The key of stored rates, which hold for one number of moduli."""
 
     usual_moduli: int = USUAL_COUNT
 
 
 @dataclass(frozen=True)
 class Ozaki(ABC):
-    """A variant is a way to multiply bytes, with its parameters, which the .cl files describe."""
+    """A way to multiply bytes, with its parameters, which the .cl files describe."""
 
     strip: int = 128
     step: int = 64
@@ -103,13 +103,13 @@ class Ozaki(ABC):
 
     @property
     def dialects(self) -> tuple[Dialect | None, Dialect | None]:
-        """These are what the two sources need of a compiler."""
+        """What the two sources need of a compiler."""
         return ("CL3.0", "CL3.0") if self.dot == "KHR" else (None, None)
 
 
 @dataclass(frozen=True)
 class Wgmma(Ozaki):
-    """This variant uses the warpgroup instructions that only sm_90 has."""
+    """On the warpgroup instructions that only sm_90 has."""
 
     name = "wgmma"
     step: int = 128
@@ -133,7 +133,7 @@ class Wgmma(Ozaki):
 
 @dataclass(frozen=True)
 class Mma(Ozaki):
-    """This variant uses mma.sync, within the 99 KiB of local memory that a GeForce card has."""
+    """On mma.sync, within the 99 KiB of local memory that a GeForce card has."""
 
     name = "mma"
     block_columns: int = 256
@@ -150,7 +150,7 @@ class Mma(Ozaki):
 
 @dataclass(frozen=True)
 class PortableInt8(Ozaki):
-    """This variant is plain OpenCL. Its blocks are square."""
+    """In plain OpenCL, with square blocks."""
 
     name = "portable"
     warp_columns: int = 32

@@ -1,1 +1,1 @@
-"""This package loads kernel libraries that were written for CALDGEMM's C interface."""
+"""Kernel libraries that were written for CALDGEMM's C interface."""

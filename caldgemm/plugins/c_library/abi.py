@@ -1,4 +1,4 @@
-"""This is CALDGEMM's C interface for kernels, as thirdparty_plugins/caldgemm_plugin.h has it."""
+"""CALDGEMM's C interface for kernels, as thirdparty_plugins/caldgemm_plugin.h has it."""
 
 import ctypes
 import os
@@ -44,7 +44,7 @@ class RefusalError(PluginError):
 
 @dataclass(frozen=True)
 class Settings:
-    """These are the answers of kernelLibQuerySettings, in its order."""
+    """The answers of kernelLibQuerySettings, in its order."""
 
     tiling_x: int
     tiling_y: int
@@ -58,7 +58,7 @@ class Settings:
 
     @property
     def created_depth(self) -> int:
-        """This is the one k that kernels are created with, since a library may compile it in."""
+        """The one k that kernels are created with, since a library may compile it in."""
         return max(1, _DEFAULT_DEPTH // self.min_k) * self.min_k
 
     def fault(self) -> str | None:
@@ -78,7 +78,7 @@ class Settings:
 
 
 class Library:
-    """This is a loaded kernel library, from kernelLibInitialize to kernelLibTerminate."""
+    """A loaded kernel library, from kernelLibInitialize to kernelLibTerminate."""
 
     def __init__(self, path: Path, content: bytes, context: cl.Context, lazy: bool) -> None:
         self._path, self._owner = path, os.getpid()

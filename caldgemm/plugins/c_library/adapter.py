@@ -1,4 +1,4 @@
-"""The adapter makes a Plugin of a kernel library that was written for CALDGEMM."""
+"""A Plugin made of a kernel library that was written for CALDGEMM."""
 
 import ctypes
 import math
@@ -39,7 +39,7 @@ _STANDARD_OUTPUTS = (1, 2)
 
 
 class SharedLibraryPlugin:
-    """The devices of one context share one load of the library, which ends with their kernels."""
+    """A library loaded once for the devices of each context, until their kernels end."""
 
     def __init__(self, path: Path, lazy: bool = False) -> None:
         self._path, self._content, self._lazy = path, path.read_bytes(), lazy
@@ -81,7 +81,7 @@ class SharedLibraryPlugin:
 
 
 class _Lease:
-    """A lease keeps a library open. Unlike weakref.finalize, it works while Python exits."""
+    """A hold that keeps a library open. Unlike weakref.finalize, it works while Python exits."""
 
     _open: dict[object, Library] = {}  # noqa: RUF012
 

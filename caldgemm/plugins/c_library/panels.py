@@ -1,4 +1,4 @@
-"""A library's packed panels may be images, or be filled by its own transposition kernel."""
+"""A library's packed panels, which may be images, or be filled by its transposition kernel."""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -21,7 +21,7 @@ _TEXEL_GROUP = 8
 
 
 class Panels(Protocol):
-    """These are a kernel's operations on panels."""
+    """A kernel's operations on panels."""
 
     def allocate_panel(self, side: Side, extent: int, depth: int) -> cl.Buffer | cl.Image: ...
 
@@ -44,7 +44,7 @@ def image_limits(device: cl.Device, depth_contiguous: bool) -> tuple[int, int]:
 
 
 class ImagePanels:
-    """These panels are images with two doubles to a texel. A small panel starts at (0, 0)."""
+    """Images with two doubles to a texel. A small panel starts at (0, 0)."""
 
     def __init__(self, target: Target, layout: Layout) -> None:
         self._context, self._layout = target.context, layout
@@ -79,7 +79,7 @@ class ImagePanels:
 
 
 class TransposedPanels:
-    """The plugin's own kernel transposes these panels, or copies them into images, under -Ot.
+    """Panels that the plugin's own kernel transposes, or copies into images, under -Ot.
 
     That kernel cannot pad, so each panel has a buffer of its size beside it for that step.
     """

@@ -1,4 +1,4 @@
-"""This module loads a copy of a shared library, which shares no global with any other load.
+"""A copy of a shared library, which shares no global with any other load.
 
 A plugin may cache one OpenCL context, and the system's loader would hand every engine the same
 globals, and the same old code after a rebuild.
