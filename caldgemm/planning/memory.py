@@ -71,7 +71,8 @@ class MemoryBudget:
             return None
         if not self.overlap:
             return least
-        wanted = self._wanted(region, *walk.useful_panels(region), held=least.c)
+        a_panels, b_panels = walk.useful_panels(region)
+        wanted = self._wanted(region, a_panels, b_panels, held=least.c)
         if total_bytes(wanted, sizes) <= self.device.budget_bytes:
             return wanted
         counts = list(least)

@@ -1,6 +1,7 @@
 """How each matrix travels to and from a device: directly, or through host threads."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from caldgemm.arrays import DOUBLE_BYTES
 from caldgemm.config import Config, Output
@@ -48,22 +49,24 @@ def choose_routes(shape: Shape, config: Config, device: DeviceFacts, copy_rate: 
         is_reachable = operand.window and (operand.pinned or device.is_cpu)
         return config.gpu_c is not False and is_reachable and not shape.is_complex
 
-    direct = is_direct(shape.a), is_direct(shape.b), is_direct(shape.c)
+    direct_a, direct_b = is_direct(shape.a), is_direct(shape.b)
+    direct_c = is_direct(shape.c) and not shape.needs_host_merge
     integrated = device.shares_host_memory and not device.is_cpu
     output = config.output or ("host" if integrated else "device")
+    routes = partial(Routes, direct_a, direct_b, direct_c, output=output)
     if shape.needs_host_merge:
-        return Routes(*direct[:2], direct_c=False, host_share=1.0, output=output)
+        return routes(host_share=1.0)
     if config.gpu_c is not None:
-        return Routes(*direct, host_share=0.0 if config.gpu_c else 1.0, output=output)
-    if not direct[2] or output == "host":
-        return Routes(*direct, host_share=1.0, output=output)
+        return routes(host_share=0.0 if config.gpu_c else 1.0)
+    if not direct_c or output == "host":
+        return routes(host_share=1.0)
     if device.is_cpu or not shape.reads_c:
-        return Routes(*direct, host_share=0.0, output=output)
+        return routes(host_share=0.0)
 
     # Uploading C loads the link and merging it loads the host: balance the two.
     a_bytes, b_bytes = shape.m * shape.k * DOUBLE_BYTES, shape.k * shape.n * DOUBLE_BYTES
     c_bytes = shape.m * shape.n * DOUBLE_BYTES
-    staged_bytes = a_bytes * (not direct[0]) + b_bytes * (not direct[1])
+    staged_bytes = a_bytes * (not direct_a) + b_bytes * (not direct_b)
     rates = device.rates
 
     def seconds(host_share: float) -> float:
@@ -76,4 +79,4 @@ def choose_routes(shape: Shape, config: Config, device: DeviceFacts, copy_rate: 
         busiest = max(shape.flops / rates.kernel_flops, link, host, merged_by) + trailing
         return busiest + _EXPOSED_SHARE * (link + _HOST_WEIGHT * host)
 
-    return Routes(*direct, host_share=min((0.0, 0.25, 0.5, 0.75, 1.0), key=seconds), output=output)
+    return routes(host_share=min((0.0, 0.25, 0.5, 0.75, 1.0), key=seconds))

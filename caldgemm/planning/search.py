@@ -9,7 +9,6 @@ from typing import NamedTuple
 from caldgemm.arrays import DOUBLE_BYTES, ceil_div, round_up
 from caldgemm.config import Config
 from caldgemm.errors import ConfigError, TooManyTilesError
-from caldgemm.interfaces.kernel import Side
 from caldgemm.planning.facts import DeviceFacts
 from caldgemm.planning.memory import SMALLEST, MemoryBudget, total_bytes
 from caldgemm.planning.model import (
@@ -64,7 +63,8 @@ def best_schedule(
 
 def worst_case_slots(model: DeviceModel, config: Config, tiling: Tiling, slots: Slots) -> Slots:
     """Return the slots that any part of this grid could need, or `slots` if those do not fit."""
-    return _budget(model, config, tiling).worst_case(Region(*tiling.grid, tiling.slices)) or slots
+    rows, columns = tiling.grid
+    return _budget(model, config, tiling).worst_case(Region(rows, columns, tiling.slices)) or slots
 
 
 def preallocated_tiling(devices: Sequence[DeviceFacts], config: Config) -> tuple[int, int]:
@@ -161,11 +161,16 @@ def _part_of(tiling: Tiling, share: float) -> Region:
 
 
 def _budget(model: DeviceModel, config: Config, tiling: Tiling, repeats: int = 1) -> MemoryBudget:
-    sizes = SlotSizes.of(tiling, model.device)
-    side: Side = "a" if model.shape.swapped else "b"
-    limits = side, config.bbuffers, model.overlap
-    stack = repeats if tiling.count > 1 else None, tiling.broadcast
-    return MemoryBudget(model.device, sizes, *limits, *stack, tiling.triangle)
+    return MemoryBudget(
+        model.device,
+        SlotSizes.of(tiling, model.device),
+        limited_side="a" if model.shape.swapped else "b",
+        bbuffers=config.bbuffers,
+        overlap=model.overlap,
+        repeats=repeats if tiling.count > 1 else None,
+        broadcast=tiling.broadcast,
+        triangle=tiling.triangle,
+    )
 
 
 def _candidates(models: Sequence[DeviceModel], config: Config) -> list[Tiling]:

@@ -60,16 +60,16 @@ class Tiling:
 
     @classmethod
     def of(cls, shape: Shape, rows: int, columns: int, depth: int, group: int = 1) -> "Tiling":
-        sides: tuple[Side, ...] = ("a",) if shape.a.broadcast else ()
-        sides += ("b",) if shape.b.broadcast else ()
+        broadcast: tuple[Side, ...] = ("a",) if shape.a.broadcast else ()
+        broadcast += ("b",) if shape.b.broadcast else ()
         m, n, k = shape.m, shape.n, shape.k
         if shape.is_complex:
             columns, depth = round_up(columns, 2), min(round_up(depth, 2), k)
         if shape.triangle:  # the diagonal runs from corner to corner of its tiles
             rows = min(rows, columns * m // n)
             columns = rows * n // m
-        stack = shape.count, group, sides
-        return cls(m, n, k, rows, columns, depth, *stack, shape.triangle, shape.is_gram)
+        count, triangle, is_gram = shape.count, shape.triangle, shape.is_gram
+        return cls(m, n, k, rows, columns, depth, count, group, broadcast, triangle, is_gram)
 
     @property
     def groups(self) -> int:
@@ -111,15 +111,15 @@ class Tiling:
     def tiles(self) -> list[Tile]:
         height, width = self.tile_rows, self.tile_columns
         grid = [
-            Tile(row, column, top, left, min(height, self.m - top), min(width, self.n - left))
+            (row, column, top, left, min(height, self.m - top), min(width, self.n - left))
             for row, top in enumerate(range(0, self.m, height))
             for column, left in enumerate(range(0, self.n, width))
             if not self.triangle or Triangle(self.triangle).holds(row, column)
         ]
         return [
-            Tile(*tile[:6], None, cut.start, cut.stop - cut.start)
+            Tile(row, column, top, left, rows, columns, None, cut.start, cut.stop - cut.start)
             for cut in cuts(self.count, self.group)
-            for tile in grid
+            for row, column, top, left, rows, columns in grid
         ]
 
 

@@ -105,8 +105,9 @@ class Shells(Walk):
     def least_slots(self, region: Region) -> Slots:
         high, wide = self._lead_block(region)
         if (high, wide) == (region.rows, region.columns):
-            return Slots(high, wide, high * wide, 2)
-        return Slots(*self._kept_panels(region, spare=1), high * wide, 2)
+            return Slots(high, wide, c=high * wide, raw=2)
+        a, b = self._kept_panels(region, spare=1)
+        return Slots(a, b, c=high * wide, raw=2)
 
     def useful_panels(self, region: Region) -> tuple[int, int]:
         rows, columns, slices = region
@@ -165,7 +166,8 @@ class Triangles(Walk):
 
     def least_slots(self, region: Region) -> Slots:
         lead = min(self.lead, max(region.rows, region.columns))
-        return Slots(*self._panels(region, spare=0), _triangular(lead), 2)
+        a, b = self._panels(region, spare=0)
+        return Slots(a, b, c=_triangular(lead), raw=2)
 
     def useful_panels(self, region: Region) -> tuple[int, int]:
         return self._panels(region, spare=_PREFETCH)
@@ -212,7 +214,8 @@ class Bands(Walk):
         return (band, _zigzag(passing, band), _zigzag(kept, passing)), ()
 
     def least_slots(self, region: Region) -> Slots:
-        return Slots(*self._by_side(region.slices, self._kept_slots(region)), 1, 2)
+        a, b = self._by_side(region.slices, self._kept_slots(region))
+        return Slots(a, b, c=1, raw=2)
 
     def useful_panels(self, region: Region) -> tuple[int, int]:
         passing, _ = self._by_side(region.rows, region.columns)
@@ -222,12 +225,13 @@ class Bands(Walk):
         passing, kept = self._by_side(region.rows, region.columns)
         slices, width = region.slices, min(self.width, kept)
         misses = max(0, width - self._kept_slots(region) // slices)
-        first = self._by_side(slices, width * slices)
-        yield Phase(*first, width * slices, 1, width, (width - 1) * slices)
+        a_panels, b_panels = self._by_side(slices, width * slices)
+        yield Phase(a_panels, b_panels, width * slices, 1, width, (width - 1) * slices)
         if tiles := passing * kept - width:
             passes = passing * ceil_div(kept, width) - 1
-            rest = self._by_side(passes * slices, (kept - width + misses * passes) * slices)
-            yield Phase(*rest, tiles * slices, 1, tiles, (tiles - 1) * slices)
+            kept_uploads = kept - width + misses * passes
+            a_panels, b_panels = self._by_side(passes * slices, kept_uploads * slices)
+            yield Phase(a_panels, b_panels, tiles * slices, 1, tiles, (tiles - 1) * slices)
 
     def _kept_slots(self, region: Region) -> int:
         whole = min(self.width, self._by_side(region.rows, region.columns)[1]) * region.slices
@@ -293,7 +297,8 @@ class Stacked(Walk):
 
     def least_slots(self, region: Region) -> Slots:
         least = self.walk.least_slots(region)
-        return Slots(*self._with_staying(region, least.a, least.b), least.c, least.raw)
+        a, b = self._with_staying(region, least.a, least.b)
+        return Slots(a, b, least.c, least.raw)
 
     def useful_panels(self, region: Region) -> tuple[int, int]:
         a, b = self.walk.useful_panels(region)
@@ -346,8 +351,8 @@ def _growing(
     def phase(new_rows: int, new_columns: int, served: int) -> Phase:
         # Of the tiles that the last panel serves, the first runs as its slices arrive.
         tiles, late = (new_rows + new_columns) * served, (served - 1) * slices + 1
-        panels = new_rows * slices, new_columns * slices
-        return Phase(*panels, tiles * slices, late, tiles * finish, (tiles - 1) * slices)
+        a_panels, b_panels, steps = new_rows * slices, new_columns * slices, tiles * slices
+        return Phase(a_panels, b_panels, steps, late, tiles * finish, steps - slices)
 
     high, wide = min(rows, shell * aspect), min(columns, shell)
     while (high, wide) != (rows, columns):
