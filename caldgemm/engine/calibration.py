@@ -1,6 +1,5 @@
 """The cost model's few rates, measured once for each machine and stored."""
 
-import logging
 import math
 import platform
 import time
@@ -22,8 +21,6 @@ from caldgemm.on_device.trial import TrialProduct
 from caldgemm.planning.facts import DeviceRates, EmulationRates, HostRates
 from caldgemm.system.cache import Record, UnreadableRecordError, stored_field
 from caldgemm.system.lifecycle import RUNTIME
-
-_log = logging.getLogger(__name__)
 
 Rates = TypeVar("Rates", DeviceRates, EmulationRates, HostRates)
 
@@ -64,28 +61,24 @@ def nominal_emulation_rates(device: Device, variant: EmulationVariant) -> Emulat
 
 def device_record(device: Device, kernel: KernelFacts) -> Record:
     key = (*device.key, str(device.compute_units), repr(kernel))
-    return Record("calibration", FORMAT_VERSION, key)
+    return Record("calibration", FORMAT_VERSION, key, _KEPT_SECONDS)
 
 
 def host_record(threads: int, blas_threads: int) -> Record:
     key = ("host", platform.node(), np.__version__, str(threads), str(blas_threads))
     copier = "C" if compiled().library else "NumPy"
-    return Record("calibration", FORMAT_VERSION, (*key, copier))
+    return Record("calibration", FORMAT_VERSION, (*key, copier), _KEPT_SECONDS)
 
 
 def remembered(record: Record, kind: type[Rates], measure: Callable[[], Rates]) -> Rates:
     """Return the rates that this process knows, else the stored ones, else measure them now."""
+
+    def measure_with_content() -> tuple[Rates, dict[str, Any]]:
+        rates = measure()
+        return rates, asdict(rates)
+
     if record not in _known:
-        try:
-            rates, may_store = record.read(partial(_parse, kind)), True
-        except UnreadableRecordError as error:
-            _log.warning("%s; measuring again, and leaving that file alone", error)
-            rates, may_store = None, False
-        if rates is None or _is_stale(record):
-            rates = measure()
-            if may_store:
-                record.write_if_possible(asdict(rates))
-        _known[record] = rates
+        _known[record] = record.read_or_measure(partial(_parse, kind), measure_with_content)
     known: Rates = _known[record]
     return known
 
@@ -94,7 +87,7 @@ def recalled(record: Record, kind: type[Rates]) -> Rates | None:
     """Return the rates if they are known without measuring."""
     with suppress(UnreadableRecordError):
         rates: Rates | None = _known.get(record)
-        return rates or (None if _is_stale(record) else record.read(partial(_parse, kind)))
+        return rates or record.read(partial(_parse, kind))
     return None
 
 
@@ -174,13 +167,6 @@ def measure_emulation(link: Link, kernel: EmulatingKernel, budget_bytes: int) ->
     per_depth = min(max((deep - shallow) / (size - size // 4), deep / size / 2), deep / (size + 1))
     packing = max(packing, deep / size)
     return EmulationRates(2 * size**2 / per_depth, deep / per_depth - size, 2 * size**2 / packing)
-
-
-def _is_stale(record: Record) -> bool:
-    try:
-        return time.time() - record.path.stat().st_mtime > _KEPT_SECONDS
-    except OSError:
-        return True
 
 
 def _flops_per_second(seconds_at: Callable[[int], float], largest: int) -> float:

@@ -11,7 +11,7 @@ from caldgemm.errors import BuildError
 from caldgemm.families.base import Variant
 from caldgemm.interfaces.kernel import Target
 from caldgemm.on_device.trial import TrialProduct
-from caldgemm.system.cache import Record, UnreadableRecordError
+from caldgemm.system.cache import Record
 
 # A few work-groups for each compute unit of a large GPU, where it takes milliseconds.
 _EDGE, _DEPTH = 4096, 256
@@ -23,20 +23,16 @@ def fastest(variants: Sequence[Variant], target: Target) -> Variant:
     names = [repr(variant) for variant in variants]
     device = context_of(target).device
     record = Record("kernels", 1, (device.name, device.driver, *names))
-    try:
-        if known := record.read(lambda stored: variants[names.index(stored["fastest"])]):
-            return known
-        may_store = True
-    except UnreadableRecordError:
-        may_store = False
-    times = {}
-    for variant in variants:
-        with suppress(BuildError):
-            times[variant] = seconds_of(variant, replace(target, work_group=None))
-    winner = min(times, key=times.__getitem__, default=variants[0])
-    if may_store and len(times) == len(variants):
-        record.write_if_possible({"fastest": repr(winner)})
-    return winner
+
+    def race() -> tuple[Variant, dict[str, str] | None]:
+        times = {}
+        for variant in variants:
+            with suppress(BuildError):
+                times[variant] = seconds_of(variant, replace(target, work_group=None))
+        winner = min(times, key=times.__getitem__, default=variants[0])
+        return winner, {"fastest": repr(winner)} if len(times) == len(variants) else None
+
+    return record.read_or_measure(lambda stored: variants[names.index(stored["fastest"])], race)
 
 
 def seconds_of(variant: Variant, target: Target) -> float:

@@ -3,10 +3,12 @@
 import hashlib
 import json
 import logging
+import math
 import os
 import re
 import shutil
 import tempfile
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -66,6 +68,7 @@ class Record:
     kind: str
     version: int
     key: tuple[str, ...]
+    lifetime_seconds: float = math.inf
 
     @property
     def path(self) -> Path:
@@ -74,7 +77,7 @@ class Record:
         return cache_folder() / self.kind / f"{label}-{digest}.json"
 
     def read(self, parse: Callable[[dict[str, Any]], T]) -> T | None:
-        """Return what `parse` makes of the content, or None if there is no file."""
+        """Return what `parse` makes of the content, or None if the file is missing or expired."""
         try:
             stored = json.loads(self.path.read_text(encoding="utf-8-sig"))
             if not isinstance(stored, dict):
@@ -84,7 +87,8 @@ class Record:
                     f"{self.path} has format version {stored['version']}, and this release reads "
                     f"up to {self.version}"
                 )
-            return parse(stored)
+            value, age = parse(stored), time.time() - self.path.stat().st_mtime
+            return value if age <= self.lifetime_seconds else None
         except (FileNotFoundError, NotADirectoryError):
             return None
         except (OSError, ValueError, TypeError, KeyError, OverflowError) as error:
@@ -99,9 +103,26 @@ class Record:
         make_folder(cache_folder())
         self.path.parent.mkdir(exist_ok=True)
 
-    def write_if_possible(self, content: Mapping[str, Any]) -> None:
-        """Write what can be measured again, so that a read-only cache only costs time."""
+    def read_or_measure(
+        self,
+        parse: Callable[[dict[str, Any]], T],
+        measure: Callable[[], tuple[T, Mapping[str, Any] | None]],
+    ) -> T:
+        """Return the stored value, or else measure one, and store any content that comes with it.
+
+        An unreadable file is reported and left in place. A read-only cache only costs time.
+        """
+        is_unreadable = False
         try:
-            self.write(content)
-        except OSError as error:
-            _log.info("cannot store %s: %s", self.path, error)
+            if (stored := self.read(parse)) is not None:
+                return stored
+        except UnreadableRecordError as error:
+            _log.warning("%s; measuring again, and leaving that file alone", error)
+            is_unreadable = True
+        value, content = measure()
+        if content is not None and not is_unreadable:
+            try:
+                self.write(content)
+            except OSError as error:
+                _log.info("cannot store %s: %s", self.path, error)
+        return value

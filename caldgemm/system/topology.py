@@ -6,6 +6,7 @@ import math
 import mmap
 import os
 import platform
+import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from itertools import product
@@ -45,6 +46,14 @@ def usable_cores(placement: Placement) -> tuple[int, ...]:
 def thread_budget(cores: Collection[int]) -> int:
     """Return how many threads can run at once on these cores, under a container's CPU quota."""
     return max(1, math.ceil(min([len(cores), *_cpu_quotas()])))
+
+
+def processor_model() -> str:
+    """Return what similar nodes share: the CPU's model. Failing that, return the host's name."""
+    with suppress(OSError):
+        if model := re.search(r"model name.*", Path("/proc/cpuinfo").read_text()):
+            return model[0]
+    return platform.node()
 
 
 def cgroup_folders(controller: str) -> list[Path]:

@@ -5,7 +5,6 @@ import hashlib
 import math
 import os
 import pickle
-import platform
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -20,6 +19,7 @@ from caldgemm.errors import ConfigError
 from caldgemm.system import topology
 from caldgemm.system.cache import UnreadableRecordError
 from caldgemm.system.files import append_to_file, replace_file
+from caldgemm.system.topology import processor_model
 from caldgemm.tuning.axes import FIELDS, Point, checked_value, format_value, label
 from caldgemm.tuning.race import unmeasured
 from caldgemm.tuning.results import PointResult, Ranking, Status
@@ -77,7 +77,7 @@ def fingerprint(point: Point, *circumstances: object) -> str:
         name: format_value(name, v) for name, v in vars(with_environment(point.config)).items()
     }
     numbers = [float(value) for value in vars(point.workload).values()]
-    machine = _processor(), len(topology.allowed_cores()), caldgemm.__version__
+    machine = processor_model(), len(topology.allowed_cores()), caldgemm.__version__
     described = label(point.values), numbers, settings, machine, circumstances
     digest = hashlib.sha256(repr(described).encode() + _code_of(point.config.plugin))
     return f"k{digest.hexdigest()[:16]}"  # the letter keeps a spreadsheet from seeing a number
@@ -282,11 +282,3 @@ def _code_of(plugin: object) -> bytes:
     with suppress(OSError):  # an entry point's name is no file
         return Path(plugin).read_bytes()
     return b""
-
-
-def _processor() -> str:
-    """Return the CPU's model, not the host's name, so a job can resume on a similar node."""
-    with suppress(OSError):
-        if model := re.search(r"model name.*", Path("/proc/cpuinfo").read_text()):
-            return model[0]
-    return platform.node()
