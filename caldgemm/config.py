@@ -27,17 +27,41 @@ EMULATION_WORDS |= {"0": False, "off": False, "false": False}
 
 @dataclass(frozen=True, kw_only=True)
 class Placement:
-    """A placement says where the engine's threads run and where its host memory lies.
+    """The cores on which an engine's threads run, and where its host memory lies.
 
-    Its first three fields hold a core for each device, in the order of selection; None, or a tuple
-    that ends early, leaves a device unplaced.
+    The first three fields hold a core for each device, in the order of selection. None, or a
+    sequence that ends early, leaves a device unplaced. The calling thread is never moved.
+
+    Parameters
+    ----------
+    feed_cores : sequence of int or None, optional
+        The core that enqueues the device's work.
+    merge_cores : sequence of int or None, optional
+        The first of the consecutive cores that stage and merge for it.
+    allocation_cores : sequence of int or None, optional
+        The core that first touches its staging memory.
+    avoid_cores : sequence of int, optional
+        Cores that the engine's threads keep off.
+    interleave : bool, optional
+        Whether to spread staging memory over the NUMA nodes.
+
+    Raises
+    ------
+    ConfigError
+        If a value is invalid.
+
+    Examples
+    --------
+    >>> config = caldgemm.Config(placement=caldgemm.Placement(feed_cores=[0, 8]))
+    >>> config.placement.feed_cores
+    (0, 8)
     """
 
-    feed_cores: tuple[int | None, ...] = ()  # runs the thread that enqueues the device's work
-    merge_cores: tuple[int | None, ...] = ()  # the first of the cores that stage and merge
-    allocation_cores: tuple[int | None, ...] = ()  # touches the staging memory first
+    feed_cores: tuple[int | None, ...] = ()
+    merge_cores: tuple[int | None, ...] = ()
+    allocation_cores: tuple[int | None, ...] = ()
     avoid_cores: tuple[int, ...] = ()
-    interleave: bool = False  # spread staging memory over the NUMA nodes
+    interleave: bool = False
 
     def __post_init__(self) -> None:
         per_device = _each(lambda core: None if core is None else _count(core))
@@ -47,7 +71,79 @@ class Placement:
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """A Config holds an engine's settings; docs/library.md describes each."""
+    """An engine's settings, which are checked at once and cannot be changed.
+
+    Every field defaults to None, which lets caldgemm choose. An argument overrides the environment,
+    which overrides a tuned profile. The engine cuts C into tiles, and A and B into panels. Its
+    workers are the devices and CPU BLAS. docs/scheduling.md explains the settings' effects.
+
+    Parameters
+    ----------
+    devices : str
+        A filter such as "nvidia:gpu:0,2", "cpu" or "none". By default `CALDGEMM_DEVICES`, or else
+        every GPU.
+    backend : {"opencl", "cuda"}
+        By default `CALDGEMM_BACKEND`, or else CUDA where both reach a card.
+    emulation : bool
+        Whether to emulate FP64 on INT8 units. By default `CALDGEMM_EMULATION`, or else where it is
+        faster.
+    use_blas : bool
+        Whether CPU BLAS takes tiles. False without a GPU uses an OpenCL CPU device.
+    gpu_ratio : float
+        The devices' starting share of C, from 0 to 1.
+    dynamic : bool
+        Whether workers steal tiles.
+    gpu_c : bool
+        Whether the device applies beta. The host always does for triangles and complex results.
+    tile, k_tile : int
+        A tile's edge, and a panel's depth.
+    bbuffers : int
+        The most panels of B that a device keeps.
+    preallocate : int
+        N reserves buffers for N by N tiles when the engine starts.
+    simple_queuing : bool
+        Whether to enqueue ahead, rather than wait for each step.
+    overlap : bool
+        Whether transfers overlap kernels.
+    output : {"device", "host"}
+        The memory that kernels write to.
+    small_tiles : bool
+        Whether the devices get the remainders, or BLAS. 2 means None, which is either.
+    strips : bool
+        Whether each device gets a strip of C.
+    balancing : {"count", "area", "speed"}
+        What sizes the strips. 0, 1 and 2 stand for these.
+    plugin : str, path or caldgemm.plugins.Plugin
+        A kernel plugin: its file, its entry point's name, or the object itself.
+    plugin_transpose : bool
+        Whether to use the plugin's transposition kernel.
+    exclude_cpu_from_context : bool
+        False adds CPU devices to the OpenCL context.
+    device_memory : int
+        The most bytes on each device. By default 85% of a discrete GPU, or 1 GiB on a CPU. On CUDA,
+        it is never over 90% of what others leave.
+    work_group : int or (int, int)
+        The multiply kernel's local size, as a total or as (x, y).
+    range_rounding : {"on", "force", "off"}
+        Whether the packing kernels' range is rounded up to whole work-groups. "force" guards the
+        edge even where that is needless.
+    blas_threads, copy_threads : int
+        The threads for BLAS, and for each device's copies.
+    placement : Placement
+        The cores for the engine's threads.
+
+    Raises
+    ------
+    ConfigError
+        If a value is invalid, or two contradict each other.
+
+    Examples
+    --------
+    >>> config = caldgemm.Config(devices="cpu", use_blas=False, device_memory=64 << 20)
+    >>> with caldgemm.Engine(config) as engine:
+    ...     engine.plan(4096, 4096, 4096).peak_device_bytes <= 64 << 20
+    True
+    """
 
     devices: str | None = None
     use_blas: bool | None = None

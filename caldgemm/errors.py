@@ -6,11 +6,27 @@ Block = tuple[slice, slice]
 
 
 class CaldgemmError(Exception):
-    """This is the base of caldgemm's own errors."""
+    """The base of caldgemm's own errors.
+
+    Examples
+    --------
+    >>> engine = caldgemm.Engine()
+    >>> engine.close()
+    >>> engine.dgemm(1.0, [[1.0]], [[1.0]])
+    Traceback (most recent call last):
+    caldgemm.errors.CaldgemmError: ...closed...
+    """
 
 
 class ConfigError(CaldgemmError, ValueError):
-    """A setting is invalid, or cannot work for this problem or device."""
+    """A setting is invalid, or cannot work for this product or device. Also a `ValueError`.
+
+    Examples
+    --------
+    >>> caldgemm.Config(tile=0)
+    Traceback (most recent call last):
+    caldgemm.errors.ConfigError: tile must be an integer of at least 1, not 0
+    """
 
 
 class TooManyTilesError(ConfigError):
@@ -18,7 +34,16 @@ class TooManyTilesError(ConfigError):
 
 
 class DeviceError(CaldgemmError):
-    """A device is missing or has failed."""
+    """A device is missing, or has failed with no worker left to take over.
+
+    Unless it is a `PartialResultError`, no tile is finished, and C is unchanged if beta is not 0.
+
+    Examples
+    --------
+    >>> caldgemm.Engine(caldgemm.Config(devices="gpu:99"))
+    Traceback (most recent call last):
+    caldgemm.errors.DeviceError: ...gpu:99...
+    """
 
 
 class OutOfDeviceMemoryError(DeviceError):
@@ -38,15 +63,41 @@ class BuildError(DeviceError):
 
 
 class PluginError(CaldgemmError):
-    """A kernel plugin cannot be loaded, built or run."""
+    """A kernel plugin cannot be loaded, built or run.
+
+    Examples
+    --------
+    >>> caldgemm.Engine(caldgemm.Config(devices="cpu", plugin="./missing.py"))
+    Traceback (most recent call last):
+    caldgemm.errors.PluginError: ...missing.py...
+    """
 
 
 class PartialResultError(DeviceError):
-    """A failure left C incomplete.
+    """A failure left C incomplete. All that lies outside the listed blocks is finished.
 
-    `damaged` and `untouched` are (rows, columns) slices of C. Damaged blocks may hold neither
-    their old values nor the result. Untouched ones still need computing, and hold their old values
-    unless beta is 0. The rest is finished.
+    Parameters
+    ----------
+    message : str
+        The cause. For a stack, it names the matrix that the blocks belong to.
+    damaged : sequence of (slice, slice)
+        The rows and columns of blocks that may hold anything. Also an attribute.
+    untouched : sequence of (slice, slice)
+        Those of blocks that still need computing, and hold their old values unless beta is 0. Also
+        an attribute.
+
+    Examples
+    --------
+    >>> a, b, c = np.ones((3, 100, 100))
+    >>> try:
+    ...     c = caldgemm.dgemm(1.0, a, b, beta=1.0, c=c, overwrite_c=True)
+    ... except caldgemm.PartialResultError as error:
+    ...     if error.damaged:
+    ...         raise
+    ...     for rows, columns in error.untouched:
+    ...         c[rows, columns] += a[rows] @ b[:, columns]
+    >>> print(c.min(), c.max())
+    101.0 101.0
     """
 
     def __init__(
@@ -58,4 +109,15 @@ class PartialResultError(DeviceError):
 
 
 class CaldgemmWarning(RuntimeWarning):
-    """The result is right, but it was not computed in the way that was asked for."""
+    """The result is right, but it was not computed in the way that was asked for.
+
+    Examples
+    --------
+    To have a device's failure raise, although other workers could finish its tiles:
+
+    >>> import warnings
+    >>> with warnings.catch_warnings():
+    ...     warnings.simplefilter("error", caldgemm.CaldgemmWarning)
+    ...     caldgemm.dgemm(1.0, [[2.0]], [[3.0]])
+    array([[6.]])
+    """

@@ -96,7 +96,7 @@ class Engine:
 
     @property
     def last_report(self) -> Report | None:
-        """This thread's last call, or None if that failed or is of a kind never offloaded."""
+        """The calling thread's last call, or None if it failed or is of a kind never offloaded."""
         last: Report | tuple[int, float] | None = getattr(self._last, "call", None)
         if not isinstance(last, tuple):
             return last

@@ -4,9 +4,7 @@ A kernel is three operations on one device: pack a panel of op(A), pack a panel 
 multiply two packed panels into a tile of C. The engine moves the data, pads every size to the
 kernel's multiples, slices k and orders the work. It never looks inside a packed panel.
 
-The engine calls a kernel from one thread at a time, on in-order queues. An operation makes its
-first command wait for `wait_for`, returns the event of its last, and does not block. Operations
-on different queues run at the same time, so they must not share scratch memory.
+The engine calls a kernel from one thread at a time, on in-order queues.
 """
 
 from __future__ import annotations
@@ -26,19 +24,41 @@ WorkGroup = int | tuple[int, int]
 
 @dataclass(frozen=True, kw_only=True)
 class KernelFacts:
-    """These facts are what the planner must know of a kernel."""
+    """What the planner must know of a kernel.
+
+    Parameters
+    ----------
+    name : str
+        The kernel's name in plans and reports.
+    row_multiple, column_multiple, depth_multiple : int, optional
+        The multiples to which a tile's rows and columns and a panel's depth are padded.
+    max_tile, max_depth : int, optional
+        The longest padded edge and depth that the kernel can take.
+    preferred_tile, preferred_depth : int, optional
+        The longest to use, unless the user sets `tile` or `k_tile`.
+    panel_element_bytes : int, optional
+        The device memory for each element of a packed panel.
+    work_group : (int, int), optional
+        The local size, which plans show.
+    suggest_tile : callable, optional
+        Given m, n, k and the number of devices, it returns a tile's edge, or None to leave it.
+
+    Examples
+    --------
+    >>> caldgemm.plugins.KernelFacts(name="blocked", row_multiple=64).depth_multiple
+    1
+    """
 
     name: str
-    row_multiple: int = 1  # of a tile's rows
-    column_multiple: int = 1  # of a tile's columns
-    depth_multiple: int = 1  # of a panel's depth
-    max_tile: int | None = None  # the longest padded edge that the kernel can take
+    row_multiple: int = 1
+    column_multiple: int = 1
+    depth_multiple: int = 1
+    max_tile: int | None = None
     max_depth: int | None = None
-    preferred_tile: int | None = None  # the longest edge to use, unless the user sets `tile`
-    preferred_depth: int | None = None  # likewise, unless the user sets `k_tile`
-    panel_element_bytes: int = 8  # device memory for each element of a packed panel
-    work_group: tuple[int, int] | None = None  # shown in plans
-    # Given m, n, k and the number of devices, this returns a tile's edge, or None to leave it.
+    preferred_tile: int | None = None
+    preferred_depth: int | None = None
+    panel_element_bytes: int = 8
+    work_group: tuple[int, int] | None = None
     suggest_tile: Callable[[int, int, int, int], int | None] | None = field(
         default=None, repr=False
     )
@@ -46,12 +66,21 @@ class KernelFacts:
 
 @dataclass(frozen=True, kw_only=True)
 class Target:
-    """A target is the device to build for, with the settings that concern kernels.
+    """The device that `Plugin.build` builds for, with the settings that concern kernels.
 
     Only the built-in kernels ever get another back end's objects than pyopencl's.
+
+    Attributes
+    ----------
+    context : pyopencl.Context
+        The device's context, which may hold other devices too.
+    device : pyopencl.Device
+        The device.
+    work_group, range_rounding, plugin_transpose
+        As in `caldgemm.Config`.
     """
 
-    context: cl.Context  # may hold other devices too
+    context: cl.Context
     device: cl.Device
     work_group: WorkGroup | None = None
     range_rounding: RangeRounding = "on"
@@ -60,10 +89,18 @@ class Target:
 
 @dataclass(frozen=True)
 class RawPanel:
-    """A raw panel is part of an operand as it was uploaded: dense and unpadded.
+    """Part of an operand as it was uploaded, dense and unpadded, which `Kernel.pack` reads.
 
-    x counts rows of op(A) or columns of op(B), and p counts along k. Element (x, p) is at
-    x * depth + p if `depth_contiguous`, and otherwise at p * extent + x.
+    Attributes
+    ----------
+    buffer : pyopencl.Buffer
+        The doubles.
+    extent : int
+        The rows of op(A) or columns of op(B), which x counts.
+    depth : int
+        The length along k, which p counts.
+    depth_contiguous : bool
+        Whether element (x, p) is at x * depth + p, rather than at p * extent + x.
     """
 
     buffer: cl.Buffer
@@ -74,9 +111,17 @@ class RawPanel:
 
 @dataclass(frozen=True)
 class Panel:
-    """This is a packed panel and its padded size. Packing must fill k's padding with zeros."""
+    """A packed panel, in the kernel's own layout. Packing must fill k's padding with zeros.
 
-    memory: cl.Buffer | cl.Image  # from allocate_panel, possibly for a larger size than this
+    Attributes
+    ----------
+    memory : pyopencl.Buffer or pyopencl.Image
+        From `Kernel.allocate_panel`, possibly for a larger size than this.
+    extent, depth : int
+        The sizes of its `RawPanel`, padded to the kernel's multiples.
+    """
+
+    memory: cl.Buffer | cl.Image
     extent: int
     depth: int
 
@@ -91,9 +136,19 @@ class PanelGroup(Panel):
 
 @dataclass(frozen=True)
 class Product:
-    """A product is c = alpha * a * b + beta * c, with c dense, row-major, `rows` by `columns`.
+    """c = alpha * a * b + beta * c, as `Kernel.multiply` computes it.
 
-    With beta 0, c holds junk, NaN included, which must not reach the result.
+    Attributes
+    ----------
+    a, b : Panel
+        The packed operands.
+    c : pyopencl.Buffer
+        A dense, row-major tile. With beta 0 it holds junk, NaN included, which must not reach the
+        result.
+    alpha, beta : float
+        The factors.
+    rows, columns, depth : int
+        The padded sizes of c, and of the panels along k.
     """
 
     a: Panel
@@ -116,7 +171,17 @@ class Product:
 
 
 class Kernel(Protocol):
-    """A kernel is a plugin that has been built for one device."""
+    """A plugin that has been built for one device.
+
+    `pack` and `multiply` enqueue on `queue` without blocking. Each makes its first command wait for
+    `wait_for`, and returns the event of its last. `side` is "a" or "b". Operations on different
+    queues run at the same time, so they must not share scratch memory.
+
+    Attributes
+    ----------
+    facts : KernelFacts
+        What the planner must know.
+    """
 
     @property
     def facts(self) -> KernelFacts: ...
@@ -161,7 +226,21 @@ class BuiltinPlugin(ABC):
 
 
 class Plugin(Protocol):
-    """A plugin builds kernels. `Config.plugin` takes one, and a plugin's file defines one."""
+    """A builder of kernels. `Config.plugin` takes one, and a plugin's file defines one.
+
+    Any object with this method will do. `SourcePlugin` makes one from an OpenCL source.
+    """
 
     def build(self, target: Target) -> Kernel:
-        """Build the kernel. The engine calls this once for each of its devices."""
+        """Build the kernel. The engine calls this once for each of its devices.
+
+        Parameters
+        ----------
+        target : Target
+            The device and its settings.
+
+        Returns
+        -------
+        Kernel
+            The kernel for that device.
+        """

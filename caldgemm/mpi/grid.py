@@ -21,11 +21,25 @@ from caldgemm.system import memory, topology
 
 
 class Grid:
-    """A grid puts a communicator's ranks in rows and columns, and gives each an engine.
+    """A communicator's ranks in rows and columns, each with an engine on its part of the node.
 
-    An engine uses its rank's part of the node. Making and closing a grid are collective. `shape`
-    defaults to the squarest. With `order="C"` the ranks fill the grid row by row, as in BLACS's
-    default, and with "F" column by column.
+    Making and closing a grid are collective. Use it from one thread at a time.
+
+    Parameters
+    ----------
+    shape : (int, int), optional
+        The rows and columns of ranks. By default, the squarest.
+    order : {"C", "F"}, optional
+        Whether the ranks fill it row by row, as in BLACS's default, or column by column.
+    comm : mpi4py.MPI.Intracomm, optional
+        The ranks. By default, all.
+    config : Config, optional
+        The settings, in which `devices` and `placement` describe the whole node.
+
+    Raises
+    ------
+    TypeError, ValueError
+        If an argument is invalid, or `shape` or `order` differs between ranks.
     """
 
     def __init__(

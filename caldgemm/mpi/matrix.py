@@ -24,10 +24,28 @@ _DENSE_DESCRIPTOR = 1
 
 
 class DistributedMatrix:
-    """This is a float64 matrix in ScaLAPACK's 2-D block-cyclic layout. Making one is collective.
+    """A float64 matrix in ScaLAPACK's 2-D block-cyclic layout. Making one is collective.
 
-    `local` is this rank's elements, with any strides; it is used in place. Without it the matrix
-    is zero, column-major and pinned. `source` is the grid row and column of the first block.
+    ``matrix[i0:i1, j0:j1]`` is a window that shares its memory.
+
+    Parameters
+    ----------
+    grid : Grid
+        The ranks that hold it.
+    shape : (int, int)
+        The whole matrix's rows and columns.
+    block : int or (int, int), optional
+        A block's edge, or its rows and columns.
+    source : (int, int), optional
+        The grid row and column of the first block.
+    local : ndarray, optional
+        The float64 elements of this rank, with any strides, which are used in place. Without it the
+        matrix is zero, column-major and pinned.
+
+    Raises
+    ------
+    TypeError, ValueError
+        On all ranks, if the layout is invalid or differs between them, or `local` does not fit it.
     """
 
     def __init__(
@@ -59,7 +77,27 @@ class DistributedMatrix:
     def from_descriptor(
         cls, grid: Grid, descriptor: Sequence[int], memory: Matrix
     ) -> DistributedMatrix:
-        """Wrap a ScaLAPACK array in place, from its 9 integers and flat or column-major memory."""
+        """Wrap a ScaLAPACK array in place. This is collective.
+
+        Parameters
+        ----------
+        grid : Grid
+            A grid that matches the descriptor's context, which is ignored.
+        descriptor : sequence of int
+            The 9 integers of a dense descriptor.
+        memory : ndarray
+            The float64 memory of this rank, flat or column-major.
+
+        Returns
+        -------
+        DistributedMatrix
+            A matrix on that memory.
+
+        Raises
+        ------
+        TypeError, ValueError
+            On all ranks, if the descriptor is invalid, or `memory` does not fit it.
+        """
         with state_of(grid).network.agreement.together():
             if len(descriptor) != 9 or descriptor[0] != _DENSE_DESCRIPTOR:
                 raise ValueError(f"a dense descriptor is 9 integers, the first 1, not {descriptor}")
@@ -127,7 +165,27 @@ def scatter(
     source: Pair = (0, 0),
     root: int = 0,
 ) -> DistributedMatrix:
-    """Distribute the root's array (collective). What the other ranks pass for it is ignored."""
+    """Distribute the root's array. This is collective.
+
+    Parameters
+    ----------
+    grid, block, source
+        As for `DistributedMatrix`.
+    array : array_like or None
+        A real matrix on the root. What the other ranks pass is ignored.
+    root : int, optional
+        The rank that has it.
+
+    Returns
+    -------
+    DistributedMatrix
+        A copy of the array.
+
+    Raises
+    ------
+    TypeError, ValueError
+        On all ranks, if the root has no real matrix, or the other arguments are invalid or differ.
+    """
     network, root = state_of(grid).network, _checked_root(grid, root)
     is_root = network.comm.rank == root
     with network.agreement.together():
@@ -141,7 +199,25 @@ def scatter(
 
 
 def gather(matrix: DistributedMatrix, *, root: int = 0) -> Matrix | None:
-    """Return the whole matrix on the root, and None on the other ranks. This is collective."""
+    """Collect a matrix on the root. This is collective.
+
+    Parameters
+    ----------
+    matrix : DistributedMatrix
+        A matrix or a window.
+    root : int, optional
+        The rank that gets it.
+
+    Returns
+    -------
+    ndarray or None
+        The whole matrix, column-major, on the root, and None on the other ranks.
+
+    Raises
+    ------
+    TypeError, ValueError
+        If an argument is invalid, or differs between ranks.
+    """
     if not isinstance(matrix, DistributedMatrix):
         raise TypeError(f"only a DistributedMatrix can be gathered, not {type(matrix).__name__}")
     network, root = state_of(matrix.grid).network, _checked_root(matrix.grid, root)

@@ -37,9 +37,32 @@ def pdgemm(
     *,
     depth: int | None = None,
 ) -> DistributedMatrix:
-    """Set c = alpha * op(a) @ op(b) + beta * c in place, or in a new matrix. This is collective.
+    """Set ``c = alpha * op(a) @ op(b) + beta * c`` over a grid. This is collective.
 
-    The three share a grid, but need not share a block size. `depth` is the most of k in one step.
+    An error on one rank raises on all. After a failure in the product, `c` holds partial sums.
+
+    Parameters
+    ----------
+    alpha, beta, trans_a, trans_b
+        As for `caldgemm.dgemm`.
+    a, b : DistributedMatrix
+        The operands. The three matrices share a grid, but need not share a block size.
+    c : DistributedMatrix, optional
+        The matrix to update in place. By default, a new one.
+    depth : int, optional
+        The most of k in one step. By default, what suits the devices and the memory.
+
+    Returns
+    -------
+    DistributedMatrix
+        The result.
+
+    Raises
+    ------
+    TypeError, ValueError
+        Before `c` is written, if an argument is invalid, or differs between ranks.
+    DeviceError
+        If a rank's device fails, and no worker can take over.
     """
     log = CallLog()
     grid = _grid_among(a, b, c)

@@ -24,10 +24,29 @@ _ARGUMENT_TYPES = (None, None, None, *[np.int32] * 3, np.float64, np.float64)
 def build_program(
     target: Target, source: str | os.PathLike[str], options: Sequence[str] = ()
 ) -> cl.Program:
-    """Build OpenCL C, given as text or as a Path. A changed source or header is always rebuilt.
+    """Build an OpenCL program. A changed source or header is always rebuilt.
 
-    Headers are sought beside the file, or for text in the current folder, and then under `-I`.
-    A folder or a macro's value in `options` may hold spaces, and needs no quotes.
+    Parameters
+    ----------
+    target : Target
+        The device to build for.
+    source : str or Path
+        OpenCL C as text, or its file. Headers are sought beside the file, or for text in the
+        current folder, and then under `-I`.
+    options : sequence of str, optional
+        The compiler's options. A folder or a macro's value may hold spaces, and needs no quotes.
+
+    Returns
+    -------
+    pyopencl.Program
+        The built program.
+
+    Raises
+    ------
+    PluginError
+        If `source` is a file's name as a str.
+    DeviceError
+        If the program does not build. The message holds the build log.
     """
     parsed = CompilerOptions.of(options)
     if isinstance(source, str):
@@ -43,9 +62,14 @@ def build_program(
 
 
 class PlainPanels(PackedBuffers):
-    """This gives a kernel `allocate_panel` and `pack`, for dense row-major panels.
+    """A base class that gives a kernel `allocate_panel` and `pack`, for dense row-major panels.
 
-    A is rows by depth and B is depth by columns, unless it is transposed.
+    Parameters
+    ----------
+    target : Target
+        The device to build the packing kernels for.
+    transpose_a, transpose_b : bool, optional
+        Whether to transpose that panel. Otherwise A is rows by depth, and B is depth by columns.
     """
 
     def __init__(
@@ -60,21 +84,56 @@ class PlainPanels(PackedBuffers):
 
 @dataclass(frozen=True, kw_only=True)
 class SourcePlugin:
-    """A source plugin is one OpenCL kernel, of this form, on PlainPanels:
+    """A plugin made of one OpenCL kernel on `PlainPanels`.
 
-        __kernel void multiply(__global double* c, __global const double* a,
-                               __global const double* b, int rows, int columns, int depth,
-                               double alpha, double beta)
+    The kernel takes the example's arguments. Dimension 0 of its range runs along c's columns. It
+    may read c when beta is 0.
 
-    Dimension 0 of its range runs along c's columns. It may read c when beta is 0.
+    Parameters
+    ----------
+    name : str
+        The plugin's name in plans and reports.
+    source, options
+        As for `build_program`.
+    kernel : str, optional
+        The kernel's name in the source.
+    work_group : (int, int), optional
+        The local size.
+    item_block : (int, int), optional
+        The columns and rows of c for one work-item.
+    depth_multiple : int, optional
+        The multiple to which depth is padded.
+    transpose_a, transpose_b : bool, optional
+        As for `PlainPanels`.
+
+    Raises
+    ------
+    PluginError
+        If `work_group` or `item_block` is not a tuple of two positive ints.
+
+    Examples
+    --------
+    >>> source = '''
+    ... __kernel void multiply(__global double* c, __global const double* a,
+    ...                        __global const double* b, int rows, int columns, int depth,
+    ...                        double alpha, double beta) {
+    ...     int j = get_global_id(0), i = get_global_id(1);
+    ...     double sum = 0;
+    ...     for (int p = 0; p < depth; p++) sum += a[i * depth + p] * b[p * columns + j];
+    ...     c[i * columns + j] = alpha * sum + beta * c[i * columns + j];
+    ... }'''
+    >>> plugin = caldgemm.plugins.SourcePlugin(name="naive", source=source)
+    >>> with caldgemm.Engine(caldgemm.Config(devices="cpu:0", plugin=plugin)) as engine:
+    ...     engine.dgemm(1.0, [[1, 2]], [[3], [4]])
+    array([[11.]])
     """
 
     name: str
-    source: str | os.PathLike[str]  # as for build_program
+    source: str | os.PathLike[str]
     options: Sequence[str] = ()
     kernel: str = "multiply"
     work_group: tuple[int, int] = (8, 8)
-    item_block: tuple[int, int] = (1, 1)  # the columns and rows of c for one work-item
+    item_block: tuple[int, int] = (1, 1)
     depth_multiple: int = 1
     transpose_a: bool = False
     transpose_b: bool = False

@@ -17,24 +17,48 @@ LEAST_NOISE = 0.01
 
 @dataclass(frozen=True, kw_only=True)
 class PointResult:
-    """This is one point of a sweep. What was not measured, or not verified, is None."""
+    """One point of a sweep. What was not measured, or not verified, is None.
 
-    values: Mapping[str, Any]  # of the swept fields
+    Attributes
+    ----------
+    values : mapping
+        The swept fields' values.
+    status, cause : str
+        "ok", "failed", "wrong", "crashed", "hung" or "unfinished", and the cause of a failure.
+    shape, ran_on : str
+        m, n and k as in "4096x4096x1024", and the workers' names joined by " + ".
+    flops : int
+        2mnk.
+    steady_seconds, steady_joules : tuple of float
+        The time of each repeat, and its energy in a sweep that ranks by that.
+    seconds, gflops, joules, gflops_per_watt : float
+        Their medians, and the rates that follow.
+    spread : float
+        The times' interquartile range, over their median.
+    start_seconds : float
+        The time to make the engine, which is when it preallocates.
+    first_seconds, first_allocations
+        The time and the new buffers of that engine's first call.
+    bytes_to_device, bytes_from_device, peak_device_bytes, peak_host_bytes, emulated_flops : int
+        As in a steady call's report.
+    """
+
+    values: Mapping[str, Any]
     flops: int
     status: Status = "unfinished"
-    cause: str = ""  # of a failure
-    steady_seconds: tuple[float, ...] = ()  # of each repeat
-    steady_joules: tuple[float, ...] = ()  # likewise, in a sweep that ranks by energy
-    start_seconds: float | None = None  # making the engine, which is when it preallocates
-    first_seconds: float | None = None  # that engine's first call
+    cause: str = ""
+    steady_seconds: tuple[float, ...] = ()
+    steady_joules: tuple[float, ...] = ()
+    start_seconds: float | None = None
+    first_seconds: float | None = None
     first_allocations: int | None = None
     bytes_to_device: int | None = None
     bytes_from_device: int | None = None
     peak_device_bytes: int | None = None
     peak_host_bytes: int | None = None
     emulated_flops: int | None = None
-    shape: str | None = None  # m, n and k, as in 4096x4096x1024
-    ran_on: str | None = None  # the names of the workers, joined by " + "
+    shape: str | None = None
+    ran_on: str | None = None
 
     @property
     def seconds(self) -> float | None:

@@ -84,7 +84,23 @@ def fingerprint(point: Point, *circumstances: object) -> str:
 
 
 def load_sweep(path: str | os.PathLike[str]) -> SweepResult:
-    """Return the finished points in a sweep's CSV file."""
+    """Read a sweep's CSV file.
+
+    Parameters
+    ----------
+    path : str or path
+        A file that `sweep` or `dgemm_bench --csv` wrote. It may have been through a spreadsheet.
+
+    Returns
+    -------
+    SweepResult
+        The finished points.
+
+    Raises
+    ------
+    CaldgemmError
+        If the file is no sweep's, is damaged, or comes from a newer release.
+    """
     table = _read_table(Path(path))
     points = _read_points(Path(path), table)
     return SweepResult(

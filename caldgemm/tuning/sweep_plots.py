@@ -27,10 +27,26 @@ _LEAST_COLOUR_RANGE = 0.25
 
 @dataclass(frozen=True)
 class SweepResult(RankedPoints):
-    """A sweep's result is its ranked points, which it can draw."""
+    """The ranked points of a sweep, from `sweep` or `load_sweep`.
+
+    Attributes
+    ----------
+    points : tuple of PointResult
+        All points, in the order of the grid.
+    ranked : tuple of PointResult
+        The verified ones, best first.
+    best : PointResult or None
+        The first of those.
+    """
 
     def plot(self, path: str | os.PathLike[str]) -> None:
-        """Draw a curve for one field, and a heat map for more."""
+        """Draw curves for one swept field, and heat maps for more. It needs the `plot` extra.
+
+        Parameters
+        ----------
+        path : str or path
+            The picture's file, whose suffix gives its format.
+        """
         draw_sweep(self, Path(path))
 
 

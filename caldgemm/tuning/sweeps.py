@@ -36,14 +36,56 @@ def sweep(
     point_seconds: float | None = None,
     progress: Callable[[SweepResult, PointResult | None], object] | None = None,
 ) -> SweepResult:
-    """Measure each combination of values for fields of Config and Workload.
+    """Measure and rank each combination of values, or point, in a child process.
 
-    With `csv`, results are saved as they come, and the same call resumes from them. A point has
-    hung when one of its turns takes over `point_seconds`. `progress` gets the results so far: at
-    the start with None, and then with the point that has just had a turn.
+    The matrices are dense and row-major, their data changes between calls, and every call is
+    verified. A point that fails never wins, and the sweep goes on.
 
-    The matrices are dense and row-major, and their data changes between calls. A resumed sweep
-    repeats no finished point, even a failed one.
+    Parameters
+    ----------
+    axes : mapping
+        The values for each field to sweep: one of `Config` or `Workload`, one of `Placement` as in
+        "placement.interleave", or "size", which sets m, n and k.
+    workload : Workload, optional
+        The product, apart from the swept fields.
+    config : Config, optional
+        The settings, likewise.
+    repeats : int, optional
+        The steady calls of each point.
+    csv : str or path, optional
+        A file that gets the results as they come. The same call resumes from it, and repeats no
+        finished point, even a failed one.
+    rank_by : {"speed", "energy"}, optional
+        Whether to rank by GFLOP/s, or by GFLOP/s per watt.
+    point_seconds : float, optional
+        The time after which a point's turn has hung. By default a minute, plus time for its flops.
+    progress : callable, optional
+        It gets the results so far: at the start with None, and then with the point that has just
+        had a turn.
+
+    Returns
+    -------
+    SweepResult
+        Every point's outcome.
+
+    Raises
+    ------
+    ConfigError
+        If an argument or a swept value is invalid.
+    DeviceError
+        If the devices that the settings name are missing.
+    CaldgemmError
+        If `csv` holds another sweep, or energy is to rank and no counter can be read.
+
+    Examples
+    --------
+    >>> workload = caldgemm.tuning.Workload(m=64, n=64)
+    >>> config = caldgemm.Config(devices="none")
+    >>> result = caldgemm.tuning.sweep({"k": [32, 64]}, workload, config, repeats=1, csv="k.csv")
+    >>> [(point.shape, point.status) for point in result.points]
+    [('64x64x32', 'ok'), ('64x64x64', 'ok')]
+    >>> len(caldgemm.tuning.load_sweep("k.csv").ranked)
+    2
     """
     if not isinstance(repeats, Integral) or repeats < 1:
         raise ConfigError(f"repeats must be a positive integer, not {repeats!r}")

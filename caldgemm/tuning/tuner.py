@@ -55,14 +55,29 @@ _RESERVED_SECONDS = 1.0  # for ending the child
 
 @dataclass(frozen=True, kw_only=True)
 class TuneResult:
-    """This is one device's outcome. Its rates are None if it could not be measured in time."""
+    """The outcome of `tune` for one kind of device.
+
+    Attributes
+    ----------
+    device : str
+        The device's name.
+    kernel : mapping or None
+        The kernel's family and parameters, or None for the default.
+    settings : mapping
+        The tuned fields of `Config`.
+    default_gflops, tuned_gflops : float or None
+        The rates before and after. The second is None if nothing beat the defaults, and both are
+        if time ran out.
+    path : Path or None
+        The profile, if one was written.
+    """
 
     device: str
-    kernel: Mapping[str, Any] | None  # the family and its parameters; None for the default
-    settings: Mapping[str, Any]  # Config fields
+    kernel: Mapping[str, Any] | None
+    settings: Mapping[str, Any]
     default_gflops: float | None
-    tuned_gflops: float | None  # None if nothing beat the defaults
-    path: Path | None  # of the profile, if one was written
+    tuned_gflops: float | None
+    path: Path | None
 
 
 def tune(
@@ -72,9 +87,34 @@ def tune(
     workload: Workload | None = None,
     progress: Callable[[str], object] | None = None,
 ) -> list[TuneResult]:
-    """Tune each kind of device that the filter names, in `seconds` in all, and store profiles.
+    """Search for each kind of device's best kernel and settings, and store them for new engines.
 
-    Engine settings are tuned on `workload`: by default, a square product that suits the device.
+    A result is kept only if it beats the defaults and any earlier profile beyond noise.
+
+    Parameters
+    ----------
+    devices : str, optional
+        A filter, as for `Config.devices`.
+    seconds : float, optional
+        The time for all devices together.
+    workload : Workload, optional
+        The product to tune the settings on. By default, a square one that suits the device.
+    progress : callable, optional
+        It gets each line of the tuner's log.
+
+    Returns
+    -------
+    list of TuneResult
+        One for each kind of device.
+
+    Raises
+    ------
+    ConfigError
+        If an argument is invalid.
+    DeviceError
+        If there is no device to tune.
+    CaldgemmError
+        If the cache is read-only, or holds a damaged or newer profile for the device.
     """
     check_seconds("seconds", seconds)
     deadline = time.monotonic() + seconds
