@@ -91,7 +91,10 @@ def draw_sweep(result: RankedPoints, path: Path) -> None:
     figure = new_figure(width, 0.8 + panel_rows * height)
     panels = figure.subplots(panel_rows, 2, squeeze=False, gridspec_kw={"hspace": 0.06})
     for axes, quantity in zip(panels.flat, quantities, strict=True):
-        (_draw_curve if len(names) == 1 else _draw_map)(axes, result, names, quantity)
+        if len(names) == 1:
+            _draw_curve(axes, result, quantity)
+        else:
+            _draw_map(axes, result, names, quantity)
         axes.set_xticks(range(len(ticks)), ticks, rotation=slant, ha="right" if slant else "center")
         axes.set(title=quantity.title, xlabel=names[-1])
     figure.suptitle(_literal(_title(result, columns=int(9 * width))), weight="bold")
@@ -130,9 +133,7 @@ def _caption(result: RankedPoints, point: PointResult, quantity: _Quantity) -> s
     return mark + (f"{value:,.0f}" if value >= 100 else f"{value:.3g}")
 
 
-def _draw_curve(
-    axes: Axes, result: RankedPoints, names: Sequence[str], quantity: _Quantity
-) -> None:
+def _draw_curve(axes: Axes, result: RankedPoints, quantity: _Quantity) -> None:
     points = result.points
     values = np.array([quantity.of(point) for point in points])
     errors = [noise(point, result.rank_by) / 2 * quantity.is_ranked for point in points] * values
