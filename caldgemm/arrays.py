@@ -47,8 +47,8 @@ def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
 
 
-def cuts(length: int, step: int) -> Iterator[slice]:
-    return (slice(start, min(start + step, length)) for start in range(0, length, step))
+def cuts(length: int, step: int, start: int = 0) -> Iterator[slice]:
+    return (slice(first, min(first + step, length)) for first in range(start, length, step))
 
 
 def runs_along_rows(matrix: Matrix) -> bool:

@@ -37,6 +37,7 @@ typedef unsigned long ulong;
 #define as_int __float_as_int
 #define as_float __uint_as_float
 #define as_double __longlong_as_double
+#define as_ulong(x) ((ulong)__double_as_longlong(x))
 
 inline double2 operator+(double2 a, double2 b) { return {a.x + b.x, a.y + b.y}; }
 inline double2 operator*(double a, double2 b) { return {a * b.x, a * b.y}; }

@@ -72,6 +72,11 @@ class Destination:
         return self.c.nbytes
 
     @property
+    def T(self) -> Destination:  # noqa: N802
+        """The transpose, of a real block with no mirror."""
+        return Destination(self.c.T, self.triangle and self.triangle.transposed())
+
+    @property
     def _doubles(self) -> int:
         return self.c.itemsize // DOUBLE_BYTES
 

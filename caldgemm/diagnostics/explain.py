@@ -78,7 +78,7 @@ def explain(plan: Plan, report: Report, config: Config) -> str:
         f"{_time(seconds)}, not counting {_time(report.setup_seconds)} of set-up"
     )
     budget = config.device_memory or LEAST_BUDGET_BYTES
-    is_measured = AdaptivePlanner(config).wants_measured_rates(plan.shape, len(plan.devices))
+    is_measured = AdaptivePlanner(config).wants_measured_rates(plan.shape.flops, len(plan.devices))
     if not is_measured or budget < LEAST_BUDGET_BYTES:
         lines.append("  The bound rests on nominal rates: none are measured for a call like this.")
     elif is_outrun:

@@ -1,4 +1,4 @@
-"""This module gives the pure planner its facts about the machine."""
+"""The pure planner's facts about this machine."""
 
 import functools
 import math
@@ -26,8 +26,9 @@ from caldgemm.planning.blas_pieces import PIECE_FLOPS_PER_THREAD
 from caldgemm.planning.emulation import faster_plan
 from caldgemm.planning.facts import DeviceFacts, HostRates, Machine, Shape, Storage
 from caldgemm.planning.plan import Plan
-from caldgemm.planning.planner import make_plan
+from caldgemm.planning.planner import copy_threads_for, make_plan
 from caldgemm.planning.search import preallocated_tiling
+from caldgemm.planning.solvers import Limits, SolverPlan, System, host_seconds, plan_solver
 from caldgemm.report import WorkerReport
 from caldgemm.system import topology
 from caldgemm.system.lifecycle import RUNTIME
@@ -81,7 +82,7 @@ def _storage_of(array: Matrix, dtype: type, pinned: bool, kept: float) -> Storag
 
 
 class AdaptivePlanner:
-    """The adaptive planner plans with measured rates, corrected by the speeds of earlier calls."""
+    """Planning with measured rates, corrected by the speeds of earlier calls."""
 
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -98,12 +99,12 @@ class AdaptivePlanner:
         """Raise the floor: without devices, planning only cuts up long calls, for Ctrl-C."""
         self.flop_floor = PIECE_FLOPS_PER_THREAD
 
-    def wants_measured_rates(self, shape: Shape, device_count: int) -> bool:
+    def wants_measured_rates(self, flops: int, device_count: int) -> bool:
         config = self._config
         if config.balancing == "speed" and config.strips is not False and device_count > 1:
             return True
         # Measurements differ between runs, and so would the tiling and the rounding.
-        return shape.flops >= FLOP_FLOOR and not is_repeatable(config)
+        return flops >= FLOP_FLOOR and not is_repeatable(config)
 
     def plan(
         self,
@@ -122,6 +123,27 @@ class AdaptivePlanner:
         notes = unused_settings.notes_on(plan, self._config)
         return replace(plan, notes=(*plan.notes, *notes)) if notes else plan
 
+    def plan_solver(self, system: System, devices: Sequence[DeviceFacts]) -> SolverPlan | None:
+        """Plan for the fastest device, or return None if the host's LAPACK is to take the work."""
+        config = self._config
+        if not devices or (config.gpu_ratio == 0 and config.use_blas is not False):
+            return None
+        limits = Limits(
+            tile=config.tile,
+            k_tile=config.k_tile,
+            overlap=config.overlap is not False,
+            is_kernel_named=config.plugin is not None or bool(config.emulation),
+            copy_threads=copy_threads_for(config, self.threads, devices=1),
+        )
+        plans = (plan_solver(system, device, limits) for device in devices)
+        plan = min(plans, key=lambda one: one.seconds)
+        # Whoever names an OpenCL CPU device wants to see it run, however LAPACK would compare.
+        if forces_planning(config) or plan.device.is_cpu:
+            return plan
+        rates, blas_threads = self._host_rates(system.flops, devices)
+        seconds = host_seconds(system, rates, config.blas_threads or blas_threads)
+        return plan if plan.seconds < seconds else None
+
     def preallocated_shape(self, devices: Sequence[DeviceFacts]) -> Shape:
         tile, k_tile = preallocated_tiling(devices, self._config)
         edge = tile * (self._config.preallocate or 1)
@@ -137,15 +159,8 @@ class AdaptivePlanner:
     def _choose(
         self, shape: Shape, profile: Profile, devices_only: bool, devices: Sequence[DeviceFacts]
     ) -> Plan:
-        blas_threads = min(self.threads, RUNTIME.without_fork(BLAS_THREADS.current))
-        rates = calibration.NOMINAL_HOST_RATES
-        if devices and self.wants_measured_rates(shape, len(devices)):
-            measure = functools.partial(calibration.measure_host, self.threads, blas_threads)
-            record = calibration.host_record(self.threads, blas_threads)
-            rates = RUNTIME.without_fork(calibration.remembered, record, HostRates, measure)
-            short_call = rates.blas_flops_per_thread * blas_threads * _SHORT_CALL_SECONDS
-            self.flop_floor = max(FLOP_FLOOR, short_call)
-            devices = [] if self.is_small(shape.flops) and not devices_only else devices
+        rates, blas_threads = self._host_rates(shape.flops, devices)
+        devices = [] if self.is_small(shape.flops) and not devices_only else devices
         machine = Machine(
             devices=tuple(devices),
             threads=self.threads,
@@ -170,6 +185,18 @@ class AdaptivePlanner:
             with suppress(ConfigError):
                 return _cached_plan(shape, tuned, machine, factors, force_devices)
         return _cached_plan(shape, config, machine, factors, force_devices)
+
+    def _host_rates(self, flops: int, devices: Sequence[DeviceFacts]) -> tuple[HostRates, int]:
+        """Return the rates and BLAS's threads. Measured rates also raise the floor."""
+        blas_threads = min(self.threads, RUNTIME.without_fork(BLAS_THREADS.current))
+        if not (devices and self.wants_measured_rates(flops, len(devices))):
+            return calibration.NOMINAL_HOST_RATES, blas_threads
+        measure = functools.partial(calibration.measure_host, self.threads, blas_threads)
+        record = calibration.host_record(self.threads, blas_threads)
+        rates = RUNTIME.without_fork(calibration.remembered, record, HostRates, measure)
+        short_call = rates.blas_flops_per_thread * blas_threads * _SHORT_CALL_SECONDS
+        self.flop_floor = max(FLOP_FLOOR, short_call)
+        return rates, blas_threads
 
     def _learn_add_rate(self, report: WorkerReport) -> None:
         """Update the host's merge rate, so that a busy host is given less of C to merge."""

@@ -68,6 +68,7 @@ class DeviceSet:
             rates=rates or calibration.nominal_device_rates(device, kernel),
             budget_bytes=budget,
             max_allocation_bytes=device.max_allocation_bytes,
+            max_matrix_bytes=device.max_matrix_bytes,
             compute_units=device.compute_units,
             is_cpu=device.type == "cpu",
             shares_host_memory=device.shares_host_memory,

@@ -21,7 +21,8 @@ from caldgemm.execution.kept import KeptArray
 from caldgemm.execution.problem import Problem
 from caldgemm.execution.watch import current_watch
 from caldgemm.planning.facts import DeviceFacts, Shape
-from caldgemm.planning.plan import DevicePlan, Plan
+from caldgemm.planning.plan import Plan, Workspace
+from caldgemm.planning.solvers import SolverPlan, System
 from caldgemm.system.lifecycle import RUNTIME
 
 T = TypeVar("T")
@@ -49,10 +50,10 @@ class Preparation:
         self._may_use_blas = may_use_blas
         self.may_keep = True  # until the call needs the kept arrays' memory
 
-    def build(self, shape: Shape | None = None) -> list[DeviceFacts]:
-        """Build the kernels of the devices that work, and calibrate them if `shape` needs it."""
+    def build(self, flops: int | None = None) -> list[DeviceFacts]:
+        """Build the kernels of the devices that work, and calibrate for this much work."""
         states, devices = self._healthy(), []
-        measured = shape is not None and self._planner.wants_measured_rates(shape, len(states))
+        measured = flops is not None and self._planner.wants_measured_rates(flops, len(states))
         for state in states:
             with self.guarding(state, state.budget_bytes):
                 devices.append(self._device_set.facts(state, measured))
@@ -63,7 +64,7 @@ class Preparation:
         planner, profile = self._planner, self._device_set.profile
         if not shape.flops or (planner.is_small(shape.flops) and not devices_only):
             return planner.plan(shape, [], profile)
-        devices = self.build(shape)
+        devices = self.build(shape.flops)
         with self._finding_room(devices):
             plan = planner.plan(shape, devices, self._device_set.profile, devices_only)
             emulates = any(device.emulates for device in plan.devices)
@@ -73,8 +74,29 @@ class Preparation:
                     shape = replace(shape, defies_emulation=True)
                     plan = planner.plan(shape, devices, self._device_set.profile, devices_only)
         emulating = [one.name for one in plan.workers if one.device and one.device.emulates]
-        self._build_emulators(emulating, planner.wants_measured_rates(shape, len(devices)))
+        self._build_emulators(emulating, planner.wants_measured_rates(shape.flops, len(devices)))
         return plan
+
+    def plan_solver(self, system: System) -> SolverPlan | None:
+        if self._planner.is_small(system.flops):
+            return None
+        devices = self.build(system.flops)
+        with self._finding_room(devices):
+            plan = self._planner.plan_solver(system, devices)
+        if plan is not None and plan.emulates:
+            measured = self._planner.wants_measured_rates(system.flops, len(devices))
+            self._build_emulators([plan.device.name], measured)
+        if plan is not None and len(devices) > 1:
+            self._log.notes.append(
+                f"a solver uses one device, and the fastest is {plan.device.name}"
+            )
+        return plan
+
+    def allocate_solver(self, plan: SolverPlan) -> tuple[DeviceState, RunResources]:
+        state = self._named(plan.device.name)
+        with self.guarding(state, state.budget_bytes):
+            state.feeder.call(state.in_place_kernels)
+        return state, self._allocate_on(state, plan, plan.copy_threads, kept=())
 
     def allocate(
         self, plan: Plan, kept: Sequence[KeptArray] = (), worst_case: bool = False
@@ -145,7 +167,7 @@ class Preparation:
                 raise StalePlanError
 
     def _allocate_on(
-        self, state: DeviceState, plan: DevicePlan, copy_threads: int, kept: Sequence[KeptArray]
+        self, state: DeviceState, plan: Workspace, copy_threads: int, kept: Sequence[KeptArray]
     ) -> RunResources:
         watch, log, needed_bytes = current_watch(), self._log, plan.peak_device_bytes
         made, held_bytes = state.allocations, state.held_bytes

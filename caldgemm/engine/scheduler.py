@@ -1,6 +1,6 @@
-"""The way of one product from its plan to its result."""
+"""The way of one product, or of a solver's job, from its plan to its result."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 
@@ -17,11 +17,14 @@ from caldgemm.execution.device_state import DeviceState
 from caldgemm.execution.device_worker import DeviceWorker
 from caldgemm.execution.kept import KeptArray
 from caldgemm.execution.problem import Problem
+from caldgemm.execution.resident_run import ResidentRun
 from caldgemm.execution.short_worker import ShortWorker
 from caldgemm.execution.tile_queue import TileQueue, Worker, start_workers
 from caldgemm.execution.watch import current_watch
+from caldgemm.planning import unused_settings
 from caldgemm.planning.facts import Shape
 from caldgemm.planning.plan import Plan
+from caldgemm.planning.solvers import SolverPlan, System
 from caldgemm.system.lifecycle import RUNTIME
 from caldgemm.system.locks import SignalSafeLock
 from caldgemm.system.threads import ThreadPool
@@ -30,7 +33,7 @@ KeptOperands = Mapping[str, KeptArray]  # by side
 
 
 class Scheduler:
-    """Plans and runs a GEMM, and plans again for the tiles that a failed device leaves."""
+    """One engine's planning and running, and its planning again for what a failed device leaves."""
 
     def __init__(self, config: Config, internals: Internals) -> None:
         self._config = config
@@ -38,7 +41,7 @@ class Scheduler:
         self.device_set = DeviceSet(config, internals)
         self._blas_thread = ThreadPool("caldgemm-blas", cores=planner.cores)
         self._devices_free = SignalSafeLock()  # one run at a time allocates and enqueues
-        self._running: set[TileQueue] = set()
+        self._running: set[TileQueue | ResidentRun] = set()
         # Finding a short plan again would take a fifth of its run.
         self._last_short: dict[object, Plan] = {}  # by the layout that it serves
         self._aborted = False
@@ -55,6 +58,35 @@ class Scheduler:
 
     def plan(self, shape: Shape, log: CallLog) -> Plan:
         return retrying(partial(self._preparation(log).plan, shape))
+
+    def solve(
+        self, what_is_left: Callable[[], System], job: Callable[[ResidentRun], None], log: CallLog
+    ) -> bool:
+        """Run a solver's job on a device, again if that fails, or return False if none takes it."""
+        if self._devices_free.is_mine:  # a signal handler calls, in the middle of a run
+            return False
+        preparation = self._preparation(log)
+
+        def attempt() -> bool:
+            with log.setting_up():
+                if (plan := preparation.plan_solver(what_is_left())) is None:
+                    return False
+            with self._devices_free:
+                with log.setting_up():
+                    state, resources = preparation.allocate_solver(plan)
+                run = ResidentRun(plan, resources, state.in_place_kernels(), current_watch())
+                del resources  # a retry may need the memory
+                with preparation.guarding(state, plan.peak_device_bytes):
+                    self._run_resident(state, run, job)
+            state.failures = 0
+            log.workers.append(run.report())
+            log.notes += [*unused_settings.notes_on_solver(self._config), *run.notes()]
+            return True
+
+        return retrying(attempt)
+
+    def plan_solver(self, system: System, log: CallLog) -> SolverPlan | None:
+        return retrying(partial(self._preparation(log).plan_solver, system))
 
     def build(self, log: CallLog) -> None:
         """Build the kernels now, and make the buffers that `preallocate` asks for."""
@@ -76,13 +108,13 @@ class Scheduler:
     def abort(self) -> None:
         """Have every run stop, now and from now on."""
         self._aborted = True
-        for queue in list(self._running):
-            queue.cancel()
+        for run in list(self._running):
+            run.cancel()
 
     def await_writes(self) -> None:
         """After `abort`, wait until nothing writes to a caller's memory."""
-        for queue in list(self._running):
-            queue.stop()
+        for run in list(self._running):
+            run.stop()
 
     def close(self) -> None:
         self.device_set.close()
@@ -149,6 +181,23 @@ class Scheduler:
         elif not ((watch := current_watch()) and watch.is_warm_up):
             self.planner.learn(plan, reports)
         return True
+
+    def _run_resident(
+        self, state: DeviceState, run: ResidentRun, job: Callable[[ResidentRun], None]
+    ) -> None:
+        try:
+            self._running.add(run)
+            if self._aborted:
+                run.cancel()
+            state.feeder.call(partial(run.run, job))
+        except BaseException as error:
+            was_aborted = self._aborted and isinstance(error, InterruptedError)
+            run.stop()
+            if was_aborted:
+                raise _closed_mid_call() from None
+            raise
+        finally:
+            self._running.discard(run)
 
     def _places(self, problem: Problem, may_keep: bool) -> tuple[list[object], KeptOperands]:
         """Return the pins of A, B and C, and the kept arrays that hold the operands."""
@@ -243,5 +292,9 @@ class Scheduler:
         if failures:
             raise next(iter(failures.values()))
         if queue.cancelled:
-            # SystemExit ends a daemon thread quietly.
-            raise SystemExit if RUNTIME.exiting else CaldgemmError("the engine was closed mid-call")
+            raise _closed_mid_call()
+
+
+def _closed_mid_call() -> BaseException:
+    # SystemExit ends a daemon thread quietly.
+    return SystemExit() if RUNTIME.exiting else CaldgemmError("the engine was closed mid-call")

@@ -1,12 +1,13 @@
-"""This module allocates the device buffers that a plan needs."""
+"""The device buffers that a plan needs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from caldgemm.interfaces.device import Buffer, Link
 from caldgemm.interfaces.emulation import AnyKernel
 from caldgemm.on_device.multiplier import Kind
-from caldgemm.planning.plan import DevicePlan
+from caldgemm.planning.plan import Workspace
 
 # A buffer is reused only within its pool. Panels are pooled by kernel, which decides their size.
 _Pool = tuple[Kind, object]
@@ -34,7 +35,7 @@ class _Held:
 
 
 class BufferPools:
-    """The pools keep one device's buffers from call to call, for any plan that they fit."""
+    """One device's buffers, kept from call to call for any plan that they fit."""
 
     def __init__(self) -> None:
         self._held: dict[_Pool, list[_Held]] = {}
@@ -47,14 +48,17 @@ class BufferPools:
         return sum(held.size_bytes for pool in pools for held in pool)
 
     def provide(
-        self, link: Link, kernel: AnyKernel, plan: DevicePlan, budget_bytes: int
+        self, link: Link, kernel: AnyKernel, plan: Workspace, budget_bytes: int
     ) -> dict[Kind, list[Buffer]]:
         """Return the plan's buffers. All that is held, in use or not, stays within the budget."""
         needs = _needs(link, kernel, plan)
         chosen = {key: self._reusable(key, need) for key, need in needs.items()}
         if any(len(chosen[key]) < need.count for key, need in needs.items()):
             self._grow(link, needs, chosen, budget_bytes)
-        return {kind: [held.memory for held in pool] for (kind, _), pool in chosen.items()}
+        buffers: dict[Kind, list[Buffer]] = {}
+        for (kind, _), pool in chosen.items():
+            buffers.setdefault(kind, []).extend(held.memory for held in pool)
+        return buffers
 
     def release(self) -> None:
         self._held.clear()
@@ -92,16 +96,18 @@ class BufferPools:
             raise
 
 
-def _needs(link: Link, kernel: AnyKernel, plan: DevicePlan) -> dict[_Pool, _Need]:
+def _needs(link: Link, kernel: AnyKernel, plan: Workspace) -> dict[_Pool, _Need]:
     sizes, slots = plan.sizes, plan.slots
     a, b = (sizes.a_group * sizes.rows, sizes.depth), (sizes.b_group * sizes.columns, sizes.depth)
-    output, c_bytes, raw_bytes = plan.routes.output, sizes.c_bytes, sizes.raw_bytes
-    scratch = sizes.scratch_bytes
-    panel, buffer, visible = link.allocate_panel, link.allocate, output == "host"
-    return {
+    c_bytes, raw_bytes, scratch = sizes.c_bytes, sizes.raw_bytes, sizes.scratch_bytes
+    panel, buffer, visible = link.allocate_panel, link.allocate, plan.has_host_visible_c
+    needs: dict[_Pool, _Need] = {
         ("a", kernel): _Need(slots.a, a, sizes.a_bytes, lambda: panel(kernel, "a", *a)),
         ("b", kernel): _Need(slots.b, b, sizes.b_bytes, lambda: panel(kernel, "b", *b)),
-        ("c", output): _Need(slots.c, (c_bytes,), c_bytes, lambda: buffer(c_bytes, visible)),
+        ("c", visible): _Need(slots.c, (c_bytes,), c_bytes, lambda: buffer(c_bytes, visible)),
         ("raw", None): _Need(slots.raw, (raw_bytes,), raw_bytes, lambda: buffer(raw_bytes)),
         ("scratch", None): _Need(plan.emulates, (scratch,), scratch, lambda: buffer(scratch)),
     }
+    for number, size in enumerate(plan.matrices):
+        needs["matrix", number] = _Need(1, (size,), size, partial(buffer, size))
+    return needs

@@ -1,4 +1,4 @@
-"""An engine keeps a kernel, queues, buffers, staging memory and threads for each device."""
+"""An engine's kernels, queues, buffers, staging memory and threads on one device."""
 
 import math
 import threading
@@ -11,6 +11,7 @@ from typing import cast
 import numpy as np
 
 from caldgemm.arrays import DOUBLE_BYTES, Matrix
+from caldgemm.backends.discovery import context_of
 from caldgemm.config import Config, Placement
 from caldgemm.cpu.copiers import Copiers
 from caldgemm.execution.buffers import BufferPools
@@ -19,10 +20,11 @@ from caldgemm.execution.staging import Direction, StagingThreads
 from caldgemm.interfaces.device import Device, Link
 from caldgemm.interfaces.emulation import AnyKernel, EmulatingKernel
 from caldgemm.interfaces.kernel import Kernel, Plugin, StackingKernel, Target
+from caldgemm.on_device.in_place import InPlaceKernels
 from caldgemm.on_device.multiplier import Buffers
 from caldgemm.on_device.trial import TrialProduct
 from caldgemm.planning.facts import DeviceRates
-from caldgemm.planning.plan import DevicePlan
+from caldgemm.planning.plan import Workspace
 from caldgemm.system import memory, topology
 from caldgemm.system.lifecycle import RUNTIME
 from caldgemm.system.locks import SignalSafeLock
@@ -45,7 +47,7 @@ _SHARED_MEMORY_BYTES = 1 << 30
 class RunResources:
     """The queues, buffers and threads of one run."""
 
-    plan: DevicePlan
+    plan: Workspace
     timed: bool
     link: Link
     kernel: AnyKernel
@@ -62,7 +64,7 @@ class RunResources:
 class DeviceState:
     """What an engine keeps for one device from call to call.
 
-    `kernel`, `link`, `pinned`, `warm_up` and `free_buffers` run on the `feeder` thread.
+    The kernels, `link`, `pinned`, `warm_up` and `free_buffers` run on the `feeder` thread.
     """
 
     def __init__(
@@ -89,6 +91,7 @@ class DeviceState:
         self._stagers = StagingThreads(0)
         self.built_kernel: Kernel | None = None
         self.emulating_kernel: EmulatingKernel | None = None  # built before a plan needs it
+        self._in_place_kernels: InPlaceKernels | None = None
         self._links: dict[tuple[bool, bool], Link] = {}
         self._pools, self._staging = BufferPools(), np.empty(0)
         self._ready: RunResources | None = None
@@ -109,7 +112,7 @@ class DeviceState:
 
     @property
     def budget_bytes(self) -> int:
-        """This is the memory that a plan may use."""
+        """The memory that a plan may use."""
         return self._whole_budget_bytes - self.kept_bytes
 
     @property
@@ -137,6 +140,11 @@ class DeviceState:
             self.built_kernel = self.device.build(self._plugin, self.target)
         return self.built_kernel
 
+    def in_place_kernels(self) -> InPlaceKernels:
+        if self._in_place_kernels is None:
+            self._in_place_kernels = RUNTIME.without_fork(InPlaceKernels, context_of(self.target))
+        return self._in_place_kernels
+
     def link(self, serial: bool = False, timed: bool = False) -> Link:
         if (serial, timed) not in self._links:
             self._links[serial, timed] = self.device.link(self.target, serial, timed)
@@ -153,7 +161,7 @@ class DeviceState:
             ones = np.ones((extent, depth)), np.ones((depth, extent))
             TrialProduct(self.link(), self.kernel(), *ones)
 
-    def allocate(self, plan: DevicePlan, copy_threads: int, timed: bool) -> RunResources:
+    def allocate(self, plan: Workspace, copy_threads: int, timed: bool) -> RunResources:
         """Make everything ready for a run. A plan that comes again costs nothing."""
         ready = self._ready
         if ready and ready.plan is plan and ready.timed == timed and not self._in_use.locked():
@@ -226,7 +234,7 @@ class DeviceState:
         self._free_pools()
         self._links.clear()
 
-    def _allocate(self, plan: DevicePlan, copy_threads: int, timed: bool) -> RunResources:
+    def _allocate(self, plan: Workspace, copy_threads: int, timed: bool) -> RunResources:
         self._vacate()
         for pool in (self._retirer, self._finisher):
             pool.start_threads()  # later, a download could have begun with no thread to await it
@@ -290,7 +298,7 @@ class DeviceState:
             threads.close()
         self.drop_kept(self.kept)
         self._staging = np.empty(0)
-        self.built_kernel = self.emulating_kernel = None
+        self.built_kernel = self.emulating_kernel = self._in_place_kernels = None
         self.device.trim()
 
     def _merge_cores(self, threads: int) -> Sequence[int]:
@@ -299,7 +307,7 @@ class DeviceState:
         first = self._cores.index(self._merge_core)
         return (self._cores[first:] + self._cores[:first])[:threads]
 
-    def _staging_chunks(self, plan: DevicePlan) -> list[Matrix]:
+    def _staging_chunks(self, plan: Workspace) -> list[Matrix]:
         count, elements = plan.staging_chunks, plan.staging_chunk_bytes // DOUBLE_BYTES
         if self._staging.size < count * elements:
             self._staging = np.empty(0)

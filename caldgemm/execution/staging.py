@@ -1,4 +1,4 @@
-"""Staging takes unpinned memory to and from one device, through pinned chunks and host threads."""
+"""The way of unpinned memory to and from one device, through pinned chunks and host threads."""
 
 import threading
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,7 @@ Window = TypeVar("Window", Source, Sink)
 
 
 class Direction:
-    """A direction of the link has its own movers and chunks, so that neither starves the other."""
+    """One way of the link, with its own movers and chunks, so that neither starves the other."""
 
     def __init__(self, movers: ThreadPool, chunks: Sequence[Matrix]) -> None:
         self.movers = movers
@@ -53,7 +53,7 @@ class Direction:
 
 
 class StagingThreads:
-    """The staging threads are the copiers, and a mover for each chunk."""
+    """The copiers, and a mover for each chunk."""
 
     def __init__(self, copy_threads: int, cores: Sequence[int] = ()) -> None:
         self.copiers = Copiers(copy_threads, cores)

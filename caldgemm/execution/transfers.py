@@ -1,4 +1,4 @@
-"""Transfers move windows of host matrices to and from a device: directly, or staged by threads.
+"""Copies of host windows to and from a device: direct, or staged by threads.
 
 A device's command costs far more than handing a job to a thread. So a staged window crosses the
 link in a few large chunks, each handled by one mover thread, while all the copier threads
@@ -17,7 +17,7 @@ from caldgemm.cpu.views import Sink, Source
 from caldgemm.execution.device_state import RunResources
 from caldgemm.execution.kept import KeptCopy
 from caldgemm.execution.watch import Recorder, Stage
-from caldgemm.interfaces.device import Event, Events
+from caldgemm.interfaces.device import Event, Events, Link
 from caldgemm.interfaces.matrix import DeviceMatrix
 from caldgemm.planning.tiling import Tile
 from caldgemm.system.threads import Jobs
@@ -27,21 +27,27 @@ _FILL_BYTES = 1 << 30  # of a kept array go up between two checks for Ctrl-C
 
 @dataclass(frozen=True)
 class Upload:
-    """An upload in progress has events for direct copies, and host jobs for staged ones."""
+    """An upload in progress: events for direct copies, and host jobs for staged ones."""
 
     events: Events = ()
     staging: Jobs | None = None
 
+    def wait(self, link: Link) -> None:
+        if self.staging is not None:
+            self.staging.wait()
+        link.wait(self.events)
+
 
 @dataclass
 class Writeback:
-    """A writeback is one finished tile on its way into C."""
+    """One finished tile on its way into C."""
 
     tile: Tile
     window: Sink
     sums: DeviceMatrix
     beta: float  # for the host to apply
     then: Callable[["Writeback", BaseException | None], None]
+    is_transposed: bool = False  # a Destination that the host stores column by column
     touched: bool = False  # whether C may have changed
 
 
@@ -83,10 +89,8 @@ class Transfers:
             self._check_running()
             window = copy.array.rows[top : top + most_rows]
             part = next(copy.parts_of(window))
-            upload = self.upload(Tile(0, 0, top, 0, *part.shape), window[: len(part)], part, direct)
-            if upload.staging is not None:
-                upload.staging.wait()
-            self._link.wait(upload.events)
+            tile = Tile(0, 0, top, 0, *part.shape)
+            self.upload(tile, window[: len(part)], part, direct).wait(self._link)
             copy.filled_rows += len(part)
 
     def assemble(
@@ -174,6 +178,8 @@ class Transfers:
     def _merge(self, writeback: Writeback, part: Sink, result: Matrix) -> None:
         self._check_running()
         writeback.touched = True
+        if writeback.is_transposed:  # the copiers write along rows
+            part, result = part.T, result.T
         self._copy("merge", writeback.tile, part, result, writeback.beta)
 
     def _copy(self, stage: Stage, tile: Tile, target: Sink, source: Source, beta: float) -> None:

@@ -1,4 +1,4 @@
-"""A watch observes calls as they run: their progress, their plans and a timeline of their work."""
+"""Observation of calls as they run: their progress, their plans and a timeline of their work."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -16,7 +16,7 @@ ARITHMETIC: tuple[Stage, ...] = ("multiply", "emulate", "blas")
 
 
 class Span(NamedTuple):
-    """A span is one operation. Times are `time.perf_counter`'s; a device's come from its events."""
+    """One operation. Times are `time.perf_counter`'s; a device's come from its events."""
 
     worker: str
     stage: Stage
@@ -65,7 +65,7 @@ def watching(watch: Watch) -> Iterator[Watch]:
 
 
 class Recorder:
-    """A recorder collects one worker's spans. It does nothing unless the watch is timed."""
+    """One worker's spans, if the watch is timed."""
 
     def __init__(self, worker: str, watch: Watch | None) -> None:
         self._worker = worker

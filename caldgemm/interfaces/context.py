@@ -1,4 +1,4 @@
-"""A Context is all that the built-in kernels know of a back end.
+"""All that the built-in kernels know of a back end.
 
 Its methods raise DeviceError. A launch may raise the back end's own errors instead, which the
 Link that gave the queue translates.
@@ -16,7 +16,7 @@ _PACKAGE = Path(__file__).parents[1]
 # An installed package holds the kernels; in a checkout they lie beside it.
 KERNEL_FOLDER = next(f for f in (_PACKAGE / "kernels", _PACKAGE.parent / "kernels") if f.is_dir())
 
-# These are the back end's own objects. An event has `wait`, and a queue has `finish`.
+# The back end's own objects. An event has `wait`, and a queue has `finish`.
 Program = Any
 Queue = Any
 Range = tuple[int, ...]  # in work-items
@@ -25,7 +25,7 @@ Dialect = Literal["CL3.0", "sm_90a"]
 
 
 class Function(Protocol):
-    """A function launches one kernel of a program, for one thread at a time."""
+    """The launcher of one kernel of a program, for one thread at a time."""
 
     def __call__(
         self, queue: Queue, size: Range, group: Range, /, *arguments: Any, wait_for: Events = ()
@@ -33,9 +33,10 @@ class Function(Protocol):
 
 
 class Context(ABC):
-    """A context builds OpenCL C for one device, and holds what it builds and allocates."""
+    """The builder of OpenCL C for one device, and the holder of what it builds and allocates."""
 
     device: Device
+    runs_groups_together = False  # and has atomic loads and stores of 16 bytes
 
     @abstractmethod
     def build(
@@ -49,6 +50,12 @@ class Context(ABC):
     @abstractmethod
     def function(self, program: Program, name: str, argument_types: Sequence[Any]) -> Function:
         """Make a function. A scalar argument has a NumPy type, and a buffer has None."""
+
+    def cooperative(
+        self, program: Program, name: str, argument_types: Sequence[Any], group_items: int
+    ) -> tuple[Function, int]:
+        """Make a function whose groups may wait for each other, and count the most it can have."""
+        raise NotImplementedError("this needs `runs_groups_together`")
 
     @abstractmethod
     def max_work_items(self, function: Any) -> int:

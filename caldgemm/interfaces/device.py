@@ -1,4 +1,4 @@
-"""A Device and its Link are all that the engine knows of a back end.
+"""A Device and its Link: all that the engine knows of a back end.
 
 Whatever goes wrong in a driver is raised as a DeviceError.
 """
@@ -15,7 +15,7 @@ from caldgemm.interfaces.kernel import Kernel, Panel, Plugin, Product, RawPanel,
 from caldgemm.interfaces.matrix import DeviceMatrix
 from caldgemm.report import Backend
 
-# These are the back end's own objects, which the engine only holds and hands back.
+# The back end's own objects, which the engine only holds and hands back.
 Buffer = Any
 Event = Any
 Events = Sequence[Event]
@@ -24,7 +24,7 @@ MAX_LANES = 4
 
 
 class Link(Protocol):
-    """A link is a device's queues for uploads, packing, kernels and downloads, which overlap.
+    """A device's queues for uploads, packing, kernels and downloads, which overlap.
 
     No command blocks but `commit`, `mapped`, `wait`, `drain` and `times`. The caller keeps a
     copy's event until the copy is done. Both sides of a copy are row-major and of one shape.
@@ -67,6 +67,11 @@ class Link(Protocol):
     ) -> Event:
         """Enqueue a product whose certificate is complete, in the first lane."""
 
+    def launch(
+        self, function: Any, size: tuple[int, ...], group: tuple[int, ...], arguments: Sequence[Any]
+    ) -> Event:
+        """Enqueue a context's function in the first lane."""
+
     def is_complete(self, event: Event) -> bool:
         """Say whether the command has ended, and raise if it ended in error."""
 
@@ -85,7 +90,7 @@ class Link(Protocol):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Device(ABC):
-    """A device is one processor, as one back end offers it."""
+    """One processor, as one back end offers it."""
 
     backend: ClassVar[Backend]
 
@@ -114,17 +119,22 @@ class Device(ABC):
 
     @property
     def key(self) -> tuple[str, str, str]:
-        """Calibrations and profiles are stored under this."""
+        """What calibrations and profiles are stored under."""
         return self.name, self.platform_name, self.driver
+
+    @property
+    def max_matrix_bytes(self) -> int:
+        """The largest buffer for a solver's matrix."""
+        return self.max_allocation_bytes
 
     @property
     @abstractmethod
     def defect(self) -> str | None:
-        """This says why the device cannot be used, if it cannot."""
+        """Why the device is unusable, or None."""
 
     @property
     def is_lost(self) -> bool:
-        """This says whether an error has made the device unusable for the rest of the process."""
+        """Whether an error has made the device unusable for the rest of the process."""
         return False
 
     def free_bytes(self) -> int | None:

@@ -49,6 +49,17 @@ class DeviceMatrix:
         return DeviceMatrix(self.buffer, self.shape[::-1], self.strides[::-1], self.offset)
 
     @property
+    def upside_down(self) -> DeviceMatrix:
+        down, across = self.strides
+        last = self.offset + (len(self) - 1) * down
+        return DeviceMatrix(self.buffer, self.shape, (-down, across), last)
+
+    @property
+    def diagonal(self) -> DeviceMatrix:
+        """The diagonal as one row."""
+        return DeviceMatrix(self.buffer, (1, min(self.shape)), (0, sum(self.strides)), self.offset)
+
+    @property
     def size(self) -> int:
         return self.shape[0] * self.shape[1]
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from caldgemm.arrays import Matrix
-from caldgemm.interfaces.device import Event, Link
+from caldgemm.interfaces.device import Event, Events, Link
 from caldgemm.interfaces.emulation import AnyKernel
 from caldgemm.interfaces.kernel import Side
 from caldgemm.interfaces.matrix import DeviceMatrix
@@ -43,9 +43,12 @@ class DeviceBlas:
         self._version += 1
 
     def _operand(self, side: Side, window: DeviceMatrix) -> Operand:
-        buffer = id(window.buffer)
-        key = self._version, buffer, window.offset, window.shape, window.strides
+        key = self._version, id(window.buffer), window.offset, window.shape, window.strides
         operand = self.multiplier.operand(side, key, *window.shape)
         if operand.is_missing:
-            operand.source, operand.ready = window, [self._uploads[buffer]]
+            operand.source, operand.ready = self._source(side, window)
         return operand
+
+    def _source(self, side: Side, window: DeviceMatrix) -> tuple[DeviceMatrix, Events]:
+        """Return what to pack, and the events that make it ready."""
+        return window, [self._uploads[id(window.buffer)]]

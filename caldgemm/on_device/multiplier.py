@@ -24,7 +24,7 @@ from caldgemm.interfaces.kernel import (
 from caldgemm.interfaces.matrix import DeviceMatrix
 from caldgemm.planning.panel_cache import PanelCache
 
-Kind = Literal["a", "b", "c", "raw", "scratch"]
+Kind = Literal["a", "b", "c", "raw", "scratch", "matrix"]
 Buffers = Mapping[Kind, Sequence[Buffer]]
 # Given a command's stage, its step's tile, its event, and its flops or bytes.
 Record = Callable[[Literal["upload", "pack", "multiply", "emulate"], Any, Event, int], None]

@@ -1,4 +1,4 @@
-"""This module plans one device's part: its order of work, its buffers and its exact traffic."""
+"""One device's part of a plan: its order of work, its buffers and its exact traffic."""
 
 from collections.abc import Sequence
 
@@ -53,6 +53,7 @@ def plan_device(
         emulates=model.device.emulation is not None,
         walk=schedule.walk,
         routes=routes,
+        has_host_visible_c=routes.output == "host",
         sizes=sizes,
         slots=slots,
         worst_case_slots=worst_case_slots(model, config, tiling, slots) if may_vary else slots,

@@ -112,6 +112,7 @@ class DeviceFacts:
     rates: DeviceRates
     budget_bytes: int
     max_allocation_bytes: int
+    max_matrix_bytes: int = 0  # of a solver's, which no tiling cuts
     compute_units: int = 1
     is_cpu: bool = False  # runs on the cores that BLAS would use, and copies any memory directly
     shares_host_memory: bool = False

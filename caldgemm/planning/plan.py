@@ -1,4 +1,4 @@
-"""A Plan holds everything that the executor needs to know, as frozen data."""
+"""Everything that the executor needs to know, as frozen data."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,26 +13,34 @@ from caldgemm.report import WorkerKind
 
 
 @dataclass(frozen=True, kw_only=True)
-class DevicePlan:
-    """A device plan fixes one device's walk, routes, buffers and traffic."""
+class Workspace:
+    """The kernel, queues, buffers and staging memory that one run needs on a device."""
 
     kernel: KernelFacts
     emulates: bool
-    walk: Walk
-    routes: Routes
     sizes: SlotSizes
     slots: Slots
+    matrices: tuple[int, ...] = ()  # the bytes of each further buffer
+    has_host_visible_c: bool = False
+    overlap: bool
+    staging_chunks: int
+    staging_chunk_bytes: int
+    peak_device_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class DevicePlan(Workspace):
+    """One device's walk, routes and traffic in a product."""
+
+    walk: Walk
+    routes: Routes
     worst_case_slots: Slots  # for reserving: enough for other shares, and for smaller products
     lanes: int  # kernels that may run side by side
     look_ahead: int  # steps that may be enqueued and unfinished
-    overlap: bool
     simple_queuing: bool
     is_short: bool  # every panel and tile has a buffer, so the calling thread can run it
-    staging_chunks: int
-    staging_chunk_bytes: int
     bytes_to_device: int
     bytes_from_device: int
-    peak_device_bytes: int
     estimate: Estimate
 
     def to_dict(self) -> dict[str, Any]:
@@ -60,7 +68,7 @@ class DevicePlan:
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerPlan:
-    """A worker plan holds the tiles that one device, or BLAS, starts with."""
+    """The tiles that one device, or BLAS, starts with."""
 
     name: str
     batches: tuple[Batch, ...] = field(repr=False)
@@ -95,7 +103,7 @@ class WorkerPlan:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """A plan describes a call. Its byte counts are exact if it is not dynamic and nothing fails."""
+    """A call's tiles and workers. Byte counts are exact if it is not dynamic and nothing fails."""
 
     shape: Shape
     tiling: Tiling
@@ -118,7 +126,7 @@ class Plan:
 
     @property
     def seconds(self) -> float:
-        """This is the cost model's estimate of the call's time."""
+        """The cost model's estimate of the call's time."""
         return max(worker.seconds for worker in self.workers)
 
     @property
@@ -131,12 +139,12 @@ class Plan:
 
     @property
     def peak_device_bytes(self) -> int:
-        """This is the most memory that any one device holds."""
+        """The most memory that any one device holds."""
         return max((device.peak_device_bytes for device in self.devices), default=0)
 
     @property
     def peak_host_bytes(self) -> int:
-        """This is the staging and scratch memory, beyond the operands."""
+        """The staging and scratch memory, beyond the operands."""
         return sum(worker.peak_host_bytes for worker in self.workers)
 
     def to_dict(self) -> dict[str, Any]:

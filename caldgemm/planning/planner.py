@@ -52,9 +52,7 @@ def make_plan(
     if not machine.devices or not shape.flops or wants_only_blas:
         return plan_on_blas(shape, config, machine)
 
-    # A quarter of the cores is left to the threads that wait on the devices, which drivers spin.
-    free_threads = (machine.threads - machine.threads // 4) // len(machine.devices)
-    copy_threads = config.copy_threads or min(_MAX_COPY_THREADS, max(1, free_threads))
+    copy_threads = copy_threads_for(config, machine.threads, len(machine.devices))
     models = _device_models(shape, config, machine, copy_threads)
     # Devices are ruled out without a search where they could save no more than sharing costs.
     quickest = min(map(least_seconds, models)) / len(models)
@@ -102,6 +100,12 @@ def make_plan(
     workers = (*devices, *blas)
     dynamic = len(workers) > 1 and _steals(config, bool(blas))
     return Plan(shape=shape, tiling=tiling, workers=workers, dynamic=dynamic)
+
+
+def copy_threads_for(config: Config, threads: int, devices: int) -> int:
+    # A quarter of the cores is left to the threads that wait on the devices, which drivers spin.
+    free_threads = (threads - threads // 4) // devices
+    return config.copy_threads or min(_MAX_COPY_THREADS, max(1, free_threads))
 
 
 def _blas_alone_wins(shape: Shape, config: Config, machine: Machine, seconds: float) -> bool:

@@ -1,4 +1,4 @@
-"""This module notes which of the user's settings a plan makes no use of.
+"""Notes on the user's settings that a plan makes no use of.
 
 Limits on memory and threads are not among them, since a plan that needs less still keeps to them.
 """
@@ -12,6 +12,9 @@ _FOR_DEVICES = (
     *("gpu_c", "k_tile", "bbuffers", "simple_queuing", "overlap", "output", "small_tiles"),
     *("strips", "balancing", "exclude_cpu_from_context", "work_group", "range_rounding"),
 )
+_FOR_STREAMING = (
+    *("gpu_c", "bbuffers", "simple_queuing", "output", "small_tiles", "strips", "balancing"),
+)
 # Zero or False asks for nothing that BLAS alone lacks.
 _FOR_DEVICES_IF_ON = ("gpu_ratio", "dynamic", "preallocate", "plugin_transpose", "emulation")
 _CORES_FOR_DEVICES = ("feed_cores", "merge_cores", "allocation_cores")
@@ -23,6 +26,13 @@ def notes_on_blas(config: Config) -> tuple[str, ...]:
     names += [name for name in _FOR_DEVICES_IF_ON if getattr(config, name)]
     names += [name for name in _CORES_FOR_DEVICES if _places(config, name)]
     return tuple(f"{name} has no effect on BLAS alone" for name in names)
+
+
+def notes_on_solver(config: Config) -> tuple[str, ...]:
+    names = [name for name in _FOR_STREAMING if getattr(config, name) is not None]
+    names += [name for name in ("use_blas", "dynamic", "preallocate") if getattr(config, name)]
+    names += ["gpu_ratio"] * (config.gpu_ratio not in (None, 1))
+    return tuple(f"{name} has no effect on a solver" for name in names)
 
 
 def notes_on(plan: Plan, config: Config) -> tuple[str, ...]:

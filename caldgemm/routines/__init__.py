@@ -1,1 +1,1 @@
-"""The routines solve and factor in place: LAPACK takes the panels, and the engine the updates."""
+"""The solvers: LU, Cholesky and triangular systems, on a device or else in LAPACK."""

@@ -1,153 +1,162 @@
-"""A routine's call divides its work between the engine and the host, and leaves one report."""
+"""A routine's call: it gives its work to a device or to the host, and leaves one report."""
 
+import time
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from functools import partial
+from typing import TypeVar
 
-from caldgemm.arrays import Matrix, ceil_div
-from caldgemm.config import Config, forces_planning
+import numpy as np
+
+from caldgemm.arrays import Matrix
+from caldgemm.config import Config
 from caldgemm.cpu.blas import BLAS_THREADS
 from caldgemm.engine import Engine
 from caldgemm.engine.adaptive_planner import shape_of
 from caldgemm.engine.call_log import CallLog
 from caldgemm.engine.engine import run_routine
+from caldgemm.engine.kept_blocks import KEPT_BLOCKS
 from caldgemm.engine.scheduler import Scheduler
-from caldgemm.errors import ThreadStartError
-from caldgemm.execution.arguments import imagined_shape
+from caldgemm.errors import DeviceError, PartialResultError
 from caldgemm.execution.problem import Problem
-from caldgemm.planning.plan import Plan
-from caldgemm.routines.host import Host
+from caldgemm.planning.solvers import System
+from caldgemm.report import BLAS_NAME, WorkerReport
+from caldgemm.routines.arguments import Argument
+from caldgemm.routines.device_site import DeviceSite
+from caldgemm.routines.factors import Factors, Site, Triangular
+from caldgemm.routines.host_site import HostSite
 from caldgemm.system.lifecycle import RUNTIME
-from caldgemm.system.threads import Jobs, ThreadPool
 
 T = TypeVar("T")
-# Given an update that failed and its error, this finishes the update or raises.
-Recover = Callable[[Exception, Problem], None]
-
-# Wider panels give the CPU more flops, and narrower ones send the matrix over the link more often.
-_WIDEST_PANEL = 1024
-# A smaller matrix has this many panels, or as few as two if they would be narrower than the next.
-_FEWEST_PANELS = 4
-_NARROWEST_PANEL = 32
-# Below this order the panels take about as long as LAPACK needs for the whole matrix.
-_SMALLEST_FACTORED_ORDER = 6144
-
-
-class Step(NamedTuple):
-    """A step eliminates one panel. What trails it is the next panel, and then the rest."""
-
-    panel: slice
-    ahead: slice
-    rest: slice
+# Given an error, this raises or lets the host go on. For a product, it finishes that itself.
+Recover = Callable[[Exception, Problem | None], None]
 
 
 class Call:
-    """A call runs updates on the calling thread, where Ctrl-C stops them, and panels beside it."""
-
     def __init__(
         self, scheduler: Scheduler, log: CallLog, config: Config, recover: Recover | None
     ) -> None:
-        self._scheduler, self._log, self._recover = scheduler, log, recover
-        self._planner = planner = scheduler.planner
-        self.cores = planner.cores
-        self._is_forced = forces_planning(config)
-        threads = min(planner.threads, RUNTIME.without_fork(BLAS_THREADS.current))
-        self.host = Host(config.blas_threads or threads, self.cores)
-        self._panel_thread = ThreadPool("caldgemm-panel", cores=self.cores)
-        self._panel: Jobs | None = None
+        self._scheduler, self._log, self._config, self._recover = scheduler, log, config, recover
+        self.cores = scheduler.planner.cores
+        self._arguments: list[Argument] = []
 
     def pays_to_multiply(self, problem: Problem) -> bool:
         """Say whether a device would take part in a product. Settings that cannot work raise."""
-        return bool(self._plan(problem).devices)
+        with self._log.setting_up():
+            return bool(self._scheduler.plan(shape_of(problem), self._log).devices)
 
-    def pays_to_factor(self, rows: int, columns: int) -> bool:
-        """Say whether a device would take the update halfway through a large factorisation."""
-        order = min(rows, columns)
-        if rows * columns * order < _SMALLEST_FACTORED_ORDER**3 and not self._is_forced:
-            return False
-        half = ceil_div(order, 2)
-        return self._pays_to_update(rows - half, columns - half, _panel_width(order))
-
-    def pays_to_solve(self, order: int, right_sides: int) -> bool:
-        """Say whether a device would take the update halfway through a triangular solve."""
-        return self._pays_to_update(order // 2, right_sides, _panel_width(order))
-
-    def steps(self, order: int, backwards: bool = False) -> list[Step]:
-        width = _panel_width(order)
-
-        def span(start: int, stop: int) -> slice:
-            start, stop = min(start, order), min(stop, order)
-            return slice(order - stop, order - start) if backwards else slice(start, stop)
-
-        return [
-            Step(span(end - width, end), span(end, end + width), span(end + width, order))
-            for end in range(width, order + width, width)
-        ]
-
-    def look_ahead(self, panel: Callable[[], T], update: Callable[[], object]) -> T:
-        """Run the next panel beside the rest of this step's update, and return its result."""
-        results: list[T] = []
-        try:
-            self._panel = self._panel_thread.start([lambda: results.append(panel())])
-        except ThreadStartError:
-            update()
-            return panel()
-        update()
-        self._panel.wait()
-        self._panel = None
-        return results[0]
-
-    def subtract(self, c: Matrix, a: Matrix, b: Matrix, lower: bool = False) -> None:
-        """Set c = c - a b. With `lower`, b is a's transpose and only that triangle changes."""
-        if not c.size or self._planner.is_small((1 if lower else 2) * c.size * len(b)):
-            self.host.subtract(c, a, b, lower)
-        else:
-            self.multiply(Problem.of(-1.0, a, b, 1.0, c, triangle="lower" if lower else None))
+    def pays_to_solve(self, factors: Factors, right_sides: int = 0) -> bool:
+        """Say whether a device would take a solver's work. Settings that cannot work raise."""
+        with self._log.setting_up():
+            return self._scheduler.plan_solver(factors.system(right_sides), self._log) is not None
 
     def multiply(self, problem: Problem) -> None:
         try:
-            # BLAS's limit on threads is the process's, and a panel holds it at one.
-            if self._panel is not None and self._plan(problem).workers[-1].kind == "blas":
-                self._panel.wait()
             self._scheduler.compute(problem, self._log)
         except Exception as error:
             if self._recover is None:
                 raise
             self._recover(error, problem)
 
-    def end(self) -> None:
-        """Stop the host's work, of which some is left after an error or Ctrl-C, and report it."""
-        self.host.stop.value = True
+    def solve(
+        self,
+        factors: Factors,
+        b: Argument | None = None,
+        transposed: bool = False,
+        with_condition: bool = False,
+        vet: Callable[[], None] | None = None,
+    ) -> float | None:
+        """Factor what is not factored yet and, unless `info` is set, divide any B by it.
+
+        `with_condition` asks for the reciprocal condition number, which needs the norms. `vet` runs
+        after the factorisation, on any thread, and may raise before B is written.
+        """
+        arguments = [factors.a, *filter(None, [b])]
+        self._arguments += arguments
+        found: list[float] = []
+
+        def job(site: Site) -> None:
+            factors.factor(site, self.cores)
+            if vet is not None:
+                vet()
+            if with_condition and not factors.info and not found:
+                found.append(factors.reciprocal_condition(site, transposed))
+            if b is not None and not factors.info:
+                factors.solve(site, b, transposed)
+
+        def what_is_left() -> System:
+            if any(argument.is_damaged for argument in arguments):
+                raise DeviceError("; ".join(self._log.warnings))
+            return factors.system(max(b.shape[1] - b.done if b else 0, int(with_condition)))
+
+        if 0 in factors.a.shape or (factors.is_factored and not (b and b.shape[1])):
+            return None
         try:
-            self._panel_thread.close()
+            if not self._on_device(what_is_left, job, arguments):
+                threads = self._config.blas_threads or RUNTIME.without_fork(BLAS_THREADS.current)
+                on_host = partial(BLAS_THREADS.call_with, threads, job, HostSite(self.cores))
+                self.on_host(what_is_left().flops, on_host)
         finally:
-            self.host.close()
-        self._log.workers += self.host.reports()
-        self._log.notes += self.host.notes
+            for argument in arguments:
+                if argument.is_overwritten or not argument.is_in_place:
+                    KEPT_BLOCKS.note_write(argument.target)
+        return found[0] if found else None
 
-    def _plan(self, problem: Problem) -> Plan:
-        with self._log.setting_up():
-            return self._scheduler.plan(shape_of(problem, [False] * 3), self._log)
+    def invert_definite(self, factor: Matrix, inverse: Matrix) -> None:
+        """Put inverse(L L') = W' W, with W = inverse(L), into a lower triangle, even L's."""
+        w = np.empty(factor.shape, order="F")
+        self.solve(Triangular(factor, lower=True), Argument("w", None, w))
+        self.multiply(Problem.of(1.0, w.T, w, 0.0, inverse, triangle="lower"))
 
-    def _pays_to_update(self, m: int, n: int, k: int) -> bool:
-        if self._planner.is_small(2 * m * n * k):
+    def on_host(self, flops: int, function: Callable[[], T]) -> T:
+        """Call BLAS or LAPACK, and add that work to the report."""
+        start = time.perf_counter()
+        result = RUNTIME.without_fork(function)
+        seconds = time.perf_counter() - start
+        self._log.workers.append(
+            WorkerReport(name=BLAS_NAME, kind="blas", flops=flops, seconds=seconds)
+        )
+        return result
+
+    def loss(self, cause: Exception) -> PartialResultError | None:
+        """Return the error that names the arguments which a failed call has overwritten, if any."""
+        if not (lost := [argument for argument in self._arguments if argument.is_overwritten]):
+            return None
+        names = " and ".join(dict.fromkeys(argument.name for argument in lost))
+        rows, columns = lost[0].shape
+        message = f"{names} {'are' if ' ' in names else 'is'} partly overwritten"
+        whole = slice(0, rows), slice(0, columns)
+        return PartialResultError(f"{message}, and cannot be recovered: {cause!r}", damaged=[whole])
+
+    def _on_device(
+        self,
+        what_is_left: Callable[[], System],
+        job: Callable[[Site], None],
+        arguments: list[Argument],
+    ) -> bool:
+        try:
+            return self._scheduler.solve(
+                what_is_left, lambda run: job(DeviceSite(run, arguments[0].shape)), self._log
+            )
+        except Exception as error:
+            if self._recover is None or any(argument.is_damaged for argument in arguments):
+                raise
+            self._recover(error, None)
             return False
-        shape = imagined_shape(m, n, k, 1.0, False, False, False, "F")
-        return bool(self._scheduler.plan(shape, self._log).devices)
-
-
-def _panel_width(order: int) -> int:
-    wanted = max(ceil_div(order, _FEWEST_PANELS), min(ceil_div(order, 2), _NARROWEST_PANEL))
-    return max(1, min(wanted, _WIDEST_PANEL))
 
 
 def run(engine: Engine, routine: Callable[[Call], T], recover: Recover | None = None) -> T:
-    """Run a routine as one call of the engine. Nothing is still writing when this ends."""
+    """Run a routine as one call of the engine. Nothing is still writing when this ends.
+
+    Any error but LinAlgError becomes a PartialResultError once an argument has been overwritten.
+    """
 
     def admitted(scheduler: Scheduler, log: CallLog) -> T:
         call = Call(scheduler, log, engine.config, recover)
         try:
             return routine(call)
-        finally:
-            call.end()
+        except Exception as error:
+            if isinstance(error, np.linalg.LinAlgError) or not (loss := call.loss(error)):
+                raise
+            raise loss from error
 
     return run_routine(engine, admitted)

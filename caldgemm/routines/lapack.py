@@ -1,7 +1,7 @@
-"""This module calls LAPACK in place on windows, without the GIL.
+"""LAPACK in place on windows, without the GIL.
 
-It takes the library that NumPy uses, as cpu/blas.py does, so that panels and CPU tiles share one
-pool of threads. A symbol that is found through a library's handle is never the drop-in's.
+It takes the library that NumPy uses, as cpu/blas.py does, so that there is only one pool of
+threads. A symbol that is found through a library's handle is never the drop-in's.
 """
 
 import ctypes
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from caldgemm.arrays import Matrix, row_pitch
+from caldgemm.arrays import INT32_MAX, Matrix, is_window, row_pitch
 from caldgemm.errors import CaldgemmError
 
 # Row i was swapped with row pivots[i], counting from 0.
@@ -44,7 +44,7 @@ def library() -> _Library:
     raise CaldgemmError("neither NumPy nor SciPy is linked to a LAPACK that can be called")
 
 
-def symbol(name: str) -> Any:
+def _symbol(name: str) -> Any:
     return getattr(library().handle, library().name_form.format(name))
 
 
@@ -53,7 +53,7 @@ def _call(name: str, *arguments: str | float | NDArray[Any]) -> None:
     types: dict[type, Any] = {str: "S1", int: library().integer, float: np.float64}
     arrays = [np.asarray(argument, types.get(type(argument))) for argument in arguments]
     lengths = [ctypes.c_size_t(1) for argument in arguments if isinstance(argument, str)]
-    symbol(name)(*(ctypes.c_void_p(array.ctypes.data) for array in arrays), *lengths)
+    _symbol(name)(*(ctypes.c_void_p(array.ctypes.data) for array in arrays), *lengths)
 
 
 def _integers(count: int) -> Pivots:
@@ -64,7 +64,7 @@ def _is_fortran(matrix: Matrix) -> bool:
     return row_pitch(matrix.T) is not None
 
 
-def window(matrix: Matrix) -> tuple[Matrix, int]:
+def _window(matrix: Matrix) -> tuple[Matrix, int]:
     """Return a column-major window with its leading dimension."""
     pitch = row_pitch(matrix.T)
     # LAPACK answers a bad argument by printing, and may stop the program.
@@ -73,17 +73,22 @@ def window(matrix: Matrix) -> tuple[Matrix, int]:
     return matrix, pitch
 
 
-def getrf(a: Matrix) -> tuple[Pivots, int]:
-    """Factor a column-major a = P L U, and return the pivots and LAPACK's info."""
-    pivots, info = _integers(min(a.shape)), _integers(1)
-    _call("dgetrf", *a.shape, *window(a), pivots, info)
-    return pivots - 1, int(info[0])
+def as_window(matrix: Matrix) -> Matrix:
+    """Return a matrix as LAPACK can read it, in either order."""
+    return matrix if is_window(matrix, INT32_MAX) else np.array(matrix, np.float64, order="K")
+
+
+def getrf(a: Matrix) -> Pivots:
+    """Factor a column-major a = P L U, and return the pivots."""
+    pivots = _integers(min(a.shape))
+    _call("dgetrf", *a.shape, *_window(a), pivots, _integers(1))
+    return pivots - 1
 
 
 def potrf(a: Matrix) -> int:
     """Factor a = L L' in its lower triangle, and return LAPACK's info."""
     triangle, stored = ("L", a) if _is_fortran(a) else ("U", a.T)
-    _call("dpotrf", triangle, len(a), *window(stored), info := _integers(1))
+    _call("dpotrf", triangle, len(a), *_window(stored), info := _integers(1))
     return int(info[0])
 
 
@@ -96,14 +101,14 @@ def trsm(t: Matrix, b: Matrix, lower: bool, unit: bool) -> None:
     if not _is_fortran(t):
         trans, t, lower = "T", t.T, not lower
     flags = side, "L" if lower else "U", trans, "U" if unit else "N"
-    _call("dtrsm", *flags, *b.shape, 1.0, *window(t), *window(b))
+    _call("dtrsm", *flags, *b.shape, 1.0, *_window(t), *_window(b))
 
 
 def swapper(pivots: Pivots, rows: slice, backwards: bool) -> Callable[[Matrix], None]:
     """Return what swaps each of these rows of a column-major matrix with its pivot, in turn."""
     from_one = (pivots[: rows.stop] + 1).astype(library().integer)
     swaps = rows.start + 1, rows.stop, from_one, -1 if backwards else 1
-    return lambda a: _call("dlaswp", a.shape[1], *window(a), *swaps)
+    return lambda a: _call("dlaswp", a.shape[1], *_window(a), *swaps)
 
 
 def estimate_norm(order: int, apply: Callable[[Matrix, bool], object]) -> float:

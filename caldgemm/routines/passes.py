@@ -1,14 +1,15 @@
-"""These functions make the solvers' passes over whole matrices, on several cores."""
+"""The solvers' passes over whole matrices, on several cores."""
 
 from collections.abc import Collection
 from contextlib import closing
 
 import numpy as np
 
-from caldgemm.arrays import Matrix, Triangle, cuts, runs_along_rows
+from caldgemm.arrays import Matrix, Triangle, cuts, row_pitch, runs_along_rows
 from caldgemm.cpu.copiers import Copiers
 from caldgemm.cpu.elementwise import for_row_chunks, scale
 from caldgemm.cpu.views import Destination
+from caldgemm.routines import lapack
 from caldgemm.system import topology
 
 # A merge cannot be interrupted, so a copy goes in pieces.
@@ -46,13 +47,16 @@ def is_finite(a: Matrix, cores: Collection[int]) -> bool:
     return all(verdicts)
 
 
-def one_norm(a: Matrix, cores: Collection[int]) -> float:
-    """Return the largest sum of magnitudes in a column."""
-    sums = np.empty(a.shape[1])
-
-    def add_up(columns: slice) -> None:
-        with np.errstate(all="ignore"):
-            sums[columns] = np.abs(a[:, columns]).sum(axis=0)
-
-    for_row_chunks(a.T, add_up, cores)
-    return float(sums.max())
+def swap_rows(
+    a: Matrix, pivots: lapack.Pivots, rows: slice, cores: Collection[int], backwards: bool = False
+) -> None:
+    """Swap each of these rows with its pivot, in turn."""
+    if not a.size or rows.start >= rows.stop:
+        return
+    swap = lapack.swapper(pivots, rows, backwards)
+    if row_pitch(a.T):
+        for_row_chunks(a.T, lambda columns: swap(a[:, columns]), cores)
+    else:
+        swap(order := np.arange(len(a), dtype=np.float64)[:, np.newaxis])
+        sources = order[:, 0].astype(np.intp)
+        for_row_chunks(a.T, lambda columns: np.copyto(a[:, columns], a[sources, columns]), cores)

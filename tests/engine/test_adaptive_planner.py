@@ -56,7 +56,7 @@ def test_calls_that_were_planned_together_teach_a_speed_only_once():
 )
 def test_repeatable_runs_measure_only_to_balance_by_speed(settings, device_count, is_measured):
     planner = AdaptivePlanner(Config(dynamic=False, gpu_ratio=0.7, **settings))
-    assert planner.wants_measured_rates(shape(4096, 4096, 4096), device_count) is is_measured
+    assert planner.wants_measured_rates(2 * 4096**3, device_count) is is_measured
 
 
 def test_calibration_is_stored_and_steers_the_plan(tmp_path):

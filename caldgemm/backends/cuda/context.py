@@ -1,4 +1,4 @@
-"""This is the Context protocol on CUDA: modules, launches and memory."""
+"""The Context protocol on CUDA: modules, launches and memory."""
 
 import ctypes
 import functools
@@ -29,6 +29,7 @@ class Module:
 class CudaFunction:
     def __init__(self, primary: Primary, module: Module, name: str, types: Sequence[Any]) -> None:
         self.primary, self._module = primary, module
+        self.is_cooperative = False
         self.handle = call(cu.cuModuleGetFunction, module.handle, name.encode())
         self._types = tuple(
             ctypes.c_void_p if kind is None else np.ctypeslib.as_ctypes_type(kind) for kind in types
@@ -49,7 +50,11 @@ class CudaFunction:
         values = tuple([one.address if type(one) is Buffer else one for one in arguments])
         shape = *grid, *padding, *group, *padding, self._local_bytes
         stream.wait_for(wait_for)
-        call(cu.cuLaunchKernel, self.handle, *shape, stream.handle, (values, self._types), 0)
+        launch = self.handle, *shape, stream.handle, (values, self._types)
+        if self.is_cooperative:
+            call(cu.cuLaunchCooperativeKernel, *launch)
+        else:
+            call(cu.cuLaunchKernel, *launch, 0)
         return stream.record()
 
 
@@ -77,6 +82,17 @@ class CudaContext(Context):
     @in_context
     def function(self, program: Module, name: str, argument_types: Sequence[Any]) -> CudaFunction:
         return CudaFunction(self.primary, program, name, argument_types)
+
+    @in_context
+    def cooperative(
+        self, program: Module, name: str, argument_types: Sequence[Any], group_items: int
+    ) -> tuple[CudaFunction, int]:
+        function = self.function(program, name, argument_types)
+        function.is_cooperative = True
+        occupancy = cu.cuOccupancyMaxActiveBlocksPerMultiprocessor
+        return function, call(
+            occupancy, function.handle, group_items, 0
+        ) * self.device.compute_units
 
     @in_context
     def max_work_items(self, function: CudaFunction) -> int:

@@ -1,4 +1,4 @@
-"""This module lists the cards that CUDA reaches, and pins memory for them."""
+"""The cards that CUDA reaches, and their pinned memory."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -40,6 +40,10 @@ class CudaDevice(Device):
         return self in _contexts and self.primary.is_lost
 
     @property
+    def max_matrix_bytes(self) -> int:
+        return self.memory_bytes
+
+    @property
     def primary(self) -> Primary:
         return self._context().primary
 
@@ -78,7 +82,10 @@ class CudaDevice(Device):
         if self not in _contexts:
             local_limit = _attribute(self.handle, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
             has_pools = bool(_attribute(self.handle, "MEMORY_POOLS_SUPPORTED"))
-            _contexts.setdefault(self, CudaContext(self, local_limit, has_pools))
+            context = CudaContext(self, local_limit, has_pools)
+            cooperates = _attribute(self.handle, "COOPERATIVE_LAUNCH")
+            context.runs_groups_together = bool(cooperates) and (self.capability or ()) >= (7, 0)
+            _contexts.setdefault(self, context)
         return _contexts[self]
 
     def _lock(self, memory: Matrix) -> PageLock:

@@ -1,4 +1,4 @@
-"""This is the Link protocol on CUDA's streams."""
+"""The Link protocol on CUDA's streams."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +21,7 @@ from caldgemm.report import Backend
 
 
 class CudaLink:
-    """This is a Link. A copy of memory that is not pinned may block, as it does in OpenCL."""
+    """A Link. A copy of memory that is not pinned may block, as it does in OpenCL."""
 
     backend: ClassVar[Backend] = "cuda"
 
@@ -84,6 +84,12 @@ class CudaLink:
         stream = self._lanes[0]
         step = partial(kernel.multiply_certified, stream, product, certificate, scratch, ())
         return self._enqueue(stream, step, wait_for)
+
+    def launch(
+        self, function: Any, size: tuple[int, ...], group: tuple[int, ...], arguments: Sequence[Any]
+    ) -> Event:
+        stream = self._lanes[0]
+        return self._enqueue(stream, partial(function, stream, size, group, *arguments), ())
 
     def is_complete(self, event: Event) -> bool:
         return event.query()

@@ -1,4 +1,4 @@
-"""This is the Context protocol on a plugin's Target, whose kernels are pyopencl's own."""
+"""The Context protocol on a plugin's Target, whose kernels are pyopencl's own."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""This is the Link protocol on OpenCL's in-order queues."""
+"""The Link protocol on OpenCL's in-order queues."""
 
 import functools
 import time
@@ -60,7 +60,7 @@ def map_doubles(
 
 
 class OpenCLLink:
-    """This is a Link. Keep a copy's event: pyopencl waits for a dropped one, holding the GIL."""
+    """A Link. Keep a copy's event: pyopencl waits for a dropped one, holding the GIL."""
 
     backend: ClassVar[Backend] = "opencl"
 
@@ -154,6 +154,12 @@ class OpenCLLink:
         if begun:
             self._beginnings[event] = begun
         return _flushed(queue, event)
+
+    @raising_device_errors
+    def launch(
+        self, function: Any, size: tuple[int, ...], group: tuple[int, ...], arguments: Sequence[Any]
+    ) -> cl.Event:
+        return _flushed(self._lanes[0], function(self._lanes[0], size, group, *arguments))
 
     @raising_device_errors
     def is_complete(self, event: cl.Event) -> bool:
