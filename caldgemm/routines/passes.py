@@ -1,20 +1,23 @@
 """The solvers' passes over whole matrices, on several cores."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import closing
+from functools import partial
 
 import numpy as np
 
-from caldgemm.arrays import Matrix, Triangle, cuts, row_pitch, runs_along_rows
+from caldgemm.arrays import Matrix, Triangle, cuts, row_pitch, runs_along_rows, strips
 from caldgemm.cpu.copiers import Copiers
 from caldgemm.cpu.elementwise import for_row_chunks, scale
 from caldgemm.cpu.views import Destination
 from caldgemm.routines import lapack
 from caldgemm.system import topology
+from caldgemm.system.threads import run_in_parallel
 
 # A merge cannot be interrupted, so a copy goes in pieces.
 _PIECE_ELEMENTS = 1 << 26
 _ABOVE_DIAGONAL = Triangle("upper", 1)
+_BAND_ROWS = 256  # a square of this edge is transposed within a core's cache
 
 
 def copy(
@@ -45,6 +48,42 @@ def is_finite(a: Matrix, cores: Collection[int]) -> bool:
     verdicts: list[np.bool_] = []
     for_row_chunks(stored, lambda rows: verdicts.append(np.isfinite(stored[rows]).all()), cores)
     return all(verdicts)
+
+
+def is_zero(a: Matrix, triangle: Triangle, cores: Collection[int]) -> bool:
+    if not runs_along_rows(a):
+        a, triangle = a.T, triangle.transposed()
+
+    def holds(rows: slice) -> bool:
+        blocks = strips(a[rows], triangle.from_corner(rows.start, 0))
+        return not any(a[rows][block].any(where=mask) for block, mask in blocks)
+
+    return _holds_for_all_rows(holds, len(a), cores)
+
+
+def is_symmetric(a: Matrix, cores: Collection[int]) -> bool:
+    def holds(rows: slice) -> bool:
+        spans = cuts(len(a), _BAND_ROWS, rows.start)
+        return all(np.array_equal(a[rows, span], a[span, rows].T) for span in spans)
+
+    return _holds_for_all_rows(holds, len(a), cores)
+
+
+def _holds_for_all_rows(
+    holds: Callable[[slice], bool], height: int, cores: Collection[int]
+) -> bool:
+    """Test bands of rows until one fails. The first or last row refutes an ordinary matrix."""
+    if not (holds(slice(0, 1)) and holds(slice(height - 1, height))):
+        return False
+    failed: list[slice] = []
+
+    def test(rows: slice) -> None:
+        if not failed and not holds(rows):
+            failed.append(rows)
+
+    tests = [partial(test, rows) for rows in cuts(height, _BAND_ROWS)]
+    run_in_parallel(tests, min(len(tests), topology.thread_budget(cores)), cores)
+    return not failed
 
 
 def swap_rows(
