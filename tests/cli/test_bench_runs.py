@@ -14,8 +14,8 @@ from support.bench import SMALL, bench, on_pocl, refusal, tiles_by_kind
 from support.plugins import EXAMPLES, c_example
 
 from caldgemm import Engine
-from caldgemm.cli import bench_main
-from caldgemm.cli.bench import benchmark, console, stages
+from caldgemm.cli import bench_main, console
+from caldgemm.cli.bench import benchmark, stages
 from caldgemm.execution.watch import Span
 from caldgemm.system import memory, topology
 

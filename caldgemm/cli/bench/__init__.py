@@ -9,7 +9,7 @@ from caldgemm.arrays import DOUBLE_BYTES
 from caldgemm.cli.bench import files, usage
 from caldgemm.cli.bench.benchmark import Benchmark
 from caldgemm.cli.bench.combinations import reconcile
-from caldgemm.cli.bench.console import Console
+from caldgemm.cli.bench.console import BenchConsole
 from caldgemm.cli.bench.inputs import find_inputs, workload_of
 from caldgemm.cli.bench.options import Options
 from caldgemm.cli.bench.parser import parse
@@ -33,7 +33,7 @@ def main(arguments: Sequence[str]) -> int:
         files.check_destination(path)
     if options.timeline:
         picture_format(options.timeline)  # raises now, not after the run
-    console = Console(options)
+    console = BenchConsole(options)
     run = _sweep if options.sweep else _over_ranks if options.mpi else _benchmark
     with console.keeping_stdout_for_json(), console.relaying_library():
         try:
@@ -42,7 +42,7 @@ def main(arguments: Sequence[str]) -> int:
             raise CaldgemmError(f"host memory ran out: {error}") from error
 
 
-def _benchmark(options: Options, console: Console) -> int:
+def _benchmark(options: Options, console: BenchConsole) -> int:
     inputs = find_inputs(options)
     w = inputs.workload
     old_c_bytes = DOUBLE_BYTES * w.m * w.n if options.verify and w.beta != 0 else 0
@@ -62,7 +62,7 @@ def _benchmark(options: Options, console: Console) -> int:
     return 0 if passed else 1
 
 
-def _sweep(options: Options, console: Console) -> int:
+def _sweep(options: Options, console: BenchConsole) -> int:
     from caldgemm.cli.bench.sweep_mode import run_sweep
 
     workload = workload_of(options)
@@ -80,7 +80,7 @@ def _sweep(options: Options, console: Console) -> int:
     )
 
 
-def _over_ranks(options: Options, console: Console) -> int:
+def _over_ranks(options: Options, console: BenchConsole) -> int:
     from caldgemm.cli.bench.mpi_mode import run_mpi
 
     workload = workload_of(options)
@@ -97,7 +97,7 @@ def _over_ranks(options: Options, console: Console) -> int:
     )
 
 
-def _announced_config(options: Options, workload: Workload, console: Console) -> Config:
+def _announced_config(options: Options, workload: Workload, console: BenchConsole) -> Config:
     config = configure(options, workload)
     console.notice(*options.remarks)
     if options.show_settings:

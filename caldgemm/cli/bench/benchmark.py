@@ -9,7 +9,7 @@ from time import perf_counter
 from caldgemm.arrays import Matrix, runs_along_rows
 from caldgemm.cli.bench import files, matrices, results, stages
 from caldgemm.cli.bench.checks import Checker, Finding, check_zero
-from caldgemm.cli.bench.console import Console
+from caldgemm.cli.bench.console import BenchConsole
 from caldgemm.cli.bench.inputs import Inputs, padded_pitch
 from caldgemm.cli.bench.options import Options
 from caldgemm.cli.bench.results import Outcome
@@ -29,7 +29,9 @@ _BLAS_WARM_UP_EDGE = 512
 
 
 class Benchmark:
-    def __init__(self, options: Options, inputs: Inputs, engine: Engine, console: Console) -> None:
+    def __init__(
+        self, options: Options, inputs: Inputs, engine: Engine, console: BenchConsole
+    ) -> None:
         self._options, self._inputs, self._engine, self._console = options, inputs, engine, console
         self._timed = bool(options.stages or options.trace or options.timeline)
         self._first_c = matrices.first_c(inputs, zero=bool(options.torture))
@@ -203,7 +205,7 @@ class Benchmark:
         # A call of several products gets each verdict once, and no pass beside a failure.
         shown = [f.text for f in outcome.findings if f.passed == outcome.verified]
         for text in dict.fromkeys(shown):
-            (console.verdict if outcome.verified else console.answer)(text)
+            (console.result if outcome.verified else console.answer)(text)
 
     def _say_what_is_unverified(self, watch: Watch) -> None:
         if self._engine.config.plugin is not None:

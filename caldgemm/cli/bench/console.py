@@ -1,130 +1,18 @@
-"""The stream for each kind of line, and a terminal's progress line."""
-
-import ctypes
-import logging
-import os
-import sys
-import threading
-import time
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
-from typing import TextIO
+"""CALDGEMM's two kinds of line, each with a flag that silences it."""
 
 from caldgemm.cli.bench.options import Options
-from caldgemm.errors import CaldgemmWarning
-from caldgemm.system.files import naming
-
-PROGRESS_DELAY_SECONDS = 1.0
-_REDRAW_SECONDS = 0.25
-_ERASE_LINE = "\r\x1b[K"
+from caldgemm.cli.console import Console
 
 
-class Console:
+class BenchConsole(Console):
     def __init__(self, options: Options) -> None:
+        super().__init__("dgemm_bench", options.json, not options.quiet_driver, options.debug)
         self._options = options
-        self._noticed: set[str] = set()
-        self._lock = threading.Lock()
-        self._drawn = False
-
-    def json(self, line: str) -> None:
-        self._write(line, sys.stdout)
-
-    def answer(self, text: str) -> None:
-        """Print what the user asked for by name, on stderr if --json needs stdout."""
-        self._write(text, sys.stderr if self._options.json else sys.stdout)
-
-    def verdict(self, text: str) -> None:
-        """Print that a check has passed, unless --json reports it."""
-        if not self._options.json:
-            self._write(text, sys.stdout)
 
     def engine(self, text: str) -> None:
-        if not (self._options.quiet or self._options.json):
-            self._write(text, sys.stdout)
+        if not self._options.quiet:
+            self.result(text)
 
     def driver(self, text: str) -> None:
-        if not (self._options.quiet_driver or self._options.json):
-            self._write(text, sys.stdout)
-
-    def notice(self, *texts: str) -> None:
-        """Print each text once, however many calls or channels bring it."""
-        for text in texts:
-            if text not in self._noticed:
-                self._noticed.add(text)
-                self._write(f"dgemm_bench: {text}", sys.stderr)
-
-    @contextmanager
-    def keeping_stdout_for_json(self) -> Iterator[None]:
-        """With --json, send to stderr whatever a compiled plugin or a driver prints."""
-        if not self._options.json or sys.stdout is not sys.__stdout__:
-            yield
-            return
-        print(end="", flush=True)
-        with os.fdopen(os.dup(1), "w") as results, redirect_stdout(results):
-            os.dup2(2, 1)
-            try:
-                yield
-            finally:
-                if os.name == "posix":
-                    ctypes.CDLL(None).fflush(None)
-                os.dup2(results.fileno(), 1)
-
-    @contextmanager
-    def relaying_library(self) -> Iterator[None]:
-        """Turn the library's warnings and its log into notices, since it prints nothing itself."""
-        logger = logging.getLogger("caldgemm")
-        level, handler = logger.level, _Relay(self.notice)
-        logger.setLevel(logging.DEBUG if self._options.debug else logging.WARNING)
-        logger.addHandler(handler)
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("always", CaldgemmWarning)
-                warnings.showwarning = lambda message, *_, **__: self.notice(str(message))
-                yield
-        finally:
-            logger.removeHandler(handler)
-            logger.setLevel(level)
-
-    @contextmanager
-    def progress(self, describe: Callable[[], str]) -> Iterator[None]:
-        """Keep a line up to date while a long block runs, on a terminal only."""
-        if self._options.quiet_driver or not sys.stderr.isatty():
-            yield
-            return
-        done, start = threading.Event(), time.perf_counter()
-
-        def redraw() -> None:
-            delay = PROGRESS_DELAY_SECONDS
-            while not done.wait(delay):
-                with self._lock:
-                    line = f"{describe()} ({time.perf_counter() - start:.0f} s)"
-                    print(_ERASE_LINE + line, end="", file=sys.stderr, flush=True)
-                    self._drawn, delay = True, _REDRAW_SECONDS
-
-        thread = threading.Thread(target=redraw, name="dgemm_bench-progress", daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            done.set()
-            thread.join()
-            self._write("", sys.stderr)
-
-    def _write(self, text: str, stream: TextIO) -> None:
-        with self._lock:
-            if self._drawn:
-                print(_ERASE_LINE, end="", file=sys.stderr, flush=True)
-                self._drawn = False
-            if text:
-                with naming("<stderr>" if stream is sys.stderr else "<stdout>"):
-                    print(text, file=stream, flush=True)
-
-
-class _Relay(logging.Handler):
-    def __init__(self, notice: Callable[[str], None]) -> None:
-        super().__init__()
-        self._notice = notice
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._notice(record.getMessage())
+        if not self._options.quiet_driver:
+            self.result(text)
