@@ -10,6 +10,7 @@ from caldgemm import CaldgemmError, __version__
 _COMMANDS = {
     "devices": "list the devices, and why any is skipped",
     "jupyter": "register a Jupyter kernel that runs as under `caldgemm run`",
+    "linpack": "solve and check HPL's problem, for this machine's Linpack figure",
     "plugin": "check and time a kernel plugin",
     "run": "run a program with its large BLAS and LAPACK calls on the engine",
     "tune": "search for this machine's best settings and store them",

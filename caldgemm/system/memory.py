@@ -28,13 +28,17 @@ def spare_address_bytes() -> int:
     return sys.maxsize
 
 
-def require_memory(needed_bytes: int) -> None:
+def available_bytes() -> int:
+    """Return how much more this process can fill without swapping or being killed."""
+    return min(_headrooms())
+
+
+def require_memory(needed_bytes: int, size_flags: str = "-m, -n or -w") -> None:
     """Refuse a benchmark that the system would otherwise kill halfway through filling it."""
-    available_bytes = min(_headrooms())
-    if needed_bytes > available_bytes:
+    if needed_bytes > (available := available_bytes()):
         raise CaldgemmError(
             f"this problem needs {_format_bytes(needed_bytes)} of host memory, but only "
-            f"{_format_bytes(available_bytes)} are available; lower -m, -n or -w"
+            f"{_format_bytes(available)} are available; lower {size_flags}"
         )
 
 
