@@ -1,7 +1,13 @@
+import importlib
 import runpy
+import sys
 from pathlib import Path
+from unittest.mock import Mock
 
+import numpy as np
 import pytest
+import scipy.linalg
+from support import require_device
 
 HARNESS = Path(__file__).parents[1] / "benchmarks" / "harness.py"
 
@@ -16,3 +22,42 @@ def test_a_slow_warm_up_is_a_sample_only_where_nothing_is_set_up(options, sample
     seconds = iter([9.0, 3.0, 4.0])
     referee.time = lambda *_: next(seconds)
     assert referee.race({"an engine": None}, **options)["an engine"].samples == samples
+
+
+@pytest.fixture
+def solvers(monkeypatch):
+    monkeypatch.syspath_prepend(HARNESS.parent)
+    module = importlib.import_module("solvers")
+    monkeypatch.setattr(module, "_BAND_ROWS", 24)
+    monkeypatch.setattr(module, "_SAMPLES", 1)
+    return module
+
+
+def test_the_solvers_benchmark_runs_without_cupy(solvers, monkeypatch, capsys):
+    monkeypatch.setattr(solvers, "library", lambda name: None)
+    line = f"solvers.py --scale 0.004 --devices {require_device('cpu:0')}"
+    monkeypatch.setattr(sys, "argv", line.split())
+    assert solvers.main() == 0
+    rows = [row.split(" | ") for row in capsys.readouterr().out.splitlines()[3:]]
+    assert [int(row[1]) for row in rows] == [33, 31, 66, 65, 131, 129, 66, 66, 66, 131, 262]
+    assert all(float(row[4]) < 1 and row[5] == "0%" for row in rows)
+    assert [row[6] for row in rows if "×" in row[-1]] == ["n = 33", "n = 66", "n = 131", "no limit"]
+
+
+@pytest.mark.parametrize("routine", ["solve", "lu_factor", "cholesky", "inv"])
+def test_the_solvers_benchmark_takes_a_peers_right_result_and_no_wrong_one(
+    solvers, monkeypatch, routine
+):
+    def download(result, order):
+        if result.dtype == np.float64:
+            result.flat[-2] += error
+        return result
+
+    cupy = Mock(linalg=np.linalg, asarray=np.array, asnumpy=download)
+    monkeypatch.setattr(solvers, "library", lambda name: cupy)
+    monkeypatch.setitem(sys.modules, "cupyx.scipy.linalg", scipy.linalg)
+    case, error = solvers.Case(routine, 70), 0.0
+    assert 0 < solvers.with_cupy(case).error < 1
+    for error in 1e-8, np.nan:  # noqa: B007  (`download` reads it)
+        with pytest.raises(SystemExit, match=f"CuPy's {routine} at 70 errs"):
+            solvers.with_cupy(case)
