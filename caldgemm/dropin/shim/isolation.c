@@ -68,9 +68,10 @@ static int create_marked(pthread_t *thread, const pthread_attr_t *attributes, St
     return error;
 }
 
+static const int faults[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGSYS, SIGTRAP};
+
 bool start_engine_thread(pthread_t *thread, void *(*run)(void *))
 {
-    static const int faults[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGSYS, SIGTRAP};
     sigset_t blocked, programs;
     sigfillset(&blocked);
     for (size_t i = 0; i < sizeof faults / sizeof *faults; i++)
@@ -93,16 +94,26 @@ EXPORT int pthread_create(pthread_t *thread, const pthread_attr_t *attributes,
 }
 
 /* Python, PoCL and LLVM all install handlers. Putting the program's back afterwards would lose the
- * signals that came meanwhile, so the engine's threads may read handlers but not set them. */
+ * signals that came meanwhile, so the engine's threads may read handlers but not set them. Only a
+ * crash handler, such as gfortran's, may remove itself: it then raises its signal again. */
+static bool may_set(int number, sighandler_t handler)
+{
+    bool is_crash = number == SIGABRT;
+    for (size_t i = 0; i < sizeof faults / sizeof *faults; i++)
+        is_crash |= number == faults[i];
+    return !is_engine_thread || (is_crash && handler == SIG_DFL);
+}
+
 EXPORT int sigaction(int number, const struct sigaction *action, struct sigaction *previous)
 {
-    return LIBC(sigaction)(number, is_engine_thread ? NULL : action, previous);
+    bool is_set = action && may_set(number, action->sa_handler);
+    return LIBC(sigaction)(number, is_set ? action : NULL, previous);
 }
 
 EXPORT sighandler_t signal(int number, sighandler_t handler)
 {
     struct sigaction current;
-    if (!is_engine_thread)
+    if (may_set(number, handler))
         return LIBC(signal)(number, handler);
     return sigaction(number, NULL, &current) ? SIG_ERR : current.sa_handler;
 }
