@@ -1,4 +1,4 @@
-"""This module runs a program's calls on the engine. BLAS and LAPACK cannot report its failures."""
+"""A program's calls on the engine, whose failures BLAS and LAPACK have no way to report."""
 
 import os
 import sys
@@ -40,13 +40,12 @@ class Offloader:
             return False
         if job.product is None and not _suits_lapack(request):
             return False
-        has_begun = is_done = False
+        is_done = False
 
         def routine(call: Call) -> None:
-            nonlocal has_begun, is_done
+            nonlocal is_done
             if self._by_model and not job.pays(call):
                 return
-            has_begun = True
             info = job.run(call)
             if request.arguments.info:
                 request.integers("info", 1)[0] = info or 0
@@ -55,9 +54,11 @@ class Offloader:
         # The program's BLAS can do all of a product again if it does not read C.
         can_restart = job.product is not None and job.product.beta == 0
         try:
-            run(self._engine, routine, None if can_restart else self._finish_on_cpu)
+            run(self._engine, routine, None if can_restart else partial(self._recover, request))
         except BaseException as error:
-            if has_begun and not is_done and not can_restart:
+            # By any other Exception, the engine says that the arguments are as they were.
+            is_lost = isinstance(error, PartialResultError) or not isinstance(error, Exception)
+            if is_lost and not is_done and not can_restart:
                 _abort(request, error)
             # A program may turn warnings into errors, and the engine's come at the very end.
             if not is_done and not isinstance(error, CaldgemmWarning):
@@ -66,18 +67,25 @@ class Offloader:
             _count(request, report)
         return is_done
 
-    def _finish_on_cpu(self, error: Exception, product: Problem) -> None:
-        """Compute only what is missing: starting again would apply beta twice to the rest."""
-        parts = [product]  # any other error leaves C untouched
-        if isinstance(error, PartialResultError):
-            if error.damaged:
-                raise error
-            blocks = error.untouched
-            parts = [product.part(*block[::-1] if product.swapped else block) for block in blocks]
-        with Engine(Config(devices="none")) as cpu:
-            for part in parts:
-                run(cpu, partial(Call.multiply, problem=part))
+    def _recover(self, request: Request, error: Exception, product: Problem | None) -> None:
+        """Finish a product on the CPU, where a solver goes on by itself, and take no more calls."""
+        if product is not None:
+            try:
+                with Engine(Config(devices="none")) as cpu:
+                    for part in _missing_parts(product, error):
+                        run(cpu, partial(Call.multiply, problem=part))
+            except Exception as failure:
+                _abort(request, failure)
         self._disable(str(error.__cause__ or error))
+
+
+def _missing_parts(product: Problem, error: Exception) -> list[Problem]:
+    """Return what is left of a product: starting again would apply beta twice to the rest."""
+    if product.beta == 0 or not isinstance(error, PartialResultError):
+        return [product]
+    if error.damaged:
+        raise error
+    return [product.part(*block[::-1] if product.swapped else block) for block in error.untouched]
 
 
 def _comes_from_an_engine(request: Request) -> bool:
@@ -87,7 +95,7 @@ def _comes_from_an_engine(request: Request) -> bool:
 
 
 def _suits_lapack(request: Request) -> bool:
-    """Tell whether the engine has a LAPACK for the panels, and one that takes these sizes."""
+    """Tell whether the engine has a LAPACK that could finish a call of these sizes."""
     try:
         lapack.library()
     except Exception:

@@ -24,6 +24,7 @@ class _Arguments(ctypes.Structure):
         *_fields(ctypes.c_double, "alpha beta"),
         *_fields(ctypes.POINTER(ctypes.c_double), "z_alpha z_beta"),
         *_fields(ctypes.c_void_p, "a b c ipiv info"),
+        ("lwork", ctypes.c_ssize_t),
     )
 
 
@@ -33,6 +34,7 @@ class _Work(ctypes.Structure):
         ("size", ctypes.c_int64),
         ("is_complex", ctypes.c_bool),
         *_fields(ctypes.c_int64 * 2, "a b c"),
+        ("least_lwork", ctypes.c_int64),
     )
 
 

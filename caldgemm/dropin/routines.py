@@ -1,13 +1,18 @@
-"""This module turns a request for each routine of shim/routines.h into a job for the engine."""
+"""The engine's job for each routine of shim/routines.h."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from caldgemm.arrays import Matrix
 from caldgemm.dropin.request import CONJ_TRANS, LOWER, NO_TRANS, RIGHT, UNIT, Request
+from caldgemm.errors import PartialResultError
 from caldgemm.execution.problem import Problem
-from caldgemm.routines import cholesky, lu, triangular
+from caldgemm.routines import passes
+from caldgemm.routines.arguments import Argument
 from caldgemm.routines.call import Call
+from caldgemm.routines.factors import LU, Cholesky, Factors, Triangular
 
 
 class Job(NamedTuple):
@@ -46,66 +51,90 @@ def _trsm(request: Request) -> Job:
     lower = _is_lower(request)
     if x.side == RIGHT:  # X T = B is T' X' = B'
         t, b, lower = t.T, b.T, not lower
-    return _solve(b, lambda call: triangular.trsm(call, t, b, lower, x.diag == UNIT, x.alpha))
+    return _solve(Triangular(t, lower, x.diag == UNIT, x.alpha), b)
 
 
 def _trtrs(request: Request) -> Job:
-    t, b, unit = request.operand("a"), request.matrix("c"), request.arguments.diag == UNIT
-    return _solve(b, lambda call: triangular.trtrs(call, t, b, _is_lower(request), unit))
-
-
-def _potrf(request: Request) -> Job:
-    a = _in_lower_triangle(request)
-    return _factor(a, lambda call: cholesky.potrf(call, a))
-
-
-def _potrs(request: Request) -> Job:
-    factor, b = _in_lower_triangle(request), request.matrix("c")
-    return _solve(b, lambda call: cholesky.potrs(call, factor, b))
+    t, unit = request.operand("a"), request.arguments.diag == UNIT
+    job = _solve(Triangular(t, _is_lower(request), unit), request.matrix("c"))
+    return job if unit else _unless_singular(t, job)
 
 
 def _posv(request: Request) -> Job:
-    return _in_turn(_potrf(request), _potrs(request))
+    return _solve(Cholesky(_in_place("a", _in_lower_triangle(request))), request.matrix("c"))
 
 
-def _getrf(request: Request) -> Job:
-    a = request.matrix("a")
-
-    def run(call: Call) -> int:
-        pivots, info = lu.getrf(call, a)
-        request.integers("ipiv", len(pivots))[:] = pivots + 1
-        return info
-
-    return _factor(a, run)
+def _potrs(request: Request) -> Job:
+    return _solve(Cholesky.given(_in_lower_triangle(request)), request.matrix("c"))
 
 
-def _getrs(request: Request) -> Job | None:
-    a, b = request.matrix("a"), request.matrix("c")
-    ipiv, transposed = request.integers("ipiv", len(a)), request.arguments.trans_a != NO_TRANS
-    if b.size and not 1 <= ipiv.min() <= ipiv.max() <= len(a):
-        return None
-    return _solve(b, lambda call: lu.getrs(call, a, ipiv - 1, b, transposed))
+def _potri(request: Request) -> Job:
+    factor = _in_lower_triangle(request)
+    job = Job(
+        lambda call: call.pays_to_solve(Triangular(factor, lower=True), len(factor)),
+        lambda call: call.invert_definite(factor, factor),
+    )
+    return _unless_singular(factor, job)
 
 
 def _gesv(request: Request) -> Job:
-    a, b = request.matrix("a"), request.matrix("c")
-    ipiv = request.integers("ipiv", len(a))
-    return _in_turn(_getrf(request), _solve(b, lambda call: lu.getrs(call, a, ipiv - 1, b)))
+    lu = LU(_in_place("a", request.matrix("a")))
+    job = _solve(lu, request.matrix("c"))
+
+    def run(call: Call) -> int | None:
+        info = job.run(call)
+        request.integers("ipiv", len(lu.pivots))[:] = lu.pivots + 1
+        return info
+
+    return job._replace(run=run)
 
 
-def _in_turn(factor: Job, solve: Job) -> Job:
-    return Job(
-        lambda call: factor.pays(call) or solve.pays(call),
-        lambda call: factor.run(call) or solve.run(call),
-    )
+def _getrs(request: Request) -> Job | None:
+    transposed = request.arguments.trans_a != NO_TRANS
+    return _solve(lu, request.matrix("c"), transposed) if (lu := _given_lu(request)) else None
 
 
-def _factor(a: Matrix, run: Callable[[Call], int]) -> Job:
-    return Job(lambda call: call.pays_to_factor(*a.shape), run)
+def _getri(request: Request) -> Job | None:
+    a = request.matrix("a")
+    if (lu := _given_lu(request)) is None:
+        return None
+
+    def run(call: Call) -> None:
+        if not a.size:
+            return
+        inverse = np.empty(a.shape, order="F")  # since the factors are read until the end
+        call.solve(lu, Argument("inverse", None, inverse.T), transposed=True)  # X A = I
+        try:
+            passes.copy(a, inverse, call.cores)
+        except Exception as error:
+            raise PartialResultError(f"a is partly overwritten: {error!r}") from error
+
+    return _unless_singular(a, Job(lambda call: call.pays_to_solve(lu, len(a)), run))
 
 
-def _solve(b: Matrix, run: Callable[[Call], int | None]) -> Job:
-    return Job(lambda call: call.pays_to_solve(*b.shape), run)
+def _solve(factors: Factors, b: Matrix, transposed: bool = False) -> Job:
+    def run(call: Call) -> int:
+        call.solve(factors, _in_place("b", b) if b.size else None, transposed)
+        return factors.info
+
+    return Job(lambda call: call.pays_to_solve(factors, b.shape[1]), run)
+
+
+def _unless_singular(triangle: Matrix, job: Job) -> Job:
+    """Have a job only report the first zero on this diagonal, if there is one."""
+    zeros = np.flatnonzero(triangle.diagonal() == 0)
+    return job._replace(run=lambda call: int(zeros[0]) + 1) if zeros.size else job
+
+
+def _in_place(name: str, matrix: Matrix) -> Argument:
+    return Argument(name, matrix, matrix)
+
+
+def _given_lu(request: Request) -> LU | None:
+    """Return the program's factors, or None if a pivot is not one of their rows."""
+    a = request.matrix("a")
+    pivots = request.integers("ipiv", len(a)) - 1
+    return LU.given(a, pivots) if ((pivots >= 0) & (pivots < len(a))).all() else None
 
 
 def _is_lower(request: Request) -> bool:
@@ -124,10 +153,12 @@ _JOBS: dict[str, Callable[[Request], Job | None]] = {
     "dsyrk": _syrk,
     "dtrsm": _trsm,
     "dtrtrs": _trtrs,
-    "dpotrf": _potrf,
+    "dpotrf": _posv,  # with no right-hand sides
     "dpotrs": _potrs,
+    "dpotri": _potri,
     "dposv": _posv,
-    "dgetrf": _getrf,
+    "dgetrf": _gesv,  # likewise
     "dgetrs": _getrs,
+    "dgetri": _getri,
     "dgesv": _gesv,
 }

@@ -13,6 +13,7 @@ from support.dropin import (
     compiled,
     counts,
     device_percent,
+    netlib_file,
     on_blas,
     on_opencl,
     routine_counts,
@@ -72,7 +73,16 @@ def test_scipy():
         same(blas.dsyrk(1.0, tall, 1.0, a, trans=1, lower=1), a + t)
         same(blas.zgemm(1j, 1j * a, b, trans_a=2), product(a.T, b))
 
-        a[:, 50] = t[60, 60] = definite[70, 70] = 0
+        same(product(lapack.dgetri(lu, pivots)[0], a), np.eye(80))
+        inverse = lapack.dpotri(np.triu(definite) + np.tril(a, -1))[0]
+        same(product(product(t, t.T), np.triu(inverse) + np.triu(inverse, 1).T), np.eye(80))
+        assert (np.tril(inverse, -1) == np.tril(a, -1)).all()
+
+        a[:, 50] = t[60, 60] = definite[70, 70] = lu[30, 30] = lu[40, 40] = 0
+        for (unchanged, info), given, expected in [
+            (lapack.dgetri(lu, pivots), lu, 31), (lapack.dpotri(t, lower=1), t, 61)
+        ]:
+            assert info == expected and (unchanged == given).all()
         *_, unsolved, info = lapack.dgesv(a, b)
         assert info == 51 and (unsolved == b).all()
         _, unsolved, info = lapack.dposv(definite, b, lower=1)
@@ -81,9 +91,36 @@ def test_scipy():
     """
     result = run_script(on_opencl(64), OPERANDS + script)
     others = [routine for routine in (*BLAS, *LAPACK) if routine != "dgemm"]
-    expected = dict.fromkeys(others, (1, 1)) | dict.fromkeys(["dtrtrs", "dpotrf", "dposv"], (2, 2))
+    twice = "dtrtrs", "dpotrf", "dpotri", "dposv", "dgetri"
+    expected = dict.fromkeys(others, (1, 1)) | dict.fromkeys(twice, (2, 2))
     assert routine_counts(result) == {"dgemm": (0, 0), **expected}
     assert all(device_percent(result, routine) > 0 for routine in others)
+
+
+def test_the_workspace_of_dgetri_is_the_librarys_matter():
+    library = netlib_file("liblapack.so.3", "lapack")
+    script = f"""
+        import ctypes
+
+        own, program = ctypes.CDLL("{library}", ctypes.RTLD_GLOBAL), ctypes.CDLL(None)
+        lu, pivots = sl.lu_factor(a)
+
+        def dgetri(library, lwork):
+            x, work, info = lu.copy("F"), np.zeros(80), np.ones(1, np.int32)
+            n, lwork = np.array([80], np.int32), np.array([lwork], np.int32)
+            arguments = n, x, n, pivots + 1, work, lwork, info
+            library.dgetri_(*(ctypes.c_void_p(one.ctypes.data) for one in arguments))
+            assert info == 0
+            return x, work[0]
+
+        best = dgetri(own, -1)[1]
+        unchanged, queried = dgetri(program, -1)
+        inverse, left = dgetri(program, 80)
+        assert queried == left == best > 80 and (unchanged == lu).all()
+        same(product(inverse, a), np.eye(80))
+    """
+    result = run_script(on_opencl(64), OPERANDS + script)
+    assert counts(result, "dgetri") == [(1, 2)]
 
 
 def test_scikit_learn():
@@ -128,12 +165,14 @@ def test_a_call_that_no_device_would_speed_up_stays():
     assert warnings(result) == []
 
 
-def test_a_programs_own_solver_keeps_its_panels():
+def test_a_programs_own_solver_stays_on_its_lapack():
     script = """
         from caldgemm import Config, Engine
-        from caldgemm.routines import call, lu
+        from caldgemm.routines import arguments, call, factors
 
-        call.run(Engine(Config(devices="none")), lambda one: lu.getrf(one, a.T))
+        lu = factors.LU(arguments.Argument("a", a), are_wanted=False)
+        x = arguments.Argument("b", b, b)
+        call.run(Engine(Config(devices="none")), lambda one: one.solve(lu, x))
     """
     result = run_script(on_blas(1), OPERANDS + script)
     assert {offloaded for offloaded, _ in routine_counts(result).values()} == {0}
@@ -146,6 +185,7 @@ EVERY_NAME = """
     program = ctypes.CDLL(None)
     a, t, lu = [[2, 1], [4, 10]], [[2, 4], [0, 1]], [[4, 10], [0.5, -4]]
     x, b, ones = [[1], [2]], [[4], [24]], np.ones((2, 2))
+    inverse = [[0.625, -0.0625], [-0.25, 0.125]]
     calls = {{  # the arguments, with each array before and after
         "dgemm": ["N", "N", 2, 1, 2, 1.0, (a, a), 2, (x, x), 2, 0.0, (x, b), 2],
         "zgemm": ["N", "N", 2, 1, 2, 1 + 0j, (a, a), 2, (x, x), 2, 0j, (x, b), 2],
@@ -154,9 +194,11 @@ EVERY_NAME = """
         "dtrtrs": ["U", "N", "N", 2, 1, (t, t), 2, ([[10], [2]], x), 2, ([-1], [0])],
         "dpotrf": ["U", 2, ([[4, 8], [0, 17]], t), 2, ([-1], [0])],
         "dpotrs": ["U", 2, 1, (t, t), 2, ([[20], [42]], x), 2, ([-1], [0])],
+        "dpotri": ["U", 2, (t, [[4.25, -2], [0, 1]]), 2, ([-1], [0])],
         "dposv": ["U", 2, 1, ([[4, 8], [0, 17]], t), 2, ([[20], [42]], x), 2, ([-1], [0])],
         "dgetrf": [2, 2, (a, lu), 2, ([-1, -1], [2, 2]), ([-1], [0])],
         "dgetrs": ["N", 2, 1, (lu, lu), 2, ([2, 2], [2, 2]), (b, x), 2, ([-1], [0])],
+        "dgetri": [2, (lu, inverse), 2, ([2, 2], [2, 2]), 0j, 2, ([-1], [0])],  # 0j is work
         "dgesv": [2, 1, (a, lu), 2, ([-1, -1], [2, 2]), (b, x), 2, ([-1], [0])],
     }}
 
@@ -233,14 +275,57 @@ FAILING_DEVICE = """
         ("dgemm", "same(blas.dgemm(1.0, a, b, 3.0, b), product(a, b) + 3 * b)"),
         ("zgemm", "same(blas.zgemm(1j, a, b, 2j, b), 1j * product(a, b) + 2j * b)"),
         ("dsyrk", "same(blas.dsyrk(1.0, tall.T, 1.0, a), a + np.triu(definite))"),
-        ("dgesv", "same(product(a, np.linalg.solve(a, b)), b)"),
-        ("dpotrf", "u = sl.cholesky(definite); same(product(u.T, u), definite)"),
     ],
 )
 def test_what_a_failed_device_leaves_is_finished_on_the_cpu(routine, statement):
     result = run_script(on_opencl(64), OPERANDS + FAILING_DEVICE.format("untouched", statement))
     assert counts(result, routine) == [(1, 2)]
     assert warnings(result) == ["using the program's own BLAS: the device fell over"]
+
+
+FAILING_SOLVER = """
+        from caldgemm import DeviceError
+        from caldgemm.execution.transfers import Transfers
+        from caldgemm.routines import call, passes
+
+        def fail(*arguments, **options):
+            raise {}("the device fell over")
+
+        {} = fail
+        for _ in range(2):
+            {}
+"""
+SOLVERS = {
+    "dgesv": "same(product(a, np.linalg.solve(a, b)), b)",
+    "dpotrf": "u = sl.cholesky(definite); same(product(u.T, u), definite)",
+    "dgetri": "same(product(lapack.dgetri(np.tril(a, -1) / 80 + np.eye(80), range(80))[0],"
+    " np.tril(a, -1) / 80 + np.eye(80)), np.eye(80))",
+    "dpotri": "same(lapack.dpotri(2 * np.eye(80))[0], np.eye(80) / 4)",
+}
+AT_UPLOAD, AT_WRITE = "Transfers.upload", "Transfers.download_and_merge"
+
+
+@pytest.mark.parametrize(
+    ("routine", "step"),
+    [("dgesv", AT_UPLOAD), ("dpotrf", AT_UPLOAD), ("dgetri", AT_WRITE), ("dpotri", AT_WRITE)],
+)
+def test_the_host_finishes_a_solver_whose_arguments_are_whole(routine, step):
+    script = FAILING_SOLVER.format("DeviceError", step, SOLVERS[routine])
+    result = run_script(on_opencl(64), OPERANDS + script)
+    assert counts(result, routine) == [(1, 2)]
+    assert "the device fell over" in warnings(result)[0]
+
+
+def test_a_solver_that_has_written_nothing_starts_again():
+    script = FAILING_SOLVER.format("MemoryError", "call.Call.solve", SOLVERS["dgetri"])
+    result = run_script(on_opencl(64), OPERANDS + script)
+    assert counts(result, "dgetri") == [(0, 2)]
+    assert warnings(result) == ["using the program's own BLAS: the device fell over"]
+
+
+def test_the_damaged_product_of_dpotri_is_done_again():
+    script = FAILING_DEVICE.format("damaged", SOLVERS["dpotri"])
+    assert counts(run_script(on_opencl(64), OPERANDS + script), "dpotri") == [(1, 2)]
 
 
 @pytest.mark.parametrize("action", ["default", "error"])
@@ -251,7 +336,7 @@ def test_a_factorisation_outlives_a_device(action):
         from support.faults import Saboteur
 
         warnings.simplefilter({action!r})
-        (saboteur := Saboteur(pytest.MonkeyPatch(), ["multiply"])).arm(1)
+        (saboteur := Saboteur(pytest.MonkeyPatch(), ["download"])).arm(0)
         same(product(a, np.linalg.solve(a, b)), b)
         assert saboteur.failed
     """
@@ -269,11 +354,28 @@ def test_a_damaged_product_starts_again_if_beta_is_0():
     assert warnings(result) == ["using the program's own BLAS: the device fell over"]
 
 
-@pytest.mark.parametrize(
-    ("routine", "call"), [("dgemm", "blas.dgemm(1.0, a, b, 3.0, b)"), ("dgetrf", "sl.lu_factor(a)")]
-)
-def test_a_result_that_cannot_be_recovered_ends_the_program(routine, call):
-    script = OPERANDS + FAILING_DEVICE.format("damaged", f"print({call}, flush=True)")
+GFORTRANS_CRASH_HANDLER = """
+        import ctypes, signal
+
+        @ctypes.CFUNCTYPE(None, ctypes.c_int)
+        def handler(number):
+            libc.signal(number, None)
+            libc["raise"](number)
+
+        (libc := ctypes.CDLL(None)).signal(signal.SIGABRT, handler)
+"""
+DAMAGING = {
+    "dgemm": FAILING_DEVICE.format("damaged", "print(blas.dgemm(1.0, a, b, 3.0, b), flush=True)"),
+    "dgetrf": FAILING_SOLVER.format("DeviceError", AT_WRITE, "print(sl.lu_factor(a), flush=True)"),
+    "dgetri": FAILING_SOLVER.format(
+        "MemoryError", "passes.copy", "print(lapack.dgetri(a, range(80)), flush=True)"
+    ),
+}
+
+
+@pytest.mark.parametrize("routine", DAMAGING)
+def test_a_result_that_cannot_be_recovered_ends_the_program(routine):
+    script = OPERANDS + GFORTRANS_CRASH_HANDLER + DAMAGING[routine]
     result = run_script(on_opencl(64), script, status=-signal.SIGABRT, launcher=NO_CORE_FILE)
     assert result.stdout == ""
     assert f"aborting, since {routine} lost part of its result" in result.stderr

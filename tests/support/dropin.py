@@ -14,7 +14,7 @@ PROGRAMS = Path(__file__).with_name("data")
 CALDGEMM_RUN = (sys.executable, "-m", "caldgemm", "run")
 NO_CORE_FILE = "sh", "-c", 'ulimit -c 0; exec "$@"', "sh"
 BLAS = "dgemm", "zgemm", "dsyrk", "dtrsm"
-LAPACK = "dtrtrs", "dpotrf", "dpotrs", "dposv", "dgetrf", "dgetrs", "dgesv"
+LAPACK = "dtrtrs", "dpotrf", "dpotrs", "dpotri", "dposv", "dgetrf", "dgetrs", "dgetri", "dgesv"
 
 
 def on_opencl(min_size):

@@ -64,7 +64,8 @@ static bool is_valid(const Arguments *x, const Work *work)
     return is_one_of(x->order, ROW_MAJOR, 2) && is_one_of(x->trans_a, NO_TRANS, 3) &&
            is_one_of(x->trans_b, NO_TRANS, 3) && is_one_of(x->uplo, UPPER, 2) &&
            is_one_of(x->diag, NON_UNIT, 2) && is_one_of(x->side, LEFT, 2) &&
-           fits(x, work->a, x->lda) && fits(x, work->b, x->ldb) && fits(x, work->c, x->ldc);
+           fits(x, work->a, x->lda) && fits(x, work->b, x->ldb) && fits(x, work->c, x->ldc) &&
+           x->lwork >= work->least_lwork;
 }
 
 /* With an alpha of 0, BLAS only scales C, and A and B need not exist. */
@@ -114,7 +115,7 @@ static int lapack_integer_bytes(const Call *call)
     int64_t zero = 0, one = 1, info = -1;
     References empty = *call->fortran;
     empty.m = empty.n = empty.nrhs = &zero;
-    empty.lda = empty.ldc = &one;
+    empty.lda = empty.ldc = empty.lwork = &one;
     empty.info = &info;
     symbol->routine->call_fortran(own_blas(symbol, call->caller), &empty);
     return info == 0 ? 8 : 4;
@@ -155,6 +156,7 @@ static inline Arguments dereferenced(const References *x, int bits, bool widen)
         CODE(diag, "nu"), CODE(side, "lr"), INTEGER(m), INTEGER(n), INTEGER(k), INTEGER(nrhs),
         INTEGER(lda), INTEGER(ldb), INTEGER(ldc), REAL(alpha), REAL(beta), .z_alpha = x->z_alpha,
         .z_beta = x->z_beta, .a = x->a, .b = x->b, .c = x->c, .ipiv = x->ipiv, .info = x->info,
+        .lwork = integer_at(x->lwork, 0, bits, false),
     };
 }
 
@@ -181,12 +183,23 @@ static void pass_on(const Call *call)
         call->symbol->routine->call_cblas(own, call->cblas);
 }
 
+/* LAPACK leaves its best lwork in work(1), which only the program's library knows. */
+static void query_workspace(const Call *call)
+{
+    int64_t lwork = -1, info;
+    References query = *call->fortran;
+    query.lwork = &lwork, query.info = &info;
+    call->symbol->routine->call_fortran(own_blas(call->symbol, call->caller), &query);
+}
+
 static bool try_to_offload(const Call *call, Request *request)
 {
     int programs_errno = errno;
     Arguments wide = arguments_of(call, true);
     request->integer_bytes = wide.info ? lapack_integer_bytes(call) : 0;
     bool done = !may_mean(call->symbol->routine, &wide, &request->arguments) && offload(request);
+    if (done && request->work.least_lwork)
+        query_workspace(call);
     errno = programs_errno;
     return done;
 }

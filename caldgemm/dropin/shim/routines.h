@@ -28,6 +28,8 @@
            .flops = 1.0 * n * n * n / 3, .size = n, .a = {n, n})                                   \
     LAPACK(dpotrs, DPOTRS, (uplo, n, nrhs, a, lda, c, ldc, info),                                  \
            .flops = 2.0 * n * n * nrhs, .size = MIN(n, nrhs), .a = {n, n}, .c = {n, nrhs})         \
+    LAPACK(dpotri, DPOTRI, (uplo, n, a, lda, info),                                                \
+           .flops = 2.0 * n * n * n / 3, .size = n, .a = {n, n})                                   \
     LAPACK(dposv, DPOSV, (uplo, n, nrhs, a, lda, c, ldc, info),                                    \
            .flops = 2.0 * n * n * (n / 6.0 + nrhs), .size = n, .a = {n, n}, .c = {n, nrhs})        \
     LAPACK(dgetrf, DGETRF, (m, n, a, lda, ipiv, info),                                             \
@@ -35,5 +37,7 @@
            .a = {m, n})                                                                            \
     LAPACK(dgetrs, DGETRS, (trans_a, n, nrhs, a, lda, ipiv, c, ldc, info),                         \
            .flops = 2.0 * n * n * nrhs, .size = MIN(n, nrhs), .a = {n, n}, .c = {n, nrhs})         \
+    LAPACK(dgetri, DGETRI, (n, a, lda, ipiv, work, lwork, info),                                   \
+           .flops = 4.0 * n * n * n / 3, .size = n, .a = {n, n}, .least_lwork = MAX(n, 1))         \
     LAPACK(dgesv, DGESV, (n, nrhs, a, lda, ipiv, c, ldc, info),                                    \
            .flops = 2.0 * n * n * (n / 3.0 + nrhs), .size = n, .a = {n, n}, .c = {n, nrhs})

@@ -38,12 +38,13 @@ typedef struct {
     double alpha, beta;
     const double *z_alpha, *z_beta; /* complex */
     void *a, *b, *c, *ipiv, *info;
+    intptr_t lwork;
 } Arguments;
 
 /* The same, as Fortran passes them. Those that a routine lacks are NULL. */
 typedef struct {
     void *trans_a, *trans_b, *uplo, *diag, *side, *m, *n, *k, *nrhs, *lda, *ldb, *ldc;
-    void *alpha, *beta, *z_alpha, *z_beta, *a, *b, *c, *ipiv, *info;
+    void *alpha, *beta, *z_alpha, *z_beta, *a, *b, *c, *ipiv, *work, *lwork, *info;
 } References;
 
 typedef struct {
@@ -56,6 +57,7 @@ typedef struct {
     int64_t size;
     bool is_complex;
     Shape a, b, c;
+    int64_t least_lwork; /* so a workspace query, with its -1, is not a valid call */
 } Work;
 
 typedef struct {
