@@ -62,13 +62,13 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--min-size",
         type=_size,
         metavar="N",
-        help="offload calls whose sizes are all at least N (default: when the model uses a device)",
+        help="offload calls whose sizes are all at least N (default: those that should gain)",
     )
     parser.add_argument(
         "--devices", metavar="FILTER", help="such as gpu, nvidia:gpu:0,2 or cpu (default: all GPUs)"
     )
     parser.add_argument(
-        "--no-blas", action="store_true", help="run every tile of an offloaded call on a device"
+        "--no-blas", action="store_true", help="run all of each offloaded call on devices"
     )
     parser.add_argument(
         "--emulation",

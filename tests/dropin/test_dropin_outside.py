@@ -79,27 +79,31 @@ def test_netlib_cblas(tmp_path, precision):
         passes_on_a_device(result, routine, 2 * calls)  # in both orders
 
 
-def lapack_tests(options, folder, rows, columns):
+def lapack_tests(options, folder, rows, columns, right_sides=2, block=3):
     """Run the paths DGE, DPO and DTR at these sizes, and check that all of their tests pass."""
     program = netlib_file("xlintstd", "lapack")
     sizes = [line for values in (rows, columns) for line in (str(len(values.split())), values)]
     # After M and N come NRHS, NB with NX, and RANK, then the threshold and three switches.
-    lines = ["Title", *sizes, "1", "2", "1", "3", "0", "1", "50", "30.0", "T", "T", "T"]
-    text = "\n".join([*lines, "DGE   11", "DPO    9", "DTR   18", ""])
+    lines = ["Title", *sizes, 1, right_sides, 1, block, 0, 1, 50, 30.0, "T", "T", "T"]
+    text = "\n".join(map(str, [*lines, "DGE   11", "DPO    9", "DTR   18", ""]))
     reference = {"LD_LIBRARY_PATH": f"{program.parent}:{netlib_file('libblas.so.3').parent}"}
     result = run(options, program, input=text, cwd=folder, env=reference)
     for group in ("DGE routines", "DGE drivers", "DPO routines", "DPO drivers", "DTR routines"):
         assert f"{group} passed the tests of the error exits" in result.stdout
         assert re.search(rf"All tests for {group} +passed the threshold", result.stdout)
-    assert warnings(result) == []
+    assert "error messages" not in result.stdout and warnings(result) == []
     return result
 
 
-def test_lapacks_tests_on_a_device(tmp_path):
+# The program takes orders up to 132 and 16 right-hand sides. Above 128, every solver recurses.
+@pytest.mark.parametrize(
+    ("rows", "columns", "right_sides", "block"), [("5 9", "7", 2, 3), ("131", "131", 16, 20)]
+)
+def test_lapacks_tests_on_a_device(tmp_path, rows, columns, right_sides, block):
     # Iterative refinement makes thousands of solves with one right-hand side, which would be slow.
-    result = lapack_tests(on_opencl(2), tmp_path, rows="5 9", columns="7")
-    for routine in LAPACK:
-        assert counts(result, routine)[0][0] > 5 and device_percent(result, routine) > 0, routine
+    result = lapack_tests(on_opencl(right_sides), tmp_path, rows, columns, right_sides, block)
+    for routine in (*LAPACK, "dtrsm"):
+        assert counts(result, routine)[0][0] > 5 and device_percent(result, routine) > 50, routine
     # Those stay on LAPACK, whose own calls of dtrsm come to the shim in turn.
     assert counts(result, "dtrsm")[0][1] > 1000
 

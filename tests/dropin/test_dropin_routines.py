@@ -154,14 +154,18 @@ def test_a_call_that_no_device_would_speed_up_stays():
     script = """
         import numpy as np
         from caldgemm.engine.adaptive_planner import AdaptivePlanner
+        from scipy.linalg import lapack
 
         AdaptivePlanner.is_small = lambda planner, flops: True
         a = np.eye(1200) + 1
+        assert (lapack.dgetri(np.eye(1200), range(1200))[0] == np.eye(1200)).all()
+        assert (lapack.dpotri(np.eye(1200))[0] == np.eye(1200)).all()
         assert np.allclose(np.linalg.solve(a, np.ones(1200)), 1 / 1201)
         assert (a.T @ a == a + 1201).all()
     """
     result = run_script(["--devices", require_device("cpu:0")], script)
-    assert counts(result, "dgesv") == counts(result, "dsyrk") == [(0, 1)]
+    for routine in "dgesv", "dgetri", "dpotri", "dsyrk":
+        assert counts(result, routine) == [(0, 1)]
     assert warnings(result) == []
 
 
@@ -298,8 +302,7 @@ FAILING_SOLVER = """
 SOLVERS = {
     "dgesv": "same(product(a, np.linalg.solve(a, b)), b)",
     "dpotrf": "u = sl.cholesky(definite); same(product(u.T, u), definite)",
-    "dgetri": "same(product(lapack.dgetri(np.tril(a, -1) / 80 + np.eye(80), range(80))[0],"
-    " np.tril(a, -1) / 80 + np.eye(80)), np.eye(80))",
+    "dgetri": "u = np.triu(definite); same(product(lapack.dgetri(u, range(80))[0], u), np.eye(80))",
     "dpotri": "same(lapack.dpotri(2 * np.eye(80))[0], np.eye(80) / 4)",
 }
 AT_UPLOAD, AT_WRITE = "Transfers.upload", "Transfers.download_and_merge"
