@@ -37,7 +37,7 @@ class Call:
     ) -> None:
         self._scheduler, self._log, self._config, self._recover = scheduler, log, config, recover
         self.cores = scheduler.planner.cores
-        self._arguments: list[Argument] = []
+        self._arguments: list[Argument] = []  # those that can be lost
 
     def pays_to_multiply(self, problem: Problem) -> bool:
         """Say whether a device would take part in a product. Settings that cannot work raise."""
@@ -71,7 +71,7 @@ class Call:
         after the factorisation, on any thread, and may raise before B is written.
         """
         arguments = [factors.a, *filter(None, [b])]
-        self._arguments += arguments
+        self._arguments += [argument for argument in arguments if argument.is_in_place]
         found: list[float] = []
 
         def job(site: Site) -> None:
@@ -116,6 +116,11 @@ class Call:
             WorkerReport(name=BLAS_NAME, kind="blas", flops=flops, seconds=seconds)
         )
         return result
+
+    def will_overwrite(self, name: str, matrix: Matrix) -> None:
+        """Announce that the routine itself writes to an argument, which an error then loses."""
+        self._arguments.append(Argument(name, matrix, matrix, is_overwritten=True))
+        KEPT_BLOCKS.note_write(matrix)
 
     def loss(self, cause: Exception) -> PartialResultError | None:
         """Return the error that names the arguments which a failed call has overwritten, if any."""

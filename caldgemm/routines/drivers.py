@@ -17,7 +17,6 @@ from caldgemm.arrays import (
     may_overlap,
     runs_along_rows,
 )
-from caldgemm.engine.kept_blocks import KEPT_BLOCKS
 from caldgemm.errors import PartialResultError
 from caldgemm.execution.problem import is_double
 from caldgemm.routines import passes
@@ -98,7 +97,7 @@ class Driver:
             self._by_lu(matrix, structure, lower, in_place, Argument("x", None, inverse.T), True)
         if not in_place:
             return inverse
-        KEPT_BLOCKS.note_write(matrix)
+        self._call.will_overwrite("a", matrix)
         passes.copy(matrix, inverse, self._cores)
         return matrix
 
@@ -186,7 +185,7 @@ class Driver:
             return None
         return _product(pivots) if pivots.all() else np.float64(0.0)
 
-    def slogdet(self, a: ArrayLike) -> Any:
+    def slogdet(self, a: ArrayLike) -> tuple[np.float64, np.float64] | None:
         if (pivots := self._signed_pivots(_square(a), False)) is None:
             return None
         if not pivots.all():
@@ -214,7 +213,7 @@ class Driver:
             return declared if declared == "general" or self._are_finite(matrix) else None
         if _needs_no_factoring(matrix, self._cores):
             return None
-        if passes.is_symmetric(matrix, self._cores) and (matrix.diagonal() > 0).all():
+        if (matrix.diagonal() > 0).all() and passes.is_symmetric(matrix, self._cores):
             return "perhaps definite"
         return "general"
 
@@ -261,18 +260,17 @@ class Driver:
         b: Argument,
         transposed: bool,
     ) -> None:
-        is_half = structure == "symmetric" and not passes.is_symmetric(matrix, self._cores)
         triangle = matrix if lower else matrix.T
         if structure != "general" and overwrite and runs_along_rows(matrix):
             matrix = matrix.T  # a symmetric matrix is its own transpose, which LU can overwrite
         a = _with_room(matrix, overwrite, "F")
-        if is_half:
-            a.is_overwritten = a.is_in_place
-            if not a.is_in_place:
-                triangle, half = np.empty(matrix.shape), triangle
-                passes.copy(triangle, half, self._cores, Triangle("lower"))
-                a.source = triangle
-            passes.mirror_lower(triangle, self._cores)
+        if structure == "symmetric" and not passes.is_symmetric(matrix, self._cores):
+            if a.is_in_place:
+                self._call.will_overwrite("a", whole := triangle)
+            else:
+                a.source = whole = np.empty(matrix.shape)
+                passes.copy(whole, triangle, self._cores, Triangle("lower"))
+            passes.mirror_lower(whole, self._cores)
         lu = LU(a, are_wanted=False, with_norms=True)
         self._factor(lu, b, transposed, with_condition=True)
         if lu.info:

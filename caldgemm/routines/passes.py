@@ -17,7 +17,8 @@ from caldgemm.system.threads import run_in_parallel
 # A merge cannot be interrupted, so a copy goes in pieces.
 _PIECE_ELEMENTS = 1 << 26
 _ABOVE_DIAGONAL = Triangle("upper", 1)
-_BAND_ROWS = 256  # a square of this edge is transposed within a core's cache
+# A square of this edge is transposed within a core's cache. A power of two would thrash that.
+_BAND_ROWS = 248
 
 
 def copy(
@@ -64,7 +65,7 @@ def is_zero(a: Matrix, triangle: Triangle, cores: Collection[int]) -> bool:
 def is_symmetric(a: Matrix, cores: Collection[int]) -> bool:
     def holds(rows: slice) -> bool:
         spans = cuts(len(a), _BAND_ROWS, rows.start)
-        return all(np.array_equal(a[rows, span], a[span, rows].T) for span in spans)
+        return all(np.array_equal(a[rows, span], a[span, rows].copy().T) for span in spans)
 
     return _holds_for_all_rows(holds, len(a), cores)
 
