@@ -8,13 +8,14 @@ import pytest
 from support import require_device
 
 import caldgemm
-from caldgemm import plugins, tuning
+from caldgemm import linalg, plugins, tuning
 
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
-    for module in (caldgemm, plugins, tuning)
+    for module in (caldgemm, linalg, plugins, tuning)
     for name in module.__all__
 }
+COMPLETE = [f"{module.__name__}.{name}" for module in (caldgemm, linalg) for name in module.__all__]
 
 
 def examples(name):
@@ -22,14 +23,14 @@ def examples(name):
     return [test for test in found if test.examples]
 
 
-@pytest.mark.parametrize("name", caldgemm.__all__)
+@pytest.mark.parametrize("name", COMPLETE)
 def test_every_name_of_the_package_has_an_example(name):
-    assert f"caldgemm.{name}" in [test.name for test in examples(f"caldgemm.{name}")]
+    assert name in [test.name for test in examples(name)]
 
 
-@pytest.mark.parametrize("name", caldgemm.__all__)
+@pytest.mark.parametrize("name", COMPLETE)
 def test_every_parameter_is_documented(name):
-    public = getattr(caldgemm, name)
+    public = PUBLIC[name]
     if isinstance(public, type) and not inspect.isfunction(public.__init__):
         return  # an error that takes only its message
     headings = [line.split(" : ")[0] for line in inspect.getdoc(public).splitlines()]

@@ -1,8 +1,10 @@
 """caldgemm.linalg gives SciPy's results, warnings and errors."""
 
+import importlib.util
 import inspect
 import itertools
 import re
+import tracemalloc
 import warnings
 from functools import partial
 
@@ -11,12 +13,15 @@ import pytest
 import scipy.linalg
 import scipy.sparse
 from scipy.linalg import LinAlgError, LinAlgWarning
-from support import opencl_engine
-from support.solvers import definite, device_flops, random
+from support import opencl_engine, require, run_python
+from support.solvers import arrays_of, backward_errors, definite, device_flops, random, reference
 
 import caldgemm
 from caldgemm import Config, Engine, linalg
+from caldgemm.arrays import Triangle
 from caldgemm.families.ozaki import OzakiKernel
+from caldgemm.routines import passes
+from caldgemm.routines.factors import LU, Cholesky, Factors
 
 N = 90
 LAYOUTS = {
@@ -33,7 +38,16 @@ CALLS = {
     "cholesky": lambda: (definite(N),),
     "lu_factor": lambda: (random(N, N),),
     "solve": lambda: (random(N, N), random(N, 7)),
+    "lu_solve": lambda: (scipy.linalg.lu_factor(random(N, N))[0], random(N, 7)),
+    "cho_factor": lambda: (definite(N),),
+    "cho_solve": lambda: (scipy.linalg.cholesky(definite(N)), random(N, 7)),
+    "inv": lambda: (random(N, N),),
+    "det": lambda: (random(N, N),),
+    "slogdet": lambda: (random(N, N),),
 }
+# What goes with the factors, in the first argument of these.
+COMPANIONS = {"lu_solve": scipy.linalg.lu_factor(random(N, N))[1], "cho_solve": False}
+INV_TAKES_STRUCTURES = "assume_a" in inspect.signature(scipy.linalg.inv).parameters
 
 
 @pytest.fixture(scope="module")
@@ -47,16 +61,30 @@ def close(found, expected):
     np.testing.assert_allclose(found, expected, rtol=1e-8, atol=1e-10)
 
 
+def function(name, engine=None):
+    """Return ours on an engine, or else the reference, as a function of the arrays in CALLS."""
+    whole = partial(getattr(linalg, name), engine=engine) if engine else reference(name)
+
+    def of_arrays(a, *rest, **options):
+        first = (a, COMPANIONS[name]) if name in COMPANIONS else a
+        return arrays_of(whole(first, *rest, **options))
+
+    return of_arrays
+
+
 def check(engine, name, *arguments, offloaded=True, **options):
     """Compare with SciPy, and see that the arguments are unchanged."""
     before = [np.array(argument) for argument in arguments]
-    found = getattr(linalg, name)(*arguments, engine=engine, **options)
+    found = function(name, engine)(*arguments, **options)
     assert offloaded in (None, bool(device_flops(engine)))
     for argument, original in zip(arguments, before, strict=True):
         np.testing.assert_array_equal(argument, original)
     native = [one.astype(one.dtype.newbyteorder("=")) for one in before]
-    expected = getattr(scipy.linalg, name)(*native, **options)
-    for pair in zip(found, expected, strict=True) if name == "lu_factor" else [(found, expected)]:
+    expected = function(name)(*native, **options)
+    if name == "cho_factor":  # whose other triangle may hold anything
+        for result in found, expected:
+            result[0] = np.tril(result[0]) if result[1] else np.triu(result[0])
+    for pair in zip(found, expected, strict=True):
         close(*pair)
 
 
@@ -70,10 +98,26 @@ def outcome(function, *arguments, **options):
 @pytest.mark.parametrize("name", CALLS)
 def test_the_signature_is_scipys_plus_engine(name):
     ours, theirs = (
-        inspect.signature(getattr(one, name)).parameters for one in (linalg, scipy.linalg)
+        inspect.signature(one).parameters for one in (getattr(linalg, name), reference(name))
     )
-    assert list(ours) == [*theirs, "engine"]
+    newer = ["assume_a", "lower"] if name == "inv" and not INV_TAKES_STRUCTURES else []
+    assert list(ours) == [*theirs, *newer, "engine"]
     assert all(ours[key].default == theirs[key].default for key in theirs if key != "assume_a")
+
+
+def test_the_module_has_these_functions_and_no_others_of_scipys():
+    assert set(linalg.__all__) == set(CALLS)
+    assert set(dir(linalg)) & set(scipy.linalg.__all__) <= set(CALLS)
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_the_memory_order_of_the_results(engine, order):
+    orders = dict.fromkeys(["solve", "lu_factor", "lu_solve", "cho_factor", "cho_solve"], "F")
+    for name, expected in (
+        orders | {"inv": "C", "cholesky": order, "solve_triangular": order}
+    ).items():
+        result, *_ = function(name, engine)(*map(LAYOUTS[order], CALLS[name]()))
+        assert result.flags[f"{expected}_CONTIGUOUS"], name
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -93,6 +137,8 @@ def test_matrices_of_several_strips_are_copied_mirrored_and_cleared(engine):
     check(engine, "lu_factor", random(300, 530))
     check(engine, "cholesky", definite(530))
     check(engine, "solve", random(530, 530), random(530, 1), assume_a="sym")
+    check(engine, "inv", definite(530))
+    close(linalg.cholesky(a := definite(530), overwrite_a=True, engine=engine), np.triu(a))
 
 
 def test_options_of_solve_triangular(engine):
@@ -108,26 +154,90 @@ def test_only_the_named_triangle_is_read(engine, lower, order):
     read = np.tri(N, dtype=bool)
     a = np.array(np.where(read if lower else read.T, definite(N), 5.0), order=order)
     check(engine, "cholesky", a, lower=lower)
+    check(engine, "cho_factor", a, lower=lower)
+    factor, b = linalg.cho_factor(a.copy("F"), lower, True, engine=engine), random(N, 2)
+    close(definite(N) @ linalg.cho_solve(factor, b, engine=engine), b)
     for assume_a in "pos", "sym", "her":
-        check(engine, "solve", a, random(N, 2), lower=lower, assume_a=assume_a)
+        options = {"lower": lower, "assume_a": assume_a}
+        check(engine, "solve", a, b, **options)
+        x = linalg.solve(a.copy(order), b, overwrite_a=True, **options, engine=engine)
+        close(definite(N) @ x, b)
+        close(linalg.inv(a, **options, engine=engine), np.linalg.inv(definite(N)))
 
 
-@pytest.mark.parametrize("name", ["solve", "solve_triangular"])
+@pytest.mark.parametrize("name", ["solve", "solve_triangular", "lu_solve", "cho_solve"])
 def test_right_hand_sides_of_any_shape_and_real_type(engine, name):
     vectors = random(N, 1)[:, 0], random(N, 2)[:, 0]
     for b in random(N, 1), *vectors, np.arange(N), random(N, 4).astype(np.float32):
-        check(engine, name, definite(N), b)
+        check(engine, name, CALLS[name]()[0], b)
 
 
 def test_solve_transposed(engine):
     check(engine, "solve", *CALLS["solve"](), transposed=True)
+    for trans in 1, 2:
+        check(engine, "lu_solve", *CALLS["lu_solve"](), trans=trans)
+
+
+def test_lu_solve_leaves_scipy_the_pivots_that_no_factorisation_gives(engine):
+    lu, b = CALLS["lu_solve"]()
+    found = linalg.lu_solve(factors := (lu, np.zeros(N, np.int32)), b, engine=engine)
+    assert not device_flops(engine)
+    close(found, scipy.linalg.lu_solve(factors, b))
+
+
+@pytest.mark.parametrize("name", ["solve", "inv"])
+def test_a_symmetric_matrix_takes_cholesky_if_it_is_definite(engine, name, monkeypatch):
+    def recording(factors, *rest, real=Factors.factor):
+        used.append(type(factors))
+        real(factors, *rest)
+
+    used, (indefinite, lopsided), rest = [], (definite(N), definite(N)), CALLS[name]()[1:]
+    monkeypatch.setattr(Factors, "factor", recording)
+    indefinite[-1, -2] = indefinite[-2, -1] = 9.0
+    lopsided[40, 41] += 1e-9
+    cases = [(definite(N), [Cholesky]), (indefinite, [Cholesky, LU]), (-definite(N), [LU])]
+    for a, expected in [*cases, (lopsided, [LU])]:
+        used.clear()
+        check(engine, name, a, *rest)
+        assert [kind for kind in used if kind in (LU, Cholesky)] == expected
+        with opencl_engine(device_memory=80_000, work_group=(2, 2)) as small:
+            (found,) = function(name, small)(np.asfortranarray(a), *rest, overwrite_a=True)
+        close(found, function(name)(a, *rest)[0])
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_one_element_anywhere_changes_the_structure(order):
+    for row, column in (0, 1), (1, 2), (247, 248), (300, 599), (1, 598), (598, 599):
+        a = np.eye(600, order=order)
+        assert passes.is_symmetric(a, (0,))
+        a[row, column] = 1.0
+        assert not passes.is_symmetric(a, (0,))
+        assert not passes.is_zero(a, Triangle("upper", column - row), (0,))
+        assert passes.is_zero(a, Triangle("upper", column - row + 1), (0,))
+        assert passes.is_zero(a, Triangle("lower", -1), (0,))
+
+
+@pytest.mark.parametrize("name", ["solve", "det", "slogdet"])
+@pytest.mark.parametrize("kind", [random, lambda order, _: definite(order)], ids=["LU", "definite"])
+def test_a_matrix_that_fits_the_device_is_not_copied_on_the_host(engine, name, kind):
+    a, rest = kind(900, 900), [np.ones(900)] * (name == "solve")
+    function(name, engine)(a, *rest)  # which leaves the staging buffers
+    tracemalloc.start()
+    try:
+        function(name, engine)(a, *rest)
+        assert tracemalloc.get_traced_memory()[1] < a.nbytes / 2
+    finally:
+        tracemalloc.stop()
+    assert engine.last_report.bytes_from_device < a.nbytes / 10
 
 
 def test_solve_leaves_scipy_the_matrices_that_need_no_factoring(engine):
     full = definite(N)
     for a in np.triu(full), np.tril(full), np.triu(np.tril(full, 1), -1):
         check(engine, "solve", a, random(N, 2), offloaded=False)
-    check(engine, "solve", np.triu(full, -1), random(N, 2))
+        check(engine, "inv", a, offloaded=False)
+    for a in np.triu(full, -1), np.triu(np.tril(full, 2), -1):
+        check(engine, "solve", a, random(N, 2))
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -148,10 +258,10 @@ def test_the_default_engine_gets_the_report():
     ("name", "flops"),
     [("solve_triangular", 7 * N**2), ("cholesky", N**3 / 3), ("lu_factor", 2 * N**3 / 3)],
 )
-def test_one_report_counts_the_updates_and_the_panels(engine, name, flops):
+def test_one_report_counts_all_the_work(engine, name, flops):
     getattr(linalg, name)(*CALLS[name](), engine=engine)
     report = engine.last_report
-    assert sorted(worker.kind for worker in report.workers) == ["blas", "opencl"]
+    assert [worker.kind for worker in report.workers] == ["opencl"]
     # A tile on the diagonal is computed whole.
     assert 0.95 <= report.flops / flops <= (1.4 if name == "cholesky" else 1.05)
 
@@ -163,17 +273,21 @@ def test_one_report_counts_the_updates_and_the_panels(engine, name, flops):
         ("cholesky", "overwrite_a", "CF"),
         ("lu_factor", "overwrite_a", "F"),
         ("solve", "overwrite_b", "F"),
+        ("lu_solve", "overwrite_b", "F"),
+        ("cho_solve", "overwrite_b", "F"),
+        ("inv", "overwrite_a", "F"),
     ],
 )
 def test_overwriting_works_in_place_in_little_device_memory(name, option, orders):
-    arguments = (definite(200), random(200, 200))[: len(CALLS[name]())]
-    expected = getattr(scipy.linalg, name)(*arguments)
-    with opencl_engine(device_memory=(limit := arguments[0].nbytes // 2)) as engine:
+    a, *rest = CALLS[name]()
+    arguments = a, *[random(N, N)] * len(rest)
+    expected = function(name)(*arguments)[0]
+    with opencl_engine(device_memory=(limit := 75_000)) as engine:
         for order in orders:
             given = [np.array(argument, order=order) for argument in arguments]
-            found = getattr(linalg, name)(*given, engine=engine, **{option: True})
-            assert np.shares_memory(found[0] if name == "lu_factor" else found, given[-1])
-            close(given[-1], expected[0] if name == "lu_factor" else expected)
+            found = function(name, engine)(*given, **{option: True})[0]
+            assert np.shares_memory(found, given[-1])
+            close(given[-1], expected)
             assert 0 < engine.last_report.peak_device_bytes <= limit
 
 
@@ -188,15 +302,26 @@ def test_overwriting_spares_what_is_read_only_or_shared(engine):
     np.testing.assert_array_equal(a, definite(N))
 
 
+@pytest.mark.parametrize("dtype", [np.float64, np.float32], ids=["device", "SciPy"])
+def test_a_kept_array_that_is_overwritten_through_a_view_is_uploaded_again(engine, dtype):
+    for name in "lu_factor", "cholesky", "inv":
+        a = np.array(definite(N), dtype, order="F")
+        view = a[:]
+        with engine.kept(a):
+            engine.dgemm(1.0, a, np.eye(N))
+            function(name, engine)(view, overwrite_a=True)
+            close(engine.dgemm(1.0, a, np.eye(N)), a.astype(np.float64))
+
+
 @pytest.mark.parametrize("name", CALLS)
 def test_bad_arguments_get_scipys_errors(engine, name):
-    ours, theirs = partial(getattr(linalg, name), engine=engine), getattr(scipy.linalg, name)
+    ours, theirs = function(name, engine), function(name)
     a, *rest = good = CALLS[name]()
     cases = [(scipy.sparse.csr_matrix(a), *rest)]
     # In SciPy 1.15 and 1.16, solve accepts Inf and NaN in b, so it has no error to compare with.
     accepts_any_b = name == "solve" and scipy.__version__.startswith(("1.15.", "1.16."))
-    checked = len(good) - accepts_any_b
-    for index, bad in itertools.product(range(checked), (np.nan, np.inf)):
+    checked = range(name in ("lu_solve", "slogdet"), len(good) - accepts_any_b)
+    for index, bad in itertools.product(checked, (np.nan, np.inf)):
         cases.append([argument.copy() for argument in good])
         cases[-1][index][-1, 0] = bad
     cases += [(a[1:], *rest)] if name != "lu_factor" else []
@@ -205,14 +330,30 @@ def test_bad_arguments_get_scipys_errors(engine, name):
     cases += [(np.ma.masked_less(a, 0), *rest)] if refuses_masks else []
     for arguments in cases:
         assert outcome(ours, *arguments) == outcome(theirs, *arguments)
-    for option in {"solve": ["assume_a"], "solve_triangular": ["trans"]}.get(name, []):
+    for option in {"solve": ["assume_a"], "solve_triangular": ["trans"], "lu_solve": ["trans"]}.get(
+        name, []
+    ):
         unknown = {option: "x"}
         assert outcome(ours, a.T, *rest, **unknown) == outcome(theirs, a.T, *rest, **unknown)
     with pytest.raises(TypeError, match=r"engine must be a caldgemm\.Engine"):
-        ours(*good, engine=Config())
+        function(name, Config())(*good)
 
 
-@pytest.mark.parametrize("name", ["solve_triangular", "cholesky", "lu_factor"])
+@pytest.mark.parametrize("budget", [None, 75_000])
+@pytest.mark.parametrize("name", ["solve", "lu_factor", "inv", "det", "cholesky"])
+def test_inf_is_refused_before_anything_is_overwritten(name, budget):
+    with opencl_engine(device_memory=budget) as engine:
+        for order, is_symmetric in itertools.product("CF", (False, True)):
+            a, b = np.array(definite(N), order=order), np.ones((N, 2), order="F")
+            a[-1, -2], a[-2, -1] = np.inf, np.inf if is_symmetric else 1.0
+            before, rest = a.copy(), {"b": b, "overwrite_b": True} if name == "solve" else {}
+            with pytest.raises(ValueError, match="must not contain infs or NaNs"):
+                function(name, engine)(a, overwrite_a=True, **rest)
+            np.testing.assert_array_equal(a, before)
+            assert (b == 1).all()
+
+
+@pytest.mark.parametrize("name", ["solve_triangular", "cholesky", "cho_factor", "lu_factor"])
 def test_a_singular_matrix_gets_scipys_error_with_the_same_place(engine, name):
     """SciPy's wording differs between its versions."""
     a, *rest = CALLS[name]()
@@ -229,6 +370,10 @@ def test_solve_refuses_a_singular_or_indefinite_matrix(engine):
     for assume_a in None, "gen", "sym", "pos":
         with pytest.raises(LinAlgError, match="singular"):
             linalg.solve(a, np.ones(N), assume_a=assume_a, engine=engine)
+        with pytest.raises(LinAlgError, match="singular"):
+            linalg.inv(a, assume_a=assume_a, engine=engine)
+    assert linalg.det(a, engine=engine) == 0
+    assert linalg.slogdet(a, engine=engine)._asdict() == {"sign": 0, "logabsdet": -np.inf}
 
 
 @pytest.mark.parametrize("options", [{}, {"transposed": True}, {"assume_a": "pos"}], ids=str)
@@ -242,6 +387,15 @@ def test_solve_warns_of_an_ill_conditioned_matrix(engine, options):
     assert 0.99 < rcond * np.linalg.cond(a.T if "transposed" in options else a, 1) < 2
 
 
+@pytest.mark.parametrize("kind", [random(N, N), definite(N)], ids=["LU", "definite"])
+def test_inv_warns_of_an_ill_conditioned_matrix(engine, kind):
+    scales = 2.0 ** -(np.arange(N) // 3)
+    with pytest.warns(LinAlgWarning, match="ill-conditioned") as caught:
+        found = linalg.inv(scales[:, None] * kind * scales, engine=engine)
+    assert caught[0].filename == __file__
+    close(scales[:, None] * found * scales, np.linalg.inv(kind))
+
+
 def test_without_the_check_nan_spreads_as_in_scipy(engine):
     a, b = definite(N), random(N, 3)
     b[-1, 1] = np.nan
@@ -251,37 +405,30 @@ def test_without_the_check_nan_spreads_as_in_scipy(engine):
         assert np.isnan(linalg.solve(a, b, check_finite=False, engine=engine)[:, 0]).any()
 
 
-def residuals(module, matrices, **options):
-    """Return each function's backward error, computed in extended precision."""
-    general, positive, b = matrices
-
-    def times(x, y):
-        return np.einsum("ik,kj->ij", x.astype(np.longdouble), y.astype(np.longdouble))
-
-    packed, pivots = module.lu_factor(general, **options)
-    rows = np.arange(len(general))
-    for row, pivot in enumerate(pivots):
-        rows[[row, pivot]] = rows[[pivot, row]]
-    factor = module.cholesky(positive, **options)
-    differences = (
-        times(np.tril(packed, -1) + np.eye(len(packed)), np.triu(packed)) - general[rows],
-        times(factor.T, factor) - positive,
-        times(np.triu(positive), module.solve_triangular(positive, b, **options)) - b,
-        times(general, module.solve(general, b, **options)) - b,
-    )
-    return np.array([np.linalg.norm(difference) for difference in differences])
+def hard_matrices(order):
+    """Yield pairs of a general and a definite matrix."""
+    yield random(order, order), definite(order)
+    left, right = np.linalg.qr(random(2 * order, order).reshape(2, order, order))[0]
+    spectrum = np.logspace(0, -10, order)
+    positive = left * spectrum @ left.T
+    yield left * spectrum @ right, (positive + positive.T) / 2
+    # No row is swapped, and the last columns grow by a tenth at every step: 10**13 times in all.
+    growing = np.eye(order) - np.tri(order, k=-1) / 10
+    growing[:, -40:] += random(order, 40) / 100
+    assert np.abs(scipy.linalg.lu_factor(growing)[0]).max() > 1e9
+    yield growing, definite(order) * np.outer(spectrum, spectrum) ** 0.25
 
 
+@pytest.mark.filterwarnings("ignore::scipy.linalg.LinAlgWarning")
 @pytest.mark.parametrize("emulation", [False, True])
-def test_residuals_are_within_twice_lapacks(device, emulation):
-    size = 320
-    left, right = np.linalg.qr(random(2 * size, size).reshape(2, size, size))[0]
-    spectrum = np.logspace(0, -10, size)
-    ill_conditioned = left * spectrum @ right, left * spectrum @ left.T, random(size, 16)
+def test_backward_errors_are_within_twice_lapacks_or_one_eps(device, emulation):
     with opencl_engine(device, emulation=emulation) as engine:
-        for matrices in ill_conditioned, (random(size, size), definite(size), random(size, 16)):
-            found = residuals(linalg, matrices, engine=engine)
-            np.testing.assert_array_less(found, 2 * residuals(scipy.linalg, matrices))
+        for matrices in hard_matrices(320):
+            found, lapacks = backward_errors(*matrices, engine), backward_errors(*matrices)
+            assert {
+                key: found[key] for key in found if not found[key] <= max(2 * lapacks[key], 1)
+            } == {}
+        linalg.lu_factor(random(320, 320), engine=engine)
         assert any(worker.emulated_flops for worker in engine.last_report.workers) == emulation
 
 
@@ -302,3 +449,8 @@ def test_an_emulated_update_takes_a_spare_modulus(device, monkeypatch):
         used.clear()
         linalg.lu_factor(a, engine=engine)
         assert min(used) == 15
+
+
+def test_scipys_own_tests_pass_on_a_device(device):
+    require(importlib.util.find_spec("scipy.linalg.tests"), "SciPy's tests")
+    run_python(f"from support import scipy_suite; scipy_suite.run({device!r})", timeout=280)

@@ -41,6 +41,41 @@ def test_the_multipliers_of_a_subnormal_or_huge_column_are_right(device, scale):
     np.testing.assert_array_equal(np.sort(factors[1:, 0]), np.sort(a[1:, 0] / a[0, 0]))
 
 
+def test_a_norm_that_overflows_is_not_taken_for_inf(device):
+    a = np.tri(40) * 1e308
+    with opencl_engine(device) as engine:
+        factors, _ = linalg.lu_factor(a, engine=engine)
+    np.testing.assert_allclose(factors, scipy.linalg.lu_factor(a)[0])
+
+
+@pytest.mark.parametrize(
+    ("diagonal", "expected"),
+    [
+        ([2.0**600] * 3 + [-(2.0**-600)] * 3, -1.0),
+        ([2.0**-600] * 3 + [2.0**600] * 3, 1.0),
+        ([1.0] * 1100, 1.0),
+        ([2.0**-1000, 2.0**-74], 5e-324),
+        ([-1e200, 1e200], -np.inf),
+        ([1e-200, 1e-200], 0.0),
+        ([1e200, 1e200, 0.0], 0.0),
+    ],
+)
+def test_only_a_determinant_itself_can_leave_the_range(device, diagonal, expected):
+    with opencl_engine(device) as engine, np.errstate(all="raise"):
+        assert linalg.det(np.diag(diagonal), engine=engine) == expected
+        found = linalg.slogdet(np.diag(diagonal), engine=engine)
+        assert device_flops(engine)
+    np.testing.assert_allclose(found, np.linalg.slogdet(np.diag(diagonal)), atol=1e-12)
+
+
+def test_determinants_survive_the_scalings_that_the_references_do(device):
+    a, scales = random(6, 6), np.array([2.0**600, 2.0**-600] * 3)
+    with opencl_engine(device) as engine:
+        found = linalg.det(scales[:, np.newaxis] * a, engine=engine)
+        sign, logarithm = linalg.slogdet(a * scales, engine=engine)
+    np.testing.assert_allclose([found, sign * np.exp(logarithm)], np.linalg.det(a), rtol=1e-10)
+
+
 @pytest.mark.parametrize("settings", [{"devices": "none"}, {"devices": "cpu:0", "use_blas": False}])
 def test_a_read_only_array_is_never_overwritten(settings):
     a, b = np.asfortranarray(definite(50)), np.asfortranarray(random(50, 3))
@@ -50,6 +85,11 @@ def test_a_read_only_array_is_never_overwritten(settings):
         linalg.cholesky(a, overwrite_a=True, engine=engine)
         linalg.solve(a, b, overwrite_a=True, overwrite_b=True, engine=engine)
         linalg.solve_triangular(a, b, overwrite_b=True, engine=engine)
+        linalg.lu_solve((a, np.arange(50)), b, overwrite_b=True, engine=engine)
+        linalg.cho_solve((a, True), b, overwrite_b=True, engine=engine)
+        linalg.cho_factor(a, overwrite_a=True, engine=engine)
+        linalg.inv(a, overwrite_a=True, engine=engine)
+        linalg.det(a.T, overwrite_a=True, engine=engine)
     np.testing.assert_array_equal(a, definite(50))
     np.testing.assert_array_equal(b, random(50, 3))
 

@@ -12,7 +12,7 @@ from caldgemm.execution.watch import Watch, watching
 from caldgemm.families.ozaki import variants
 
 COMMANDS = ("allocate", "commit", "upload", "pack", "multiply", "download", "mapped", "wait")
-COMMANDS += ("certify", "multiply_certified", "copy")
+COMMANDS += ("certify", "multiply_certified", "copy", "launch")
 
 
 def link_types():
