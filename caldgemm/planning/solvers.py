@@ -172,6 +172,7 @@ def _plan(system: System, device: DeviceFacts, native_flops: float, limits: Limi
         flops_per_second = 2 * math.prod(typical) / _quickest_cut(typical, tiles, device, False)[0]
     seconds = _CALL_SECONDS + system.flops / (_DEVICE_EFFICIENCY * flops_per_second)
     seconds += order * _COLUMN_SECONDS + (columns + right_sides) * row_bytes / device.rates.upload
+    forced_depth = min(_FORCED_DEPTH, order // 4, strip_width or order)
     return SolverPlan(
         kernel=device.kernel,
         emulates=tiles is not None and device.emulation is not None,
@@ -185,7 +186,7 @@ def _plan(system: System, device: DeviceFacts, native_flops: float, limits: Limi
         device=device,
         native_flops=native_flops,
         tiles=tiles,
-        forced_depth=min(_FORCED_DEPTH, order // 4) if limits.is_kernel_named else None,
+        forced_depth=forced_depth if limits.is_kernel_named else None,
         width=width,
         sides_width=sides_width,
         strip_width=strip_width,

@@ -217,3 +217,25 @@ def test_oclgrind_would_notice(tmp_path):
         Packer(target, DEPTH_CONTIGUOUS)(cl.CommandQueue(target.context), *panels, []).wait()
     """
     assert "Invalid write" in oclgrind_log(tmp_path, code)
+
+
+def test_the_solvers_kernels_are_clean_under_oclgrind(tmp_path):
+    code = """
+        import scipy.linalg
+        from support.solvers import *
+        from caldgemm import Config, Engine
+        from caldgemm.routines.arguments import Argument
+        from caldgemm.routines.call import run
+        from caldgemm.routines.factors import LU, Cholesky
+
+        with Engine(Config(devices="oclgrind:all", use_blas=False, overlap=False)) as engine:
+            tall = random(140, 35)
+            lu = LU(Argument("a", tall, np.empty(tall.shape, order="F")), with_norms=True)
+            run(engine, lambda call: call.solve(lu))
+            np.testing.assert_allclose(lu.a.target, scipy.linalg.lu_factor(tall)[0], atol=1e-12)
+            for kind, order, sides in (Cholesky, 67, 3), (LU, 19, 19):
+                a, b = definite(order), Argument("b", None, np.empty((order, sides)))
+                run(engine, lambda call: call.solve(kind(Argument("a", a), False), b, True))
+                np.testing.assert_allclose(a @ b.target, np.eye(order, sides), atol=1e-12)
+    """
+    assert oclgrind_log(tmp_path, code) == ""

@@ -116,3 +116,20 @@ def test_a_card_that_nvrtc_does_not_know_gets_ptx_if_it_is_newer():
 
 def shared_bytes(log):
     return {int(size) for size in re.findall(r"(\d+) bytes smem", log)}
+
+
+@pytest.mark.parametrize(
+    ("instruction", "architecture"), [("M16N8K8", "sm_90"), ("M8N8K4", "sm_80"), ("PLAIN", "sm_75")]
+)
+def test_the_kernels_on_windows_spill_nothing(instruction, architecture):
+    source = (KERNEL_FOLDER / "in_place.cl").read_text()
+    found = resources(compile_log(source, architecture, INSTRUCTION=instruction))
+    assert "multiply" in found and not any(spilled for spilled, _ in found.values())
+
+
+@pytest.mark.parametrize(("rows", "architecture"), [(0, "sm_120"), (1, "sm_90"), (4, "sm_75")])
+def test_a_leaf_of_lu_stays_in_registers(rows, architecture):
+    source, items = (KERNEL_FOLDER / "lu_leaf.cl").read_text(), 512 if rows else 128
+    defines = {"ROWS": rows, "WIDTH": 32 // (rows or 1), "ITEMS": items, "MOST_GROUPS": 512}
+    spilled, registers = resources(compile_log(source, architecture, **defines))["factor"]
+    assert not spilled and items * registers <= REGISTERS

@@ -26,6 +26,7 @@ def gpu(teraflops=55.0, name="gpu", **changes):
         rates=DeviceRates(teraflops * 1e12, upload=52e9, download=55e9, duplex=78e9),
         budget_bytes=68 << 30,
         max_allocation_bytes=20 << 30,
+        max_matrix_bytes=80 << 30,
         compute_units=132,
     )
     return replace(facts, **changes)
