@@ -10,6 +10,7 @@ typedef unsigned long ulong;
 #define __constant const __constant__
 #define restrict __restrict__
 #define reqd_work_group_size(x, y, z) launch_bounds((x) * (y) * (z))
+#define GROUPS_AT_ONCE(groups, items) __launch_bounds__(items, groups)  // on one multiprocessor
 #define SM90A ""
 
 // A pointer has no address space in CUDA, so only an array is marked as local.

@@ -9,9 +9,10 @@
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 #pragma OPENCL FP_CONTRACT ON
 
-// cuda_prelude.cuh spells this in another way.
+// cuda_prelude.cuh spells these in other ways.
 #ifndef LOCAL_ARRAY
 #define LOCAL_ARRAY __local
+#define GROUPS_AT_ONCE(groups, items) __attribute__((reqd_work_group_size(items, 1, 1)))
 #endif
 
 #define ITEMS 128
@@ -114,8 +115,9 @@ INLINE void show_slice(__local double* slice, int pitch, const double* held, int
   UNROLL for (int i = 0; i < count; i++) slice[(own.row + 8 * i) * pitch + own.column] = held[i];
 }
 
-KERNEL multiply(WINDOW(c), WINDOW(a), WINDOW(b), int rows, int columns, int depth, int diagonal,
-                double alpha, double beta) {
+__kernel GROUPS_AT_ONCE(3, ITEMS) void multiply(WINDOW(c), WINDOW(a), WINDOW(b), int rows,
+                                                int columns, int depth, int diagonal, double alpha,
+                                                double beta) {
   LOCAL_ARRAY double a_slice[64 * SLICE_PITCH], b_slice[64 * SLICE_PITCH];
   // Work-groups walk c in bands of 16 blocks' height, so that their operands stay in the cache.
   const int group = get_group_id(0), in_band = 16 * ((columns + 63) / 64);
