@@ -1,11 +1,13 @@
-"""The public names are documented, with examples that run."""
+"""The public names are documented, with examples that run, and no docstring is wordy."""
 
+import ast
 import doctest
 import inspect
+import re
 
 import numpy as np
 import pytest
-from support import require_device
+from support import ROOT, require_device
 
 import caldgemm
 from caldgemm import linalg, plugins, tuning
@@ -45,3 +47,15 @@ def test_the_example_runs(test, tmp_path, monkeypatch):
     require_device("cpu")
     monkeypatch.chdir(tmp_path)
     assert doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS).run(test).failed == 0
+
+
+def test_no_docstring_opens_with_this_or_these():
+    paths = sorted(ROOT.glob("caldgemm/**/*.py"))
+    offenders = [
+        f"{path.relative_to(ROOT)}:{node.lineno}"
+        for path in paths
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+        if re.match(r"\s*(This|These)\b", str(node.value.value))
+    ]
+    assert paths and offenders == []
