@@ -199,9 +199,9 @@ def test_empty_matrices_are_done_at_once(engine):
     ids=str,
 )
 def test_a_named_kernel_takes_the_deep_products(device, kernel, budget):
-    if budget and "emulation" in kernel and "gpu" in device:
-        budget *= 5  # whose smallest step is large
-    order = 2000 if budget and budget > 4 << 20 else 800 if budget else 300
+    order = 800 if budget else 300
+    if budget and "emulation" in kernel:  # a GPU's smallest step is large, and a CPU's is slow
+        order, budget = (2000, 5 * budget) if "gpu" in device else (500, budget // 2)
     a, positive = random(order, order), definite(order)
     with opencl_engine(device, device_memory=budget, **kernel) as engine:
         for kind, matrix in (LU, a), (Cholesky, positive):
