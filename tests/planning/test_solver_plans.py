@@ -60,7 +60,11 @@ def test_the_rates_set_the_depth_from_which_products_are_emulated():
 
 @pytest.mark.parametrize(
     ("system", "pays"),
-    [(lu(500), False), (lu(4096), True), (System(20_000, 20_000, 1, 8 * 10**8, False, True), False)],
+    [
+        (lu(500), False),
+        (lu(4096), True),
+        (System(20_000, 20_000, 1, 8 * 10**8, False, True), False),
+    ],
 )
 def test_a_device_takes_only_what_it_would_finish_sooner(system, pays):
     assert (plan_solver(system, H100, LIMITS).seconds < host_seconds(system, HOST, 16)) == pays
