@@ -1,9 +1,9 @@
 // C = alpha * A * B + beta * C from the residues of A * B, by the Chinese remainder theorem.
 //
-// C is row-major, `columns` wide. The residues are the planes of fragments of ozaki_common.cl. A
-// work-item takes one word of each plane, which is 2 x 2 of C. With the weights w, the exact
-// product is sum(residue * w) - quotient * P. It is found in eight limbs of 16 bits, modulo 2^128,
-// and rounded once. Only alpha and beta need FP64.
+// C is any row-major window. The residues are the planes of fragments of ozaki_common.cl, padded to
+// `columns`. A work-item takes one word of each plane, which is 2 x 2 of C. With the weights w, the
+// exact product is sum(residue * w) - quotient * P. It is found in eight limbs of 16 bits, modulo
+// 2^128, and rounded once. Only alpha and beta need FP64.
 //
 // Parameters, each a list by choice. P and the weights are scaled by 2^z to 127 bits.
 //   CRT_SHIFTS        z
@@ -73,15 +73,29 @@ INLINE place_t locate_word(size_t id, int columns) {
   return corner;
 }
 
+// Only the elements within `height` and `width`, whose column - row is at most `diagonal`, change.
+#define C_PARAMETERS \
+  __global double* c, long offset, long pitch, int height, int width, int diagonal, double beta
+#define C_ARGUMENTS c, offset, pitch, height, width, diagonal, beta
+
 // Update those four elements from their word for each modulus. Any congruent byte will do.
-INLINE void update_word(__global double2* c, const uint* bytes, __global const row_t* a,
-                        __global const row_t* b, place_t place, int columns, int choice,
-                        double alpha, double beta) {
-  c += ((size_t)place.row * columns + place.column) / 2;
+INLINE void update_word(C_PARAMETERS, const uint* bytes, __global const row_t* a,
+                        __global const row_t* b, place_t place, int choice, double alpha) {
+  c += offset + place.row * pitch + place.column;
   double2 pairs[2] = {{0, 0}, {0, 0}};
-  int row_shifts[2], column_shifts[2];
+  int row_shifts[2], column_shifts[2], counts[2];
+  bool is_pair[2];
   UNROLL for (int i = 0; i < 2; i++) {
-    if (beta != 0) pairs[i] = c[i * 4 * columns];
+    const int row = place.row + 8 * i;
+    __global const double* const first = c + 8 * i * pitch;
+    counts[i] = row < height ? min(width, row + diagonal + 1) - place.column : 0;
+    is_pair[i] = counts[i] > 1 && (offset + row * pitch) % 2 == 0;
+    if (beta != 0 && is_pair[i]) {
+      pairs[i] = *(__global const double2*)first;
+    } else if (beta != 0) {
+      if (counts[i] > 0) pairs[i].x = first[0];
+      if (counts[i] > 1) pairs[i].y = first[1];
+    }
     row_shifts[i] = a[place.row + 8 * i].shift[choice];
     column_shifts[i] = b[place.column + i].shift[choice];
   }
@@ -101,18 +115,24 @@ INLINE void update_word(__global double2* c, const uint* bytes, __global const r
     const double y = recombine(sums[2 * i + 1], choice, row_shifts[i] + column_shifts[1]);
     pairs[i].x = alpha * x + beta * pairs[i].x;
     pairs[i].y = alpha * y + beta * pairs[i].y;
-    c[i * 4 * columns] = pairs[i];
+    __global double* const first = c + 8 * i * pitch;
+    if (is_pair[i]) {
+      *(__global double2*)first = pairs[i];
+    } else {
+      if (counts[i] > 0) first[0] = pairs[i].x;
+      if (counts[i] > 1) first[1] = pairs[i].y;
+    }
   }
 }
 
-KERNEL(ITEMS) reconstruct(__global double2* restrict c, __global const uint* restrict planes,
+KERNEL(ITEMS) reconstruct(C_PARAMETERS, __global const uint* restrict planes,
                           __global const row_t* restrict a, __global const row_t* restrict b,
-                          int columns, int choice, double alpha, double beta) {
+                          int columns, int choice, double alpha) {
   const size_t id = get_global_id(0);
   // Every load comes before the arithmetic, so that all are in flight together.
   uint bytes[MOST_MODULI] = {0};
   UNROLL for (int l = 0; l < MOST_MODULI; l++)
     if (l < FEWEST_MODULI || l < FEWEST_MODULI + choice)
       bytes[l] = planes[l * get_global_size(0) + id];
-  update_word(c, bytes, a, b, locate_word(id, columns), columns, choice, alpha, beta);
+  update_word(C_ARGUMENTS, bytes, a, b, locate_word(id, columns), choice, alpha);
 }

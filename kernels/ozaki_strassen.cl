@@ -63,11 +63,10 @@ KERNEL(ITEMS) strassen_sums(__global const ulong2* restrict copy,
 __constant int quarter_terms[4][4] = {{1, 4, 7, 5}, {3, 5, 0, 0}, {2, 4, 0, 0}, {1, 3, 6, 2}};
 
 // Four work-groups in a row take the same words for the four quarters of C, and so share the cache.
-KERNEL(ITEMS) strassen_reconstruct(__global double2* restrict c,
-                                   __global const uint* restrict planes,
+KERNEL(ITEMS) strassen_reconstruct(C_PARAMETERS, __global const uint* restrict planes,
                                    __global const row_t* restrict a,
                                    __global const row_t* restrict b, int rows, int columns,
-                                   int choice, double alpha, double beta) {
+                                   int choice, double alpha) {
   const size_t id = get_group_id(0) / 4 * ITEMS + get_local_id(0);
   const int quarter = get_group_id(0) % 4;
 #define TERM(i) planes[(7 * l + quarter_terms[quarter][i] - 1) * (get_global_size(0) / 4) + id]
@@ -82,5 +81,5 @@ KERNEL(ITEMS) strassen_reconstruct(__global double2* restrict c,
   place_t place = locate_word(id, columns / 2);
   place.row += quarter / 2 * (rows / 2);
   place.column += quarter % 2 * (columns / 2);
-  update_word(c, bytes, a, b, place, columns, choice, alpha, beta);
+  update_word(C_ARGUMENTS, bytes, a, b, place, choice, alpha);
 }

@@ -25,10 +25,12 @@ from caldgemm.planning import unused_settings
 from caldgemm.planning.blas_pieces import PIECE_FLOPS_PER_THREAD
 from caldgemm.planning.emulation import faster_plan
 from caldgemm.planning.facts import DeviceFacts, HostRates, Machine, Shape, Storage
+from caldgemm.planning.on_card import SHORTEST_SECONDS, CardWork, beats_library, plan_on_card
 from caldgemm.planning.plan import Plan
 from caldgemm.planning.planner import copy_threads_for, make_plan
+from caldgemm.planning.resident import Limits, ResidentPlan
 from caldgemm.planning.search import preallocated_tiling
-from caldgemm.planning.solvers import Limits, SolverPlan, System, host_seconds, plan_solver
+from caldgemm.planning.solvers import SolverPlan, System, host_seconds, plan_solver
 from caldgemm.report import WorkerReport
 from caldgemm.system import topology
 from caldgemm.system.lifecycle import RUNTIME
@@ -85,15 +87,25 @@ class AdaptivePlanner:
     """Planning with measured rates, corrected by the speeds of earlier calls."""
 
     def __init__(self, config: Config) -> None:
-        self._config = config
+        self._config, self.always_plans = config, forces_planning(config)
         self.cores = topology.usable_cores(config.placement or Placement())
         self.threads = topology.thread_budget(self.cores)
         self.flop_floor = float(FLOP_FLOOR)  # rises as more becomes known of the machine
+        self.card_floors: dict[int, float] = {}  # the same for arrays on a card, by its number
+        self._spares_devices = config.gpu_ratio == 0 and config.use_blas is not False
+        self._limits = Limits(
+            tile=config.tile,
+            k_tile=config.k_tile,
+            overlap=config.overlap is not False,
+            is_kernel_named=config.plugin is not None or bool(config.emulation),
+            copy_threads=copy_threads_for(config, self.threads, devices=1),
+        )
         self._add_rate: float | None = None
         self._speed_factors: dict[tuple[int, bool], dict[str, float]] = {}
 
-    def is_small(self, flops: int) -> bool:
-        return flops < self.flop_floor and not forces_planning(self._config)
+    def is_small(self, flops: int, card: int | None = None) -> bool:
+        floor = self.flop_floor if card is None else self.card_floors.get(card, FLOP_FLOOR)
+        return flops < floor and not self.always_plans
 
     def note_no_devices(self) -> None:
         """Raise the floor: without devices, planning only cuts up long calls, for Ctrl-C."""
@@ -126,23 +138,28 @@ class AdaptivePlanner:
     def plan_solver(self, system: System, devices: Sequence[DeviceFacts]) -> SolverPlan | None:
         """Plan for the fastest device, or return None if the host's LAPACK is to take the work."""
         config = self._config
-        if not devices or (config.gpu_ratio == 0 and config.use_blas is not False):
+        if not devices or self._spares_devices:
             return None
-        limits = Limits(
-            tile=config.tile,
-            k_tile=config.k_tile,
-            overlap=config.overlap is not False,
-            is_kernel_named=config.plugin is not None or bool(config.emulation),
-            copy_threads=copy_threads_for(config, self.threads, devices=1),
-        )
-        plans = (plan_solver(system, device, limits) for device in devices)
+        plans = (plan_solver(system, device, self._limits) for device in devices)
         plan = min(plans, key=lambda one: one.seconds)
         # Whoever names an OpenCL CPU device wants to see it run, however LAPACK would compare.
-        if forces_planning(config) or plan.device.is_cpu:
+        if self.always_plans or plan.device.is_cpu:
             return plan
         rates, blas_threads = self._host_rates(system.flops, devices)
         seconds = host_seconds(system, rates, config.blas_threads or blas_threads)
         return plan if plan.seconds < seconds else None
+
+    def plan_on_card(
+        self, work: CardWork, card: int, devices: Sequence[DeviceFacts]
+    ) -> ResidentPlan | None:
+        """Plan for the arrays' own card, or return None if their library is to take the work."""
+        if not devices or self._spares_devices:
+            return None
+        plan = plan_on_card(work, devices[0], self._limits)
+        if self.always_plans:
+            return plan
+        self.card_floors[card] = SHORTEST_SECONDS * plan.native_flops
+        return plan if beats_library(plan, work) else None
 
     def preallocated_shape(self, devices: Sequence[DeviceFacts]) -> Shape:
         tile, k_tile = preallocated_tiling(devices, self._config)

@@ -21,11 +21,14 @@ from caldgemm.execution.kept import KeptArray
 from caldgemm.execution.problem import Problem
 from caldgemm.execution.watch import current_watch
 from caldgemm.planning.facts import DeviceFacts, Shape
+from caldgemm.planning.on_card import CardWork
 from caldgemm.planning.plan import Plan, Workspace
+from caldgemm.planning.resident import ResidentPlan
 from caldgemm.planning.solvers import SolverPlan, System
 from caldgemm.system.lifecycle import RUNTIME
 
 T = TypeVar("T")
+P = TypeVar("P", bound=ResidentPlan)
 
 # The devices that a plan uses, in the order of its workers, and what each has made ready.
 ReadyDevices = dict[DeviceState, RunResources]
@@ -43,11 +46,18 @@ def retrying(attempt: Callable[[], T]) -> T:
 
 
 class Preparation:
+    """With a `card`, it knows only the device that CUDA gives that number."""
+
     def __init__(
-        self, device_set: DeviceSet, planner: AdaptivePlanner, log: CallLog, may_use_blas: bool
+        self,
+        device_set: DeviceSet,
+        planner: AdaptivePlanner,
+        log: CallLog,
+        may_use_blas: bool,
+        card: int | None = None,
     ) -> None:
         self._device_set, self._planner, self._log = device_set, planner, log
-        self._may_use_blas = may_use_blas
+        self._may_use_blas, self._card = may_use_blas, card
         self.may_keep = True  # until the call needs the kept arrays' memory
 
     def build(self, flops: int | None = None) -> list[DeviceFacts]:
@@ -80,22 +90,20 @@ class Preparation:
     def plan_solver(self, system: System) -> SolverPlan | None:
         if self._planner.is_small(system.flops):
             return None
-        devices = self.build(system.flops)
-        with self._finding_room(devices):
-            plan = self._planner.plan_solver(system, devices)
-        if plan is not None and plan.emulates:
-            measured = self._planner.wants_measured_rates(system.flops, len(devices))
-            self._build_emulators([plan.device.name], measured)
-        if plan is not None and len(devices) > 1:
-            self._log.notes.append(
-                f"a solver uses one device, and the fastest is {plan.device.name}"
-            )
-        return plan
+        return self._plan_resident(system.flops, partial(self._planner.plan_solver, system))
 
-    def allocate_solver(self, plan: SolverPlan) -> tuple[DeviceState, RunResources]:
+    def plan_on_card(self, work: CardWork) -> ResidentPlan | None:
+        assert self._card is not None
+        if not (self._healthy() or self._log.lost):
+            self._log.notes.append(f"card {self._card} is not among this engine's CUDA devices")
+        plan_on = partial(self._planner.plan_on_card, work, self._card)
+        return self._plan_resident(work.flops, plan_on)
+
+    def allocate_resident(self, plan: ResidentPlan) -> tuple[DeviceState, RunResources]:
         state = self._named(plan.device.name)
-        with self.guarding(state, state.budget_bytes):
-            state.feeder.call(state.in_place_kernels)
+        if state.built_in_place_kernels is None:
+            with self.guarding(state, state.budget_bytes):
+                state.feeder.call(state.in_place_kernels)
         return state, self._allocate_on(state, plan, plan.copy_threads, kept=())
 
     def allocate(
@@ -156,6 +164,21 @@ class Preparation:
                 raise
             raise StalePlanError from None
 
+    def _plan_resident(
+        self, flops: int, plan_on: Callable[[list[DeviceFacts]], P | None]
+    ) -> P | None:
+        devices = self.build(flops)
+        with self._finding_room(devices):
+            plan = plan_on(devices)
+        if plan is not None and plan.emulates:
+            measured = self._planner.wants_measured_rates(flops, len(devices))
+            self._build_emulators([plan.device.name], measured)
+        if plan is not None and len(devices) > 1:
+            self._log.notes.append(
+                f"a solver uses one device, and the fastest is {plan.device.name}"
+            )
+        return plan
+
     def _build_emulators(self, names: Sequence[str], measured: bool) -> None:
         """Build and measure the emulating kernels of these devices."""
         for state, emulator in self._device_set.emulators.items():
@@ -201,7 +224,11 @@ class Preparation:
         if not (states := self._device_set.states()):
             self._planner.note_no_devices()
         lost = self._log.lost
-        states = [state for state in states if state.name not in lost]
+        states = [
+            state
+            for state in states
+            if state.name not in lost and self._card in (None, state.device.card)
+        ]
         if lost and not states and not self._may_use_blas:
             causes = "; ".join(f"{name}: {error}" for name, error in lost.items())
             raise DeviceError(f"no device is left and use_blas is False ({causes})")

@@ -23,7 +23,9 @@ from caldgemm.execution.tile_queue import TileQueue, Worker, start_workers
 from caldgemm.execution.watch import current_watch
 from caldgemm.planning import unused_settings
 from caldgemm.planning.facts import Shape
+from caldgemm.planning.on_card import CardWork
 from caldgemm.planning.plan import Plan
+from caldgemm.planning.resident import ResidentPlan
 from caldgemm.planning.solvers import SolverPlan, System
 from caldgemm.system.lifecycle import RUNTIME
 from caldgemm.system.locks import SignalSafeLock
@@ -63,27 +65,15 @@ class Scheduler:
         self, what_is_left: Callable[[], System], job: Callable[[ResidentRun], None], log: CallLog
     ) -> bool:
         """Run a solver's job on a device, again if that fails, or return False if none takes it."""
-        if self._devices_free.is_mine:  # a signal handler calls, in the middle of a run
-            return False
         preparation = self._preparation(log)
+        return self._reside(preparation, lambda: preparation.plan_solver(what_is_left()), job, log)
 
-        def attempt() -> bool:
-            with log.setting_up():
-                if (plan := preparation.plan_solver(what_is_left())) is None:
-                    return False
-            with self._devices_free:
-                with log.setting_up():
-                    state, resources = preparation.allocate_solver(plan)
-                run = ResidentRun(plan, resources, state.in_place_kernels(), current_watch())
-                del resources  # a retry may need the memory
-                with preparation.guarding(state, plan.peak_device_bytes):
-                    self._run_resident(state, run, job)
-            state.failures = 0
-            log.workers.append(run.report())
-            log.notes += [*unused_settings.notes_on_solver(self._config), *run.notes()]
-            return True
-
-        return retrying(attempt)
+    def work_on_card(
+        self, card: int, work: CardWork, job: Callable[[ResidentRun], None], log: CallLog
+    ) -> bool:
+        """Do likewise for arrays that are on this card already."""
+        preparation = self._preparation(log, card)
+        return self._reside(preparation, partial(preparation.plan_on_card, work), job, log)
 
     def plan_solver(self, system: System, log: CallLog) -> SolverPlan | None:
         return retrying(partial(self._preparation(log).plan_solver, system))
@@ -120,8 +110,9 @@ class Scheduler:
         self.device_set.close()
         self._blas_thread.close()
 
-    def _preparation(self, log: CallLog) -> Preparation:
-        return Preparation(self.device_set, self.planner, log, self._config.use_blas is not False)
+    def _preparation(self, log: CallLog, card: int | None = None) -> Preparation:
+        may_use_blas = self._config.use_blas is not False
+        return Preparation(self.device_set, self.planner, log, may_use_blas, card)
 
     def _scale(self, problem: Problem) -> None:
         try:
@@ -181,6 +172,32 @@ class Scheduler:
         elif not ((watch := current_watch()) and watch.is_warm_up):
             self.planner.learn(plan, reports)
         return True
+
+    def _reside(
+        self,
+        preparation: Preparation,
+        planning: Callable[[], ResidentPlan | None],
+        job: Callable[[ResidentRun], None],
+        log: CallLog,
+    ) -> bool:
+        def attempt() -> bool:
+            with log.setting_up():
+                if (plan := planning()) is None:
+                    return False
+            with self._devices_free:
+                with log.setting_up():
+                    state, resources = preparation.allocate_resident(plan)
+                run = ResidentRun(plan, resources, state, current_watch())
+                del resources  # a retry may need the memory
+                with preparation.guarding(state, plan.peak_device_bytes):
+                    self._run_resident(state, run, job)
+            state.failures = 0
+            log.workers.append(run.report())
+            log.notes += [*unused_settings.notes_on_resident(self._config), *run.notes()]
+            return True
+
+        # A signal handler may call, in the middle of a run.
+        return not self._devices_free.is_mine and retrying(attempt)
 
     def _run_resident(
         self, state: DeviceState, run: ResidentRun, job: Callable[[ResidentRun], None]

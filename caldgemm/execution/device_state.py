@@ -91,7 +91,7 @@ class DeviceState:
         self._stagers = StagingThreads(0)
         self.built_kernel: Kernel | None = None
         self.emulating_kernel: EmulatingKernel | None = None  # built before a plan needs it
-        self._in_place_kernels: InPlaceKernels | None = None
+        self.built_in_place_kernels: InPlaceKernels | None = None
         self._links: dict[tuple[bool, bool], Link] = {}
         self._pools, self._staging = BufferPools(), np.empty(0)
         self._ready: RunResources | None = None
@@ -141,9 +141,11 @@ class DeviceState:
         return self.built_kernel
 
     def in_place_kernels(self) -> InPlaceKernels:
-        if self._in_place_kernels is None:
-            self._in_place_kernels = RUNTIME.without_fork(InPlaceKernels, context_of(self.target))
-        return self._in_place_kernels
+        if self.built_in_place_kernels is None:
+            self.built_in_place_kernels = RUNTIME.without_fork(
+                InPlaceKernels, context_of(self.target)
+            )
+        return self.built_in_place_kernels
 
     def link(self, serial: bool = False, timed: bool = False) -> Link:
         if (serial, timed) not in self._links:
@@ -298,7 +300,7 @@ class DeviceState:
             threads.close()
         self.drop_kept(self.kept)
         self._staging = np.empty(0)
-        self.built_kernel = self.emulating_kernel = self._in_place_kernels = None
+        self.built_kernel = self.emulating_kernel = self.built_in_place_kernels = None
         self.device.trim()
 
     def _merge_cores(self, threads: int) -> Sequence[int]:

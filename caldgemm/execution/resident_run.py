@@ -1,4 +1,4 @@
-"""A solver's run on one device: block columns go up, are worked on there, and come down.
+"""A run whose matrices stay on one device. A solver's block columns go up and come down.
 
 The feeder thread gives every command. The movers stage all transfers beside it.
 """
@@ -14,14 +14,14 @@ import numpy as np
 
 from caldgemm.arrays import Matrix, Triangle, cuts, runs_along_rows
 from caldgemm.cpu.views import Destination
-from caldgemm.execution.device_state import RunResources
+from caldgemm.execution.device_state import DeviceState, RunResources
 from caldgemm.execution.transfers import Transfers, Upload, Writeback
 from caldgemm.execution.watch import Recorder, Watch
 from caldgemm.interfaces.device import Buffer, Events
 from caldgemm.interfaces.matrix import DeviceMatrix
-from caldgemm.on_device.in_place import InPlaceKernels
 from caldgemm.on_device.window_blas import WindowBlas
-from caldgemm.planning.solvers import SolverPlan, pitch_for
+from caldgemm.planning.resident import ResidentPlan
+from caldgemm.planning.solvers import pitch_for
 from caldgemm.planning.tiling import Tile
 from caldgemm.report import WorkerReport
 from caldgemm.system.lifecycle import RUNTIME
@@ -36,13 +36,14 @@ _DOWNLOAD_COLUMNS = 2048
 class ResidentRun:
     def __init__(
         self,
-        plan: SolverPlan,
+        plan: ResidentPlan,
         resources: RunResources,
-        kernels: InPlaceKernels,
+        state: DeviceState,
         watch: Watch | None,
     ) -> None:
         self.plan, self.link, self._copiers = plan, resources.link, resources.copiers
-        self.buffers: list[Buffer] = list(resources.buffers["matrix"])
+        self.buffers: list[Buffer] = list(resources.buffers.get("matrix", ()))
+        self.device, kernels = state.device, state.in_place_kernels()
         self._retirer, self._progress = resources.retirer, watch and watch.progress
         self._recorder = Recorder(plan.device.name, watch)
         self._transfers = Transfers(resources, self._recorder, lambda: self.cancelled)

@@ -133,6 +133,11 @@ class Device(ABC):
         """Why the device is unusable, or None."""
 
     @property
+    def card(self) -> int | None:
+        """The number by which CuPy and PyTorch know it, if it can work on their arrays."""
+        return None
+
+    @property
     def is_lost(self) -> bool:
         """Whether an error has made the device unusable for the rest of the process."""
         return False
@@ -143,6 +148,10 @@ class Device(ABC):
 
     def trim(self) -> None:  # noqa: B027
         """Let other processes have the memory that we have freed, where that takes a step."""
+
+    def borrow(self, address: int, size_bytes: int) -> Buffer:
+        """View memory that another library keeps on this `card`."""
+        raise NotImplementedError
 
     @abstractmethod
     def target(self, selection: Sequence["Device"] = (), exclude_cpu: bool = True) -> Target:

@@ -1,9 +1,27 @@
 """What the engine knows of a kernel that emulates FP64 on integer units."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from caldgemm.interfaces.kernel import Kernel, KernelFacts, Panel, Product, RawPanel, Side, Target
+from caldgemm.interfaces.matrix import DeviceMatrix
+
+EVERYWHERE = 1 << 30  # a diagonal beyond every element
+
+
+class Update(NamedTuple):
+    """c = product + beta c, in a row-major window, for all column - row up to `diagonal`."""
+
+    c: DeviceMatrix
+    beta: float
+    diagonal: int = EVERYWHERE
+
+
+@dataclass(frozen=True)
+class UpdatingProduct(Product):
+    """A product that, if it is emulated, makes this update and leaves its own tile alone."""
+
+    update: Update
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from typing import Any
 
 from caldgemm.arrays import Matrix
 from caldgemm.interfaces.device import Event, Events, Link
-from caldgemm.interfaces.emulation import AnyKernel
+from caldgemm.interfaces.emulation import AnyKernel, Update
 from caldgemm.interfaces.kernel import Side
 from caldgemm.interfaces.matrix import DeviceMatrix
 from caldgemm.on_device.multiplier import Buffers, Multiplier, Operand, Record, Step, Sums
@@ -29,11 +29,17 @@ class DeviceBlas:
         return event
 
     def accumulate(
-        self, alpha: float, a: DeviceMatrix, b: DeviceMatrix, beta: float, c: Sums
+        self,
+        alpha: float,
+        a: DeviceMatrix,
+        b: DeviceMatrix,
+        beta: float,
+        c: Sums,
+        update: Update | None = None,
     ) -> Step:
         """Set c = alpha a b + beta c in one step. Sums in different lanes proceed side by side."""
         left, right = self._operand("a", a), self._operand("b", b.T)
-        step = Step(alpha, left, right, beta, c, 2 * c.size * len(b), self.tile)
+        step = Step(alpha, left, right, beta, c, 2 * c.size * len(b), self.tile, update)
         self.multiplier.pack(step)
         self.multiplier.launch()
         return step

@@ -13,7 +13,6 @@ from caldgemm.planning.solvers import LEAF_COLUMNS
 from caldgemm.system.lifecycle import RUNTIME
 
 SUBSTITUTED_ORDER, CHOLESKY_ORDER = 128, 64  # the most that one launch takes
-EVERYWHERE = 1 << 30  # a diagonal beyond every element
 
 _ITEMS = 128
 _INSTRUCTIONS = {(8, 0): "M8N8K4", (9, 0): "M16N8K8", (10, 0): "M16N8K8"}

@@ -11,7 +11,13 @@ from typing import Any, Generic, Literal, TypeVar, cast
 
 from caldgemm.arrays import DOUBLE_BYTES, round_up
 from caldgemm.interfaces.device import Buffer, Event, Events, Link
-from caldgemm.interfaces.emulation import AnyKernel, Certificate, EmulatingKernel
+from caldgemm.interfaces.emulation import (
+    AnyKernel,
+    Certificate,
+    EmulatingKernel,
+    Update,
+    UpdatingProduct,
+)
 from caldgemm.interfaces.kernel import (
     BuiltinKernel,
     Kernel,
@@ -65,6 +71,7 @@ class Step:
     c: Sums
     flops: int
     tile: Any = None  # what a timeline calls it
+    update: Update | None = None  # what an emulated step does in place of writing c
     c_ready: Events = ()
     certificate: Certificate | None = None
     events: list[Event] = field(default_factory=list)  # of its commands; the product's is last
@@ -135,6 +142,8 @@ class Multiplier(Generic[S]):
         else:
             link.wait([certificate.event])  # the uploads and the packing came before it
             kernel, scratch = cast(EmulatingKernel, self._kernel), self._scratch[0]
+            if step.update is not None:
+                product = UpdatingProduct(**vars(product), update=step.update)
             needed = self.after(needed)
             event = link.multiply_certified(kernel, product, certificate, scratch, needed)
         self._record("emulate" if step.is_emulated else "multiply", step.tile, event, step.flops)

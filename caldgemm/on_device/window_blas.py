@@ -1,17 +1,17 @@
-"""BLAS on any windows of a device's matrices, as the solvers need it."""
+"""BLAS on any windows of a device's matrices."""
 
 from collections import deque
 from collections.abc import Callable
 
 from caldgemm.arrays import cuts, round_up
 from caldgemm.interfaces.device import Event, Events, Link
-from caldgemm.interfaces.emulation import AnyKernel
+from caldgemm.interfaces.emulation import EVERYWHERE, AnyKernel, Update
 from caldgemm.interfaces.kernel import Side
 from caldgemm.interfaces.matrix import DeviceMatrix
 from caldgemm.on_device.blas import DeviceBlas
-from caldgemm.on_device.in_place import EVERYWHERE, SUBSTITUTED_ORDER, InPlaceKernels, Launch
+from caldgemm.on_device.in_place import SUBSTITUTED_ORDER, InPlaceKernels, Launch
 from caldgemm.on_device.multiplier import Buffers, Record
-from caldgemm.planning.solvers import SolverPlan
+from caldgemm.planning.resident import ResidentPlan, product_flops
 
 # Work is enqueued this far ahead: enough to cover a busy host, and little to wait for at Ctrl-C.
 _LOOK_AHEAD_SECONDS = 0.2
@@ -35,7 +35,7 @@ class WindowBlas(DeviceBlas):
         buffers: Buffers,
         record: Record,
         kernels: InPlaceKernels,
-        plan: SolverPlan,
+        plan: ResidentPlan,
         on_progress: Callable[[int], None],
     ) -> None:
         super().__init__(link, kernel, buffers, record)
@@ -72,21 +72,34 @@ class WindowBlas(DeviceBlas):
     def subtract(
         self, c: DeviceMatrix, a: DeviceMatrix, b: DeviceMatrix, lower: bool = False
     ) -> None:
-        """Set c = c - a b. With `lower`, c is not wide, and nothing above its diagonal changes."""
+        self.gemm(-1.0, a, b, 1.0, c, lower)
+
+    def gemm(
+        self,
+        alpha: float,
+        a: DeviceMatrix,
+        b: DeviceMatrix,
+        beta: float,
+        c: DeviceMatrix,
+        lower: bool = False,
+    ) -> None:
+        """Set c = alpha a b + beta c, or only the `lower` triangle of a c that is not wide."""
         (m, n), k = c.shape, len(b)
         if not (m and n and k):
             return
         if (tiles := self._plan.tiles_for(m, n, k, lower)) is None:
-            launch = self.kernels.multiply(-1.0, a, b, 1.0, c, 0 if lower else EVERYWHERE)
-            self.launch(launch, _flops(m, n, k, lower))
+            launch = self.kernels.multiply(alpha, a, b, beta, c, 0 if lower else EVERYWHERE)
+            self.launch(launch, product_flops(m, n, k, lower))
             return
         self.forget_panels()
-        # Merging every slice costs less than packing B again for each tile.
+        # Updating c for every slice costs less than packing B again for each tile.
         for depths in cuts(k, tiles.depth):
-            for columns in cuts(n, tiles.columns):
-                for rows in cuts(m, tiles.rows, start=columns.start if lower else 0):
+            for number, columns in enumerate(cuts(n, tiles.columns)):
+                down = list(cuts(m, tiles.rows, start=columns.start if lower else 0))
+                for rows in down[:: -1 if number % 2 else 1]:  # A's last panel serves again
                     diagonal = rows.start - columns.start if lower else EVERYWHERE
-                    self._step(c[rows, columns], a[rows, depths], b[depths, columns], diagonal)
+                    update = Update(c[rows, columns], 1.0 if depths.start else beta, diagonal)
+                    self._step(alpha, a[rows, depths], b[depths, columns], update)
 
     def trsm(self, t: DeviceMatrix, b: DeviceMatrix, lower: bool, unit: bool) -> None:
         """Set b = inverse(t) b. No block is ever inverted, so the error bounds are LAPACK's."""
@@ -99,9 +112,10 @@ class WindowBlas(DeviceBlas):
         self.subtract(b[two], t[two, one], b[one])  # B2 = B2 - T21 X1
         self.trsm(t[two, two], b[two], lower, unit)
 
-    def _step(self, c: DeviceMatrix, a: DeviceMatrix, b: DeviceMatrix, diagonal: int) -> None:
+    def _step(self, alpha: float, a: DeviceMatrix, b: DeviceMatrix, update: Update) -> None:
+        c, beta, diagonal = update
         sums = self.multiplier.sums(self._buffers["c"][0], c.shape)
-        step = self.accumulate(-1.0, a, b, 0.0, sums)
+        step = self.accumulate(alpha, a, b, 0.0, sums, update)
         beyond = max(0, c.shape[1] - 1 - diagonal)  # the edge of the corner above the diagonal
         cut_off = max(0, beyond - len(c))
         flops = step.flops - len(b) * (beyond * (beyond + 1) - cut_off * (cut_off + 1))
@@ -112,7 +126,11 @@ class WindowBlas(DeviceBlas):
         self._enqueued += [(event, 0) for event in step.events]
         self._enqueued.append((step.events[-1], flops))
         self._enqueued_flops += flops
-        self.merge(c, sums, 1.0, diagonal)
+        if step.is_emulated:
+            self.last = step.events[-1:]
+            self._retire(_LOOK_AHEAD_SECONDS)
+        else:
+            self.merge(c, sums, beta, diagonal)
 
     def _source(self, side: Side, window: DeviceMatrix) -> tuple[DeviceMatrix, Events]:
         if self.multiplier.packs_windows:
@@ -131,7 +149,3 @@ class WindowBlas(DeviceBlas):
             flops += its_flops
         self.flops += flops
         self._on_progress(flops)
-
-
-def _flops(m: int, n: int, k: int, lower: bool) -> int:
-    return k * n * (2 * m - (n - 1) * lower)

@@ -28,11 +28,11 @@ def notes_on_blas(config: Config) -> tuple[str, ...]:
     return tuple(f"{name} has no effect on BLAS alone" for name in names)
 
 
-def notes_on_solver(config: Config) -> tuple[str, ...]:
+def notes_on_resident(config: Config) -> tuple[str, ...]:
     names = [name for name in _FOR_STREAMING if getattr(config, name) is not None]
     names += [name for name in ("use_blas", "dynamic", "preallocate") if getattr(config, name)]
     names += ["gpu_ratio"] * (config.gpu_ratio not in (None, 1))
-    return tuple(f"{name} has no effect on a solver" for name in names)
+    return tuple(f"{name} has no effect on matrices that stay on a device" for name in names)
 
 
 def notes_on(plan: Plan, config: Config) -> tuple[str, ...]:

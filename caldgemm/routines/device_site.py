@@ -9,10 +9,10 @@ from caldgemm.arrays import Matrix, Triangle, cuts
 from caldgemm.execution.resident_run import ResidentRun
 from caldgemm.execution.transfers import Upload
 from caldgemm.interfaces.device import Buffer
+from caldgemm.interfaces.emulation import EVERYWHERE
 from caldgemm.interfaces.matrix import DeviceMatrix
 from caldgemm.on_device import factoring
-from caldgemm.on_device.in_place import EVERYWHERE
-from caldgemm.planning.solvers import LEDGER_ROWS, pitch_for
+from caldgemm.planning.solvers import LEDGER_ROWS, SolverPlan, pitch_for
 from caldgemm.routines.arguments import Argument
 from caldgemm.routines.lapack import Pivots
 
@@ -22,8 +22,9 @@ _LOWER = Triangle("lower")
 
 class DeviceSite:
     def __init__(self, run: ResidentRun, shape: tuple[int, int]) -> None:
-        self.run, self.blas, plan = run, run.blas, run.plan
+        self.run, self.blas, plan = run, run.blas, cast(SolverPlan, run.plan)
         self.width, self.sides_width = plan.width, plan.sides_width
+        self._strip_width = plan.strip_width
         self.writing = run.writing
         self.holds_all = not plan.strip_width
         ledger = DeviceMatrix.in_rows(run.buffers[0], (LEDGER_ROWS, max(shape)))
@@ -58,7 +59,7 @@ class DeviceSite:
         if isinstance(t, DeviceMatrix):
             self.blas.trsm(t, b, lower, unit)
             return
-        spans = list(cuts(t.shape[1], self.run.plan.strip_width))[:: 1 if lower else -1]
+        spans = list(cuts(t.shape[1], self._strip_width))[:: 1 if lower else -1]
         windows = [t[span.start :, span] if lower else t[: span.stop, span] for span in spans]
         for span, strip in zip(spans, self.run.strips(windows), strict=True):
             width = span.stop - span.start
@@ -71,7 +72,7 @@ class DeviceSite:
 
     def subtract_gram(self, c: DeviceMatrix, left: Matrix) -> None:
         """Subtract left left' from the lower triangle of its first columns."""
-        spans = cuts(left.shape[1], self.run.plan.strip_width)
+        spans = cuts(left.shape[1], self._strip_width)
         for strip in self.run.strips([left[:, span] for span in spans]):
             self.blas.subtract(c, strip, strip[: c.shape[1]].T, lower=True)
 

@@ -7,7 +7,8 @@ from support.machines import HOST, emulating, gpu
 
 from caldgemm import ConfigError
 from caldgemm.on_device.factoring import lu_flops
-from caldgemm.planning.solvers import Limits, System, host_seconds, pitch_for, plan_solver
+from caldgemm.planning.resident import Limits
+from caldgemm.planning.solvers import System, host_seconds, pitch_for, plan_solver
 
 LIMITS = Limits(tile=None, k_tile=None, overlap=True, is_kernel_named=False, copy_threads=12)
 H100, GEFORCE = emulating(gpu(groups_matrices=True)), emulating(gpu(1.3), teraflops=30)
@@ -68,3 +69,10 @@ def test_the_rates_set_the_depth_from_which_products_are_emulated():
 )
 def test_a_device_takes_only_what_it_would_finish_sooner(system, pays):
     assert (plan_solver(system, H100, LIMITS).seconds < host_seconds(system, HOST, 16)) == pays
+
+
+def test_a_named_kernel_gets_block_columns_where_the_whole_matrix_leaves_it_no_room():
+    named = LIMITS._replace(is_kernel_named=True)
+    for budget in range(4 << 20, 8 << 20, 1 << 17):
+        device = emulating(gpu(budget_bytes=budget, max_matrix_bytes=budget)).emulating
+        assert plan_solver(lu(700), device, named).emulates

@@ -246,7 +246,7 @@ def test_the_report_names_the_one_device_and_the_settings_without_effect():
         (worker,), notes = engine.last_report.workers, engine.last_report.notes
     assert notes == (
         f"a solver uses one device, and the fastest is {worker.name}",
-        "bbuffers has no effect on a solver",
+        "bbuffers has no effect on matrices that stay on a device",
     )
 
 

@@ -13,6 +13,7 @@ from caldgemm.backends.cuda import compiler
 from caldgemm.backends.cuda.context import CudaContext
 from caldgemm.backends.cuda.driver import PageLock, Primary, call, in_context, is_locked_by_us
 from caldgemm.backends.cuda.link import CudaLink
+from caldgemm.backends.cuda.memory import Buffer
 from caldgemm.errors import DeviceError
 from caldgemm.interfaces.device import Device, Link
 from caldgemm.interfaces.kernel import Kernel, Plugin, Target
@@ -36,6 +37,10 @@ class CudaDevice(Device):
         return f"this NVRTC is too new for the card; run {advice}"
 
     @property
+    def card(self) -> int:
+        return int(self.handle)
+
+    @property
     def is_lost(self) -> bool:
         return self in _contexts and self.primary.is_lost
 
@@ -53,6 +58,9 @@ class CudaDevice(Device):
     def trim(self) -> None:
         if self in _contexts and not RUNTIME.drivers_lost:
             _contexts[self].memory.trim()
+
+    def borrow(self, address: int, size_bytes: int) -> Buffer:
+        return Buffer(address, size_bytes)
 
     def target(self, selection: Sequence[Device] = (), exclude_cpu: bool = True) -> Target:
         return Target(context=cast(Any, self._context()), device=self.handle)

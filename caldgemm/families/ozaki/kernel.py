@@ -14,7 +14,7 @@ from caldgemm.families.ozaki.panel import PanelMemory
 from caldgemm.families.packing import DEPTH_CONTIGUOUS, Packer
 from caldgemm.interfaces.context import Program, Queue
 from caldgemm.interfaces.device import Buffer, Event, Events
-from caldgemm.interfaces.emulation import Residues
+from caldgemm.interfaces.emulation import Residues, Update, UpdatingProduct
 from caldgemm.interfaces.kernel import (
     BuiltinKernel,
     Kernel,
@@ -30,6 +30,7 @@ from caldgemm.interfaces.matrix import DeviceMatrix
 ITEMS = 128  # in a work-group of the kernels that multiply no planes
 _REJECTING_SHARE = 16  # after a rejection, one in this many work-groups certifies
 _INT, _FLOAT, _DOUBLE = np.int32, np.float32, np.float64
+_UPDATE = [None, np.int64, np.int64, *[_INT] * 3, _DOUBLE]
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ class OzakiKernel(BuiltinKernel):
         self._residues = function(panels, "residues", [*[None] * 3, _INT, _INT])
         self._strassen_sums = function(panels, "strassen_sums", [*[None] * 3, *[_INT] * 4])
         self._reconstruct, self._strassen_reconstruct = (
-            function(panels, name, [*[None] * 4, *[_INT] * integers, _DOUBLE, _DOUBLE])
+            function(panels, name, [*_UPDATE, *[None] * 3, *[_INT] * integers, _DOUBLE])
             for name, integers in (("reconstruct", 2), ("strassen_reconstruct", 3))
         )
         self._products = function(blocks, "products", [*[None] * 3, *[_INT] * 5, None])
@@ -138,8 +139,14 @@ class OzakiKernel(BuiltinKernel):
         if not moduli:
             return self._native.multiply(queue, replace(product, a=_form(a), b=_form(b)), wait_for)
         self.integer_products(queue, a, b, moduli, scratch, wait_for)
-        buffers = product.c, scratch, _memory(a).rows, _memory(b).rows
-        scalars = b.extent, COUNTS.index(moduli), product.alpha, product.beta
+        if isinstance(product, UpdatingProduct):
+            c, beta, diagonal = product.update
+        else:
+            tile = DeviceMatrix.in_rows(product.c, (a.extent, b.extent))
+            c, beta, diagonal = Update(tile, product.beta)
+        update = c.buffer, c.offset, c.strides[0], *c.shape, diagonal, beta
+        buffers = *update, scratch, _memory(a).rows, _memory(b).rows
+        scalars = b.extent, COUNTS.index(moduli), product.alpha
         launch = queue, (a.extent * b.extent // 4,), (ITEMS,)
         if self.residues.uses_strassen(a.depth):
             return self._strassen_reconstruct(*launch, *buffers, a.extent, *scalars)
