@@ -2,11 +2,14 @@
 
 Each takes a call only if it is valid and expected to be faster. SciPy gets every other call as it
 was given, so the errors for bad arguments are SciPy's own.
+
+They take CuPy's arrays and PyTorch's tensors too, and return the same kind in the same place.
 """
 
 import warnings
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -16,8 +19,13 @@ from numpy.typing import ArrayLike, NDArray
 from caldgemm.api import default_engine
 from caldgemm.arrays import Matrix
 from caldgemm.engine import Engine
+from caldgemm.engine.engine import run_on_card
 from caldgemm.engine.kept_blocks import KEPT_BLOCKS
+from caldgemm.engine.on_card import CardCall
+from caldgemm.libraries import library_of
+from caldgemm.libraries.base import parts_of
 from caldgemm.routines.call import Call, run
+from caldgemm.routines.card_driver import CardDriver
 from caldgemm.routines.drivers import Driver
 
 __all__ = [
@@ -34,6 +42,7 @@ __all__ = [
 ]
 
 T = TypeVar("T")
+_Outcome = tuple[object, str | None]  # the result, and any warning
 
 
 def solve(
@@ -582,17 +591,35 @@ def _call(method: Callable[..., T | None], engine: Engine | None, **arguments: A
     if not isinstance(engine, Engine | None):
         raise TypeError(f"engine must be a caldgemm.Engine, not {engine!r}")
 
-    def routine(call: Call) -> tuple[T, str | None]:
+    name, engine = method.__name__, engine or default_engine()
+    library = library_of(*chain.from_iterable(map(parts_of, arguments.values())))
+    if library is None:
+        result, warning = _on_host(engine, method, **arguments)
+    else:
+        library.refuse_gradients(name, arguments)
+        if library.is_host:
+            result, warning = library.through_numpy(partial(_on_host, engine, method), **arguments)
+        else:
+            result, warning = run_on_card(engine, library, _on_card, name=name, **arguments)
+    if warning:
+        warnings.warn(warning, scipy.linalg.LinAlgWarning, stacklevel=3)
+    return cast(T, result)
+
+
+def _on_card(call: CardCall, name: str, check_finite: bool = False, **arguments: Any) -> _Outcome:
+    driver = CardDriver(call, check_finite)
+    return getattr(driver, name)(**arguments), driver.warning
+
+
+def _on_host(engine: Engine, method: Callable[..., object], **arguments: Any) -> _Outcome:
+    def routine(call: Call) -> _Outcome:
         own = dict(arguments)
         driver = Driver(call, bool(own.pop("check_finite", False)))
         if (result := method(driver, **own)) is None:
             result = call.on_host(driver.flops, partial(_in_library, method.__name__, arguments))
-        return cast(T, result), driver.warning
+        return result, driver.warning
 
-    result, warning = run(engine or default_engine(), routine)
-    if warning:
-        warnings.warn(warning, scipy.linalg.LinAlgWarning, stacklevel=3)
-    return result
+    return run(engine, routine)
 
 
 def _in_library(name: str, arguments: dict[str, Any]) -> Any:

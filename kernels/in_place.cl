@@ -115,9 +115,10 @@ INLINE void show_slice(__local double* slice, int pitch, const double* held, int
   UNROLL for (int i = 0; i < count; i++) slice[(own.row + 8 * i) * pitch + own.column] = held[i];
 }
 
-__kernel GROUPS_AT_ONCE(3, ITEMS) void multiply(WINDOW(c), WINDOW(a), WINDOW(b), int rows,
-                                                int columns, int depth, int diagonal, double alpha,
-                                                double beta) {
+// Without tensor cores, a third group on a multiprocessor would leave too few registers.
+__kernel GROUPS_AT_ONCE(INSTRUCTION == PLAIN ? 2 : 3, ITEMS) void multiply(
+    WINDOW(c), WINDOW(a), WINDOW(b), int rows, int columns, int depth, int diagonal, double alpha,
+    double beta) {
   LOCAL_ARRAY double a_slice[64 * SLICE_PITCH], b_slice[64 * SLICE_PITCH];
   // Work-groups walk c in bands of 16 blocks' height, so that their operands stay in the cache.
   const int group = get_group_id(0), in_band = 16 * ((columns + 63) / 64);

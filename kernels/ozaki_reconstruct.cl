@@ -1,9 +1,9 @@
 // C = alpha * A * B + beta * C from the residues of A * B, by the Chinese remainder theorem.
 //
-// C is any row-major window. The residues are the planes of fragments of ozaki_common.cl, padded to
-// `columns`. A work-item takes one word of each plane, which is 2 x 2 of C. With the weights w, the
-// exact product is sum(residue * w) - quotient * P. It is found in eight limbs of 16 bits, modulo
-// 2^128, and rounded once. Only alpha and beta need FP64.
+// C is a window with any strides. The residues are the planes of fragments of ozaki_common.cl,
+// padded to `columns`. A work-item takes one word of each plane, which is 2 x 2 of C. With the
+// weights w, the exact product is sum(residue * w) - quotient * P. It is found in eight limbs of 16
+// bits, modulo 2^128, and rounded once. Only alpha and beta need FP64.
 //
 // Parameters, each a list by choice. P and the weights are scaled by 2^z to 127 bits.
 //   CRT_SHIFTS        z
@@ -74,27 +74,28 @@ INLINE place_t locate_word(size_t id, int columns) {
 }
 
 // Only the elements within `height` and `width`, whose column - row is at most `diagonal`, change.
-#define C_PARAMETERS \
-  __global double* c, long offset, long pitch, int height, int width, int diagonal, double beta
-#define C_ARGUMENTS c, offset, pitch, height, width, diagonal, beta
+#define C_PARAMETERS                                                                            \
+  __global double* c, long offset, long down, long across, int height, int width, int diagonal, \
+      double beta
+#define C_ARGUMENTS c, offset, down, across, height, width, diagonal, beta
 
 // Update those four elements from their word for each modulus. Any congruent byte will do.
 INLINE void update_word(C_PARAMETERS, const uint* bytes, __global const row_t* a,
                         __global const row_t* b, place_t place, int choice, double alpha) {
-  c += offset + place.row * pitch + place.column;
+  c += offset + place.row * down + place.column * across;
   double2 pairs[2] = {{0, 0}, {0, 0}};
   int row_shifts[2], column_shifts[2], counts[2];
   bool is_pair[2];
   UNROLL for (int i = 0; i < 2; i++) {
     const int row = place.row + 8 * i;
-    __global const double* const first = c + 8 * i * pitch;
+    __global const double* const first = c + 8 * i * down;
     counts[i] = row < height ? min(width, row + diagonal + 1) - place.column : 0;
-    is_pair[i] = counts[i] > 1 && (offset + row * pitch) % 2 == 0;
+    is_pair[i] = counts[i] > 1 && across == 1 && (offset + row * down) % 2 == 0;
     if (beta != 0 && is_pair[i]) {
       pairs[i] = *(__global const double2*)first;
     } else if (beta != 0) {
       if (counts[i] > 0) pairs[i].x = first[0];
-      if (counts[i] > 1) pairs[i].y = first[1];
+      if (counts[i] > 1) pairs[i].y = first[across];
     }
     row_shifts[i] = a[place.row + 8 * i].shift[choice];
     column_shifts[i] = b[place.column + i].shift[choice];
@@ -115,12 +116,12 @@ INLINE void update_word(C_PARAMETERS, const uint* bytes, __global const row_t* a
     const double y = recombine(sums[2 * i + 1], choice, row_shifts[i] + column_shifts[1]);
     pairs[i].x = alpha * x + beta * pairs[i].x;
     pairs[i].y = alpha * y + beta * pairs[i].y;
-    __global double* const first = c + 8 * i * pitch;
+    __global double* const first = c + 8 * i * down;
     if (is_pair[i]) {
       *(__global double2*)first = pairs[i];
     } else {
       if (counts[i] > 0) first[0] = pairs[i].x;
-      if (counts[i] > 1) first[1] = pairs[i].y;
+      if (counts[i] > 1) first[across] = pairs[i].y;
     }
   }
 }

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import scipy.linalg
 from support import require_device
+from support.libraries import place_named
 
 HARNESS = Path(__file__).parents[1] / "benchmarks" / "harness.py"
 
@@ -61,3 +62,16 @@ def test_the_solvers_benchmark_takes_a_peers_right_result_and_no_wrong_one(
     for error in 1e-8, np.nan:  # noqa: B007  (`download` reads it)
         with pytest.raises(SystemExit, match=f"CuPy's {routine} at 70 errs"):
             solvers.with_cupy(case)
+
+
+def test_the_benchmark_of_device_arrays_verifies_both_contenders(monkeypatch):
+    place = place_named("stand-in", monkeypatch)
+    monkeypatch.syspath_prepend(HARNESS.parent)
+    module = importlib.import_module("device_arrays")
+    monkeypatch.setattr(module, "_TURN_SECONDS", 1e-6)
+    bench = module.Bench("torch", place.xp, "cpu")
+    assert all(min(seconds) > 0 for seconds in (bench.lu(40), bench.cholesky(40)))
+    assert min(bench.product(40, 1e-6)) > 0
+    monkeypatch.setattr(module.caldgemm, "matmul", lambda a, b: a @ b + 1e-9)
+    with pytest.raises(SystemExit, match="errs by"):
+        bench.product(40, 1e-6)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from time import perf_counter
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,6 +20,7 @@ from caldgemm.engine.adaptive_planner import FLOP_FLOOR
 from caldgemm.engine.call_log import CallLog
 from caldgemm.engine.device_set import Internals
 from caldgemm.engine.kept_blocks import KEPT_BLOCKS, KeptBlock
+from caldgemm.engine.on_card import CardCall, checked
 from caldgemm.engine.profiles import Profile
 from caldgemm.engine.resources import EngineResources
 from caldgemm.engine.scheduler import Scheduler
@@ -33,6 +34,7 @@ from caldgemm.execution.arguments import (
 )
 from caldgemm.execution.device_state import DeviceState
 from caldgemm.execution.problem import Problem
+from caldgemm.libraries import Library, library_of
 from caldgemm.planning import unused_settings
 from caldgemm.planning.blas_pieces import PIECE_FLOPS_PER_THREAD
 from caldgemm.planning.plan import Plan
@@ -112,7 +114,9 @@ class Engine:
         left: Any = a
         right: Any = b
         flops = stacks.matrix_flops(left, right)
-        if flops is None or keywords:
+        if flops is None or keywords or not (out is None or isinstance(out, np.ndarray)):
+            if (library := library_of(a, b, out)) is not None:
+                return self._matmul_in(library, a, b, out, keywords)
             return np.matmul(a, b, **keywords) if out is None else _matmul(a, b, out, **keywords)
         start = perf_counter()
         count = stacks.most_matrices(left, right) if left.ndim + right.ndim > 4 else 1
@@ -149,7 +153,8 @@ class Engine:
         overwrite_c: int = False,
     ) -> Matrix:
         """Compute `caldgemm.dgemm` on this engine, with the same parameters, result and errors."""
-        return self._call(check_dgemm, alpha, a, b, beta, c, trans_a, trans_b, overwrite_c)
+        options = {"trans_a": trans_a, "trans_b": trans_b, "overwrite_c": overwrite_c}
+        return self._call(check_dgemm, alpha=alpha, a=a, b=b, beta=beta, c=c, **options)
 
     def zgemm(
         self,
@@ -163,7 +168,8 @@ class Engine:
         overwrite_c: int = False,
     ) -> Matrix:
         """Compute `caldgemm.zgemm` on this engine, with the same parameters, result and errors."""
-        return self._call(check_zgemm, alpha, a, b, beta, c, trans_a, trans_b, overwrite_c)
+        options = {"trans_a": trans_a, "trans_b": trans_b, "overwrite_c": overwrite_c}
+        return self._call(check_zgemm, alpha=alpha, a=a, b=b, beta=beta, c=c, **options)
 
     def dsyrk(
         self,
@@ -176,7 +182,8 @@ class Engine:
         overwrite_c: int = False,
     ) -> Matrix:
         """Compute `caldgemm.dsyrk` on this engine, with the same parameters, result and errors."""
-        return self._call(check_dsyrk, alpha, a, beta, c, trans, lower, overwrite_c)
+        options = {"trans": trans, "lower": lower, "overwrite_c": overwrite_c}
+        return self._call(check_dsyrk, alpha=alpha, a=a, beta=beta, c=c, **options)
 
     def submit(
         self,
@@ -213,6 +220,8 @@ class Engine:
         >>> future.result(), future.report.flops
         (array([[22.]]), 4)
         """
+        if (library := library_of(a, b, c)) is not None and not library.is_host:
+            raise TypeError(f"submit takes arrays on the host, not those of {library}")
         call = check_dgemm(alpha, a, b, beta, c, trans_a, trans_b, overwrite_c)
         return self._resources.admit(self._resources.submissions.add, call)
 
@@ -374,13 +383,39 @@ class Engine:
         self._resources.check_open()
         self._last.call = None
 
-    def _call(self, check: Callable[..., DgemmCall], *arguments: object) -> Matrix:
+    def _matmul_in(self, library: Library, a: Any, b: Any, out: Any, keywords: Any) -> Any:
+        """Multiply another library's arrays."""
+        if out is not None:
+            library.require_here("out", out)
+        a, b = library.operands(a, b)
+        flops, planner = library.product_flops(a, b), self._resources.scheduler.planner
+        if keywords or planner.is_small(flops, library.card) or not library.may_offload(a, b, out):
+            if out is None:
+                return library.xp.matmul(a, b, **keywords)
+            library.xp.matmul(a, b, **keywords, out=library.convert(out))
+            return out
+        forward: Callable[..., Any] = partial(library.through_numpy, self.matmul)
+        if not library.is_host:
+            forward = partial(run_on_card, self, library, CardCall.matmul)
+        if out is None:
+            return library.tracked(forward, self.matmul, a, b)
+        return forward(a=a, b=b, out=out)
+
+    def _call(self, check: Callable[..., DgemmCall], **arguments: Any) -> Matrix:
         self._begin_call()
+        if (library := library_of(*map(arguments.get, "abc"))) is not None:
+            return cast(Matrix, self._call_in(library, check, arguments))
         log = CallLog(frames=2)
-        problem, result = check(*arguments).start(self._resources.scheduler.planner.cores)
+        problem, result = check(**arguments).start(self._resources.scheduler.planner.cores)
         self._resources.admit(self._compute, [problem], log)
         self._last.call = log.finish()
         return result
+
+    def _call_in(self, library: Library, check: Callable[..., DgemmCall], arguments: Any) -> Any:
+        library.refuse_gradients(check.__name__.removeprefix("check_"), arguments)
+        if library.is_host:
+            return library.through_numpy(partial(self._call, check), **arguments)
+        return run_on_card(self, library, CardCall.gemm, call=checked(library, check, arguments))
 
     def _compute(self, problems: Iterable[Problem], log: CallLog) -> None:
         for problem in problems:
@@ -429,6 +464,12 @@ def run_routine(engine: Engine, routine: Callable[[Scheduler, CallLog], T]) -> T
     result = resources.admit(routine, resources.scheduler, log)
     engine._last.call = log.finish()
     return result
+
+
+def run_on_card(engine: Engine, library: Library, routine: Callable[..., T], **arguments: Any) -> T:
+    """Run `routine(call, **arguments)` likewise, for arrays that are on a card."""
+    with library.current():
+        return run_routine(engine, lambda *own: routine(CardCall(library, *own), **arguments))
 
 
 def device_states_of(engine: Engine) -> list[DeviceState]:

@@ -78,6 +78,9 @@ class Scheduler:
     def plan_solver(self, system: System, log: CallLog) -> SolverPlan | None:
         return retrying(partial(self._preparation(log).plan_solver, system))
 
+    def plan_on_card(self, card: int, work: CardWork, log: CallLog) -> ResidentPlan | None:
+        return retrying(partial(self._preparation(log, card).plan_on_card, work))
+
     def build(self, log: CallLog) -> None:
         """Build the kernels now, and make the buffers that `preallocate` asks for."""
         if (devices := retrying(self._preparation(log).build)) and self._config.preallocate:

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from caldgemm.arrays import MAX_PITCH, Matrix, Uplo
 from caldgemm.cpu.elementwise import copy_into
 from caldgemm.execution.problem import Problem, overlaps_itself
+from caldgemm.libraries.base import CardMatrix
 from caldgemm.planning.facts import Shape, Storage
 
 
@@ -151,7 +152,7 @@ def real_matrix(name: str, value: ArrayLike) -> Matrix:
 
 def _matrix(name: str, value: ArrayLike, dtype: type) -> Matrix:
     """Return a matrix whose elements can be converted to this type as they are used."""
-    matrix = np.asarray(value)
+    matrix = cast(Matrix, value) if isinstance(value, CardMatrix) else np.asarray(value)
     kinds, numbers = ("biuf", "real numbers") if dtype is np.float64 else ("biufc", "numbers")
     if matrix.dtype.kind not in kinds:
         raise TypeError(f"{name} must hold {numbers}, not {matrix.dtype}")
@@ -174,8 +175,8 @@ def _checked_c(
 
 
 def _updatable(c: ArrayLike, dtype: type) -> Matrix:
-    if not isinstance(c, np.ndarray) or c.dtype.type is not dtype:
-        found = c.dtype if isinstance(c, np.ndarray) else type(c).__name__
+    if not isinstance(c, np.ndarray | CardMatrix) or c.dtype.type is not dtype:
+        found = c.dtype if isinstance(c, np.ndarray | CardMatrix) else type(c).__name__
         raise TypeError(f"overwrite_c needs c to be a {dtype.__name__} array, not {found}")
     if not c.flags.writeable:
         raise ValueError("overwrite_c needs c to be writable, but it is read-only")

@@ -190,7 +190,7 @@ def _interleaves(array: Matrix) -> bool:
     """Say whether a matrix whose rows' spans overlap still keeps all its elements apart."""
     if array.ndim != 2 or min(array.shape) == 1 or 0 in array.strides:
         return False
-    if min(map(abs, array.strides)) < array.itemsize:
+    if min(map(abs, array.strides)) < array.itemsize or not isinstance(array, np.ndarray):
         return False
     return not np.shares_memory(array[:1], array[1:])
 

@@ -10,7 +10,7 @@ EVERYWHERE = 1 << 30  # a diagonal beyond every element
 
 
 class Update(NamedTuple):
-    """c = product + beta c, in a row-major window, for all column - row up to `diagonal`."""
+    """c = product + beta c, in any window, for all column - row up to `diagonal`."""
 
     c: DeviceMatrix
     beta: float

@@ -28,6 +28,22 @@ class BlockColumn(Protocol):
     def is_indefinite(self, columns: int) -> bool: ...
 
 
+class WholeMatrix:
+    """A block column that is all there, and stays. A failed Cholesky runs on to its end."""
+
+    def __init__(self, matrix: DeviceMatrix) -> None:
+        self.matrix, self.arrived = matrix, matrix.shape[1]
+
+    def need(self, columns: int) -> slice:
+        return slice(0, 0)
+
+    def finish(self, rows: int = 0, columns: int = 0) -> None:
+        pass
+
+    def is_indefinite(self, columns: int) -> bool:
+        return False
+
+
 def getrf(blas: WindowBlas, block: BlockColumn, pivots: DeviceMatrix, top: int) -> None:
     """Factor the rows from `top` on as P L U. Each leaf's swaps go at once to all that is there."""
     a, kernels = block.matrix[top:], blas.kernels

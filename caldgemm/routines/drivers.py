@@ -27,7 +27,7 @@ from caldgemm.routines.factors import LU, Cholesky, Factors, Triangular
 Order = Literal["C", "F"]
 Structure = Literal["general", "symmetric", "definite", "perhaps definite"]
 
-_TRANSPOSES = {0: False, 1: True, 2: True, "N": False, "T": True, "C": True}
+TRANSPOSES = {0: False, 1: True, 2: True, "N": False, "T": True, "C": True}
 _SHORT_NAMES: dict[str, Structure] = {
     "gen": "general",
     "general": "general",
@@ -35,12 +35,12 @@ _SHORT_NAMES: dict[str, Structure] = {
     "her": "symmetric",
     "pos": "definite",
 }
-_ALL_NAMES = _SHORT_NAMES | {
+STRUCTURES = _SHORT_NAMES | {
     "symmetric": _SHORT_NAMES["sym"],
     "hermitian": _SHORT_NAMES["her"],
     "positive definite": _SHORT_NAMES["pos"],
 }
-_SINGULAR = "A singular matrix detected: slice(s) [0] are singular."
+SINGULAR = "A singular matrix detected: slice(s) [0] are singular."
 _NOT_OURS = np.empty((0, 0))
 _SAFE_FACTORS = 1000  # the product of this many fractions of at least 1/2 is a normal number
 
@@ -64,7 +64,7 @@ class Driver:
         assume_a: str | None = None,
     ) -> Matrix | None:
         matrix, sides = _system(a, b)
-        structure = self._structure(matrix, sides.shape[1], assume_a, _ALL_NAMES)
+        structure = self._structure(matrix, sides.shape[1], assume_a, STRUCTURES)
         if structure is None or not self._are_finite(sides):
             return None
         is_apart = not may_overlap(matrix, sides)
@@ -114,7 +114,7 @@ class Driver:
         triangle = Triangular(t, bool(lower), bool(unit_diagonal))
         if not (
             isinstance(trans, int | str)
-            and trans in _TRANSPOSES
+            and trans in TRANSPOSES
             and self._pays(triangle, sides.shape[1])
             and self._are_finite(t, sides)
         ):
@@ -122,7 +122,7 @@ class Driver:
         if not unit_diagonal and (zeros := np.flatnonzero(t.diagonal() == 0)).size:
             raise LinAlgError(f"singular matrix: resolution failed at diagonal {zeros[0]}")
         x = _argument("b", sides, overwrite_b and not may_overlap(t, sides), _order_of(sides))
-        self._call.solve(triangle, x, _TRANSPOSES[trans])
+        self._call.solve(triangle, x, TRANSPOSES[trans])
         return _result(x, b)
 
     def cholesky(self, a: ArrayLike, lower: bool, overwrite_a: bool) -> Matrix | None:
@@ -159,7 +159,7 @@ class Driver:
         lu = LU(_argument("a", matrix, overwrite_a, "F"), with_norms=self._check_finite)
         self._factor(lu)
         if lu.info:
-            self.warning = f"Diagonal number {lu.info} is exactly zero. Singular matrix."
+            self.warning = zero_pivot_warning(lu.info)
         return _result(lu.a, matrix), lu.pivots.astype(np.int32)
 
     def lu_solve(
@@ -169,21 +169,21 @@ class Driver:
         (factors, sides), pivots = _system(packed, b), np.asarray(piv)
         if not (
             isinstance(trans, int)
-            and trans in _TRANSPOSES
+            and trans in TRANSPOSES
             and _are_pivots(pivots, len(factors))
             and self._pays(lu := LU.given(factors, pivots.astype(np.int64)), sides.shape[1])
             and self._are_finite(sides)
         ):
             return None
         x = _argument("b", sides, overwrite_b and not may_overlap(factors, sides), "F")
-        self._call.solve(lu, x, _TRANSPOSES[trans])
+        self._call.solve(lu, x, TRANSPOSES[trans])
         return _result(x, b)
 
     def det(self, a: ArrayLike, overwrite_a: bool) -> np.float64 | None:
         # SciPy factors the transpose, which decides the scalings that survive elimination.
         if (pivots := self._signed_pivots(_square(a).T, overwrite_a)) is None:
             return None
-        return _product(pivots) if pivots.all() else np.float64(0.0)
+        return scaled_product(pivots) if pivots.all() else np.float64(0.0)
 
     def slogdet(self, a: ArrayLike) -> tuple[np.float64, np.float64] | None:
         if (pivots := self._signed_pivots(_square(a), False)) is None:
@@ -240,15 +240,15 @@ class Driver:
             refuse_non_finite()
         vets = self._check_finite and not factors.a.is_in_place
         rcond = self._call.solve(factors, b, transposed, with_condition, vet if vets else None)
-        if rcond is not None and rcond < np.finfo(np.float64).eps:
-            self.warning = f"An ill-conditioned matrix detected: slice 0 has rcond = {rcond}."
+        if rcond is not None:
+            self.warning = condition_warning(rcond)
 
     def _by_cholesky(self, a: Argument, structure: Structure, b: Argument | None = None) -> bool:
         """Solve, or without B store the factor. Return False if LU is to take over."""
         cholesky = Cholesky(a, are_wanted=b is None, with_norms=True)
         self._factor(cholesky, b, with_condition=True)
         if cholesky.info and structure == "definite":
-            raise LinAlgError(_SINGULAR)
+            raise LinAlgError(SINGULAR)
         return not cholesky.info
 
     def _by_lu(
@@ -274,7 +274,7 @@ class Driver:
         lu = LU(a, are_wanted=False, with_norms=True)
         self._factor(lu, b, transposed, with_condition=True)
         if lu.info:
-            raise LinAlgError(_SINGULAR)
+            raise LinAlgError(SINGULAR)
 
     def _cholesky_factor(
         self, matrix: Matrix, lower: bool, overwrite: bool, order: Order
@@ -298,6 +298,15 @@ class Driver:
             return None
         self._factor(lu)
         return np.where(lu.pivots == np.arange(len(matrix)), lu.diagonal, -lu.diagonal)
+
+
+def zero_pivot_warning(info: int) -> str:
+    return f"Diagonal number {info} is exactly zero. Singular matrix."
+
+
+def condition_warning(rcond: float) -> str | None:
+    is_ill = rcond < np.finfo(np.float64).eps
+    return f"An ill-conditioned matrix detected: slice 0 has rcond = {rcond}." if is_ill else None
 
 
 def _matrix(a: ArrayLike) -> Matrix:
@@ -365,7 +374,7 @@ def _result(argument: Argument, like: ArrayLike) -> Matrix:
     return argument.target[:, 0] if np.ndim(like) == 1 else argument.target
 
 
-def _product(numbers: Matrix) -> np.float64:
+def scaled_product(numbers: Matrix) -> np.float64:
     """Multiply with the exponents apart, so that only the result itself can leave the range."""
     fractions, exponents = np.frexp(numbers)
     fraction, exponent = 1.0, int(exponents.sum())

@@ -1,6 +1,7 @@
 """What many tests need: exact operands, devices, and fresh processes."""
 
 import functools
+import importlib
 import os
 import subprocess
 import sys
@@ -42,6 +43,11 @@ def require(found, what, packages=None):
         advice = f" (apt install {packages})" if packages else ""
         (pytest.fail if STRICT else pytest.skip)(f"needs {what}{advice}")
     return found
+
+
+def require_module(name):
+    """Import a library that CI installs, and `make test` does not."""
+    return importlib.import_module(name) if STRICT else pytest.importorskip(name)
 
 
 @functools.cache

@@ -30,7 +30,7 @@ from caldgemm.interfaces.matrix import DeviceMatrix
 ITEMS = 128  # in a work-group of the kernels that multiply no planes
 _REJECTING_SHARE = 16  # after a rejection, one in this many work-groups certifies
 _INT, _FLOAT, _DOUBLE = np.int32, np.float32, np.float64
-_UPDATE = [None, np.int64, np.int64, *[_INT] * 3, _DOUBLE]
+_UPDATE = [None, *[np.int64] * 3, *[_INT] * 3, _DOUBLE]
 
 
 @dataclass(frozen=True)
@@ -144,7 +144,7 @@ class OzakiKernel(BuiltinKernel):
         else:
             tile = DeviceMatrix.in_rows(product.c, (a.extent, b.extent))
             c, beta, diagonal = Update(tile, product.beta)
-        update = c.buffer, c.offset, c.strides[0], *c.shape, diagonal, beta
+        update = c.buffer, c.offset, *c.strides, *c.shape, diagonal, beta
         buffers = *update, scratch, _memory(a).rows, _memory(b).rows
         scalars = b.extent, COUNTS.index(moduli), product.alpha
         launch = queue, (a.extent * b.extent // 4,), (ITEMS,)

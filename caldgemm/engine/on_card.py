@@ -1,0 +1,200 @@
+"""Products of arrays that another library keeps on a card: by us if that pays, and else by it."""
+
+from collections.abc import Callable
+from typing import Any, cast
+
+import numpy as np
+
+from caldgemm.arrays import MAX_PITCH, Matrix, Uplo, is_window
+from caldgemm.engine.call_log import CallLog
+from caldgemm.engine.scheduler import Scheduler
+from caldgemm.errors import DeviceError, PartialResultError
+from caldgemm.execution.arguments import DgemmCall
+from caldgemm.execution.problem import overlaps_itself
+from caldgemm.execution.resident_run import ResidentRun
+from caldgemm.interfaces.matrix import DeviceMatrix
+from caldgemm.libraries.base import Array, CardMatrix, Library
+from caldgemm.on_device.window_blas import WindowBlas
+from caldgemm.planning.on_card import CardProduct, CardWork
+from caldgemm.planning.resident import Tiles
+from caldgemm.report import WorkerReport
+
+
+class CardCall:
+    """One call. It returns when our work is complete, so any stream may use the result at once."""
+
+    def __init__(self, library: Library, scheduler: Scheduler, log: CallLog) -> None:
+        self.library, self._scheduler, self._log = library, scheduler, log
+        self._has_run = False
+
+    def pays(self, work: CardWork, *arrays: Array) -> bool:
+        """Say whether we would take this work on these arrays."""
+        library, card = self.library, self.library.card
+        if card is None or not work.flops or self._scheduler.planner.is_small(work.flops, card):
+            return False
+        if not all(
+            one.ndim == 2 and one.dtype == library.xp.float64 and library.is_plain(one)
+            for one in arrays
+        ):
+            return False
+        with self._log.setting_up():
+            return self._scheduler.plan_on_card(card, work, self._log) is not None
+
+    def run(self, work: CardWork, job: Callable[..., object], *arrays: Array) -> bool:
+        """Call `job(blas, *arrays)`, at most once. Return False unless it was done to its end."""
+        matrices = [CardMatrix(self.library, one) for one in arrays]
+        self._has_run = False
+
+        def once(run: ResidentRun) -> None:
+            if self._has_run:
+                raise DeviceError("its work cannot be repeated")
+            self.library.synchronize()
+            with run.writing():  # Ctrl-C waits for this, since the library may reuse the memory
+                self._has_run = True
+                try:
+                    job(run.blas, *(one.on(run.device) for one in matrices))
+                    run.blas.finish()
+                finally:
+                    run.link.drain()
+
+        return self._scheduler.work_on_card(cast(int, self.library.card), work, once, self._log)
+
+    def in_library(self, flops: int) -> None:
+        """Report work that the library takes. It is only enqueued, so it has no time."""
+        self._log.workers.append(WorkerReport(name=self.library.name, kind="blas", flops=flops))
+
+    def window(self, array: Array) -> Array:
+        """Return the matrix as a pointer and a pitch describe it, copied if it must be."""
+        return array if is_window(self._layout(array), MAX_PITCH) else self.library.copy(array)
+
+    def matmul(self, a: Array, b: Array, out: Array = None) -> Array:
+        library, shape = self.library, (len(a), b.shape[1])
+        is_gram = shape[0] == shape[1] and library.layout(a) == library.layout(b.T)
+        work = CardProduct(Tiles(*shape, len(b)), is_gram)
+        given = [] if out is None else [out]
+        if self.pays(work, a, b, *given) and not any(
+            overlaps_itself(self._layout(x)) for x in given
+        ):
+            c = library.empty(shape, a.dtype) if out is None else out
+            a, b = self._apart(c, a, b)  # for good, since the library may have to start again
+            if self._multiply(work, 1.0, a, b, 0.0, c, "lower" if is_gram else None, is_gram):
+                return c
+            out = c
+        self.in_library(2 * shape[0] * shape[1] * len(b))
+        return library.xp.matmul(a, b, out=out)
+
+    def gemm(self, call: DgemmCall) -> Array:
+        """Compute dgemm, zgemm or dsyrk, whose checked matrices are `CardMatrix`es."""
+        library, dtype = self.library, getattr(self.library.xp, call.dtype.__name__)
+        a, b = (library.convert(cast(CardMatrix, one).array, dtype) for one in (call.a, call.b))
+        a, b = (x.conj() if conj else x for x, conj in zip((a, b), call.conjugates, strict=True))
+        given = None if call.c is None else cast(CardMatrix, call.c).array
+        shape, beta = (len(a), b.shape[1]), 0.0 if given is None else call.beta
+        work = CardProduct(Tiles(*shape, len(b) if call.alpha else 0), call.triangle is not None)
+
+        def new_c() -> Array:
+            if given is not None:
+                return given if call.overwrite_c else library.copy(given, dtype)
+            c = library.empty(shape, dtype)
+            c = library.xp.zeros_like(c) if call.triangle else c
+            return c.T if call.triangle == "upper" else c
+
+        in_place = [given] if given is not None and call.overwrite_c else []
+        if self.pays(work, a, b, *in_place):
+            c = new_c()
+            a, b = self._apart(c, a, b)
+            try:
+                if self._multiply(work, call.alpha.real, a, b, beta.real, c, call.triangle):
+                    return c
+                if in_place and beta and self._has_run:
+                    raise DeviceError("; ".join(self._log.warnings))
+            except Exception as error:
+                if not (in_place and self._has_run):
+                    raise
+                whole = slice(0, shape[0]), slice(0, shape[1])
+                message = f"c is partly updated, and cannot be recovered: {error}"
+                raise PartialResultError(message, damaged=[whole]) from error
+            del c
+        self.in_library(work.flops * (4 if call.dtype is np.complex128 else 1))
+        return _library_gemm(library, call.alpha, a, b, beta, given, call.triangle, bool(in_place))
+
+    def _multiply(
+        self,
+        work: CardWork,
+        alpha: float,
+        a: Array,
+        b: Array,
+        beta: float,
+        c: Array,
+        triangle: Uplo | None,
+        mirrors: bool = False,
+    ) -> bool:
+        def job(blas: WindowBlas, a: DeviceMatrix, b: DeviceMatrix, c: DeviceMatrix) -> None:
+            # The kernels know only lower triangles, and write rows the fastest.
+            if triangle == "upper" or (not c.is_row_major and (mirrors or not triangle)):
+                a, b, c = b.T, a.T, c.T
+            blas.gemm(alpha, a, b, beta, c, lower=triangle is not None)
+            if mirrors:
+                blas.merge(c.T, c, diagonal=-1)
+
+        try:
+            return self.run(work, job, *map(self.window, (a, b)), c)
+        finally:
+            if self._has_run:
+                self.library.note_write(c)
+
+    def _apart(self, c: Array, *operands: Array) -> list[Array]:
+        """Copy the operands that writing c could change."""
+        low, high = CardMatrix(self.library, c).span
+        spans = (CardMatrix(self.library, one).span for one in operands)
+        return [
+            self.library.copy(one) if start < high and low < end else one
+            for one, (start, end) in zip(operands, spans, strict=True)
+        ]
+
+    def _layout(self, array: Array) -> Matrix:
+        return cast(Matrix, CardMatrix(self.library, array))
+
+
+def _library_gemm(
+    library: Library,
+    alpha: complex,
+    a: Array,
+    b: Array,
+    beta: complex,
+    c: Array,
+    triangle: Uplo | None,
+    in_place: bool,
+) -> Array:
+    xp = library.xp
+    result = a @ b if alpha else a[:, :0] @ b[:0]
+    if alpha not in (0, 1):
+        result *= alpha
+    if beta:
+        result += beta * library.convert(c, result.dtype)
+    if triangle:
+        inside = (xp.tril if triangle == "lower" else xp.triu)(xp.ones_like(result, dtype=bool))
+        result = xp.where(inside, result, 0.0 if c is None else library.convert(c, result.dtype))
+    if not in_place:
+        return result
+    c[...] = result
+    return c
+
+
+def checked(
+    library: Library, check: Callable[..., DgemmCall], arguments: dict[str, Any]
+) -> DgemmCall:
+    """Check a BLAS call's arguments, and bring those on the host to the card."""
+    if arguments["overwrite_c"] and arguments["c"] is not None:
+        library.require_here("c", arguments["c"])
+    matrices = {
+        name: CardMatrix(library, library.convert(arguments[name]))
+        for name in "abc"
+        if arguments.get(name) is not None
+    }
+    scalars = {
+        name: value.item()
+        for name in ("alpha", "beta")
+        if library.holds(value := arguments[name]) and not value.ndim
+    }
+    return check(**arguments | matrices | scalars)
