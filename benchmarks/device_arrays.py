@@ -95,8 +95,8 @@ class Bench:
 
     def cholesky(self, n: int) -> list[float]:
         a, v = self.random(n, n), self.random(n)
-        a = a + a.T
-        a[range(n), range(n)] += 3.1 * n**0.5 + 3  # the condition number is about 20
+        a = self.place.copy(a + a.T)
+        a.reshape(-1)[:: n + 1] += 3.1 * n**0.5 + 3  # the condition number is about 20
         runs: list[Any] = [partial(linalg.cholesky, a, True), partial(self.xp.linalg.cholesky, a)]
         return self.race(runs, lambda x: self.residual(x @ (x.T @ v), a @ v), _TURN_SECONDS)
 

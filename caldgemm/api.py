@@ -37,7 +37,8 @@ def matmul(a: ArrayLike, b: ArrayLike, out: Matrix | None = None, **keywords: An
     ----------
     a, b : array_like
         Matrices or stacks of them, in any layout. NumPy gets vectors, lists, subclasses other than
-        `numpy.memmap`, and products of any other type.
+        `numpy.memmap`, and products of any other type. CuPy's arrays and PyTorch's tensors give a
+        result of their own kind in their own place, and gradients flow through it.
     out : ndarray, optional
         The array for the result. It may overlap `a` or `b`.
     **keywords
@@ -84,7 +85,8 @@ def dgemm(
     alpha : float
         The product's factor. If it is 0, no element of `a` or `b` is read.
     a, b : array_like
-        Matrices of any real dtype and layout. op(a) is m by k, and op(b) is k by n.
+        Matrices of any real dtype and layout. op(a) is m by k, and op(b) is k by n. CuPy's arrays
+        and PyTorch's tensors give a result of their own kind in their own place.
     beta : float, optional
         The factor of `c`. If it is 0, no element of `c` is read.
     c : array_like, optional

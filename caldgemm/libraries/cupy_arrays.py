@@ -35,11 +35,8 @@ class Adapter(Library):
         return isinstance(value, cupy.ndarray)
 
     def convert(self, value: Any, dtype: Any = None) -> Array:
-        array: Array = value if self.holds(value) else np.asarray(value)
-        if array is value and (dtype is None or array.dtype == dtype):
-            return array
         with self.current():
-            return cupy.asarray(array, dtype)
+            return cupy.asarray(value if self.holds(value) else np.asarray(value), dtype)
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
         return cupy.empty(shape, dtype)

@@ -141,11 +141,13 @@ class WindowBlas(DeviceBlas):
 
     def _retire(self, most_seconds: float) -> None:
         """Wait for the oldest commands, until those that are left take no longer than this."""
-        enqueued, rate, flops = self._enqueued, self._plan.native_flops, 0
+        enqueued, rate, flops, events = self._enqueued, self._plan.native_flops, 0, []
         while self._enqueued_flops / rate + len(enqueued) * _LAUNCH_SECONDS > most_seconds:
             event, its_flops = enqueued.popleft()
-            self.link.wait([event])
+            events.append(event)
             self._enqueued_flops -= its_flops
             flops += its_flops
+        if events:
+            self.link.wait(events)
         self.flops += flops
         self._on_progress(flops)

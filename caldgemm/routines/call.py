@@ -21,6 +21,7 @@ from caldgemm.execution.problem import Problem
 from caldgemm.planning.solvers import System
 from caldgemm.report import BLAS_NAME, WorkerReport
 from caldgemm.routines.arguments import Argument
+from caldgemm.routines.condition import PROBES
 from caldgemm.routines.device_site import DeviceSite
 from caldgemm.routines.factors import Factors, Site, Triangular
 from caldgemm.routines.host_site import HostSite
@@ -86,7 +87,7 @@ class Call:
         def what_is_left() -> System:
             if any(argument.is_damaged for argument in arguments):
                 raise DeviceError("; ".join(self._log.warnings))
-            return factors.system(max(b.shape[1] - b.done if b else 0, int(with_condition)))
+            return factors.system(max(b.shape[1] - b.done if b else 0, PROBES * with_condition))
 
         if 0 in factors.a.shape or (factors.is_factored and not (b and b.shape[1])):
             return None

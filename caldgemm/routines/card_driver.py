@@ -19,12 +19,11 @@ from caldgemm.libraries.base import Array
 from caldgemm.on_device import factoring
 from caldgemm.on_device.window_blas import WindowBlas
 from caldgemm.planning.solvers import System, pitch_for
-from caldgemm.routines import lapack
+from caldgemm.routines import condition
 from caldgemm.routines.drivers import (
     SINGULAR,
     STRUCTURES,
     TRANSPOSES,
-    condition_warning,
     scaled_product,
     zero_pivot_warning,
 )
@@ -191,19 +190,13 @@ class CardDriver:
             divide = partial(self._getrs, lu, pivots)
         x = divide(xp.diag(xp.ones_like(a[0])) if b is None else b, False)
         if a.dtype == xp.float64:
-            inverse_norm = self._norm(x) if b is None else self._estimate_norm(order, divide)
-            condition = self._norm(a) * inverse_norm
-            self.warning = condition_warning(1 / condition if condition > 0 else 0.0)
+
+            def on_host(vectors: Matrix, adjoint: bool) -> None:
+                vectors[:] = self._library.to_numpy(divide(self._library.convert(vectors), adjoint))
+
+            rcond = condition.reciprocal_condition(order, float(xp.linalg.norm(a, 1)), on_host)
+            self.warning = condition.warning_for(rcond)
         return x
-
-    def _norm(self, a: Array) -> float:
-        return float(self._xp.linalg.norm(a, 1))
-
-    def _estimate_norm(self, order: int, divide: Divide) -> float:
-        def apply(x: Matrix, adjoint: bool) -> None:
-            x[:] = self._library.to_numpy(divide(self._library.convert(x), adjoint))
-
-        return lapack.estimate_norm(order, apply)
 
     def _first_zero(self, a: Array) -> int | None:
         """Return the first place at which a matrix has a zero on its diagonal."""

@@ -19,7 +19,7 @@ from caldgemm.arrays import (
 )
 from caldgemm.errors import PartialResultError
 from caldgemm.execution.problem import is_double
-from caldgemm.routines import passes
+from caldgemm.routines import condition, passes
 from caldgemm.routines.arguments import Argument
 from caldgemm.routines.call import Call
 from caldgemm.routines.factors import LU, Cholesky, Factors, Triangular
@@ -241,7 +241,7 @@ class Driver:
         vets = self._check_finite and not factors.a.is_in_place
         rcond = self._call.solve(factors, b, transposed, with_condition, vet if vets else None)
         if rcond is not None:
-            self.warning = condition_warning(rcond)
+            self.warning = condition.warning_for(rcond)
 
     def _by_cholesky(self, a: Argument, structure: Structure, b: Argument | None = None) -> bool:
         """Solve, or without B store the factor. Return False if LU is to take over."""
@@ -302,11 +302,6 @@ class Driver:
 
 def zero_pivot_warning(info: int) -> str:
     return f"Diagonal number {info} is exactly zero. Singular matrix."
-
-
-def condition_warning(rcond: float) -> str | None:
-    is_ill = rcond < np.finfo(np.float64).eps
-    return f"An ill-conditioned matrix detected: slice 0 has rcond = {rcond}." if is_ill else None
 
 
 def _matrix(a: ArrayLike) -> Matrix:

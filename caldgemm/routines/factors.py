@@ -5,7 +5,6 @@ column is updated by all the earlier ones, which stream past it, and then factor
 progress is kept here, so another site can go on where one has failed.
 """
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from typing import Any
@@ -15,7 +14,7 @@ import numpy as np
 from caldgemm.arrays import Matrix, ceil_div, cuts
 from caldgemm.on_device.factoring import lu_flops
 from caldgemm.planning.solvers import System
-from caldgemm.routines import lapack, passes
+from caldgemm.routines import condition, passes
 from caldgemm.routines.arguments import Argument
 from caldgemm.routines.lapack import Pivots
 
@@ -89,15 +88,10 @@ class Factors(ABC):
             b.end_write(columns.stop)
 
     def reciprocal_condition(self, site: Site, transposed: bool = False) -> float:
-        """Estimate it in the 1-norm, as LAPACK does."""
-
         def divide(x: Matrix, by_transpose: bool) -> None:
             self.solve(site, Argument("x", x, x), by_transpose != transposed)
 
-        if not math.isfinite(norm := self.norm(transposed)):
-            return 0.0
-        condition = norm * lapack.estimate_norm(self.a.shape[0], divide)
-        return 1 / condition if condition > 0 else 0.0
+        return condition.reciprocal_condition(self.a.shape[0], self.norm(transposed), divide)
 
     @property
     def _goes_on(self) -> bool:

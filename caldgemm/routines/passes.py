@@ -29,7 +29,7 @@ def copy(
         target, source, triangle = target.T, source.T, triangle and triangle.transposed()
     (height, width), destination = target.shape, Destination(target, triangle)
     with closing(Copiers(topology.thread_budget(cores), cores)) as copiers:
-        for rows in cuts(height, max(1, _PIECE_ELEMENTS // width)):
+        for rows in cuts(height, max(1, _PIECE_ELEMENTS // max(1, width))):
             copiers.merge(destination[rows, slice(0, width)], source[rows], 0.0)
 
 

@@ -1,17 +1,19 @@
 """What only PyTorch has: gradients, and tensors on the host."""
 
+import re
+
 import numpy as np
 import pytest
 import scipy.linalg
 from numpy.testing import assert_allclose, assert_array_equal
-from support import integers, opencl_engine, operands, require_module, run_python
+from support import ROOT, integers, opencl_engine, operands, run_python
 from support.libraries import Place, place_named
 
 import caldgemm
 from caldgemm import linalg
 from caldgemm.on_device.multiplier import Multiplier
 
-torch = require_module("torch")
+torch = pytest.importorskip("torch")
 
 
 @pytest.fixture(params=["host", "stand-in", "torch"])
@@ -131,3 +133,13 @@ def test_neither_library_is_imported():
         caldgemm.matmul([1.0], [1.0]), caldgemm.dgemm(1, [[1]], [[1]]), caldgemm.linalg.inv([[1.0]])
         assert not {"torch", "cupy"} & set(sys.modules)
     """)
+
+
+def test_the_example_fits_the_same_weights_both_ways():
+    output = run_python(f"""
+        import runpy, sys
+        sys.argv[1:] = ["100"]
+        runpy.run_path({str(ROOT / "examples" / "on_the_gpu.py")!r})
+    """).stdout
+    errors = re.findall(r"error (\S+),", output)
+    assert len(errors) == 2 and max(map(float, errors)) < 1e-10

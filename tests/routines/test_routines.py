@@ -12,7 +12,7 @@ from support.solvers import definite, device_flops, random
 from caldgemm import Config, ConfigError, Engine
 from caldgemm.execution.watch import Watch, watching
 from caldgemm.on_device import factoring, in_place
-from caldgemm.routines import device_site, factors
+from caldgemm.routines import condition, device_site, factors
 from caldgemm.routines import lapack as host_lapack
 from caldgemm.routines.arguments import Argument
 from caldgemm.routines.call import run
@@ -82,6 +82,33 @@ def test_with_alpha_zero_nothing_is_read(engine):
     assert (b == 0).all()
 
 
+@pytest.fixture
+def always_estimating(monkeypatch):
+    monkeypatch.setattr(condition, "LEAST_RCOND", 1.0)
+
+
+@pytest.mark.parametrize("scale", [1e-200, 1.0, 1e200])
+def test_one_solve_clears_a_sound_matrix_and_never_an_ill_one(scale):
+    left, right = (np.linalg.qr(random(60, 60 + seed)[:, :60])[0] for seed in (0, 1))
+    for digits in range(21):
+        a = scale * left * np.append(np.ones(59), 10.0**-digits) @ right
+        packed, pivots, _ = lapack.dgetrf(a)
+        norm, solves = np.linalg.norm(a, 1), []
+
+        def divide(x, transposed, factors=(packed, pivots), solves=solves):
+            x[:] = lapack.dgetrs(*factors, x, trans=transposed)[0]
+            solves.append(transposed)
+
+        rcond, expected = (
+            condition.reciprocal_condition(60, norm, divide),
+            lapack.dgecon(packed, norm)[0],
+        )
+        assert rcond <= 1.001 * expected
+        assert (rcond < 2.0**-52) == (expected < 2.0**-52)
+        assert len(solves) == 1 or digits > 11
+
+
+@pytest.mark.usefixtures("always_estimating")
 @pytest.mark.parametrize("in_place", [False, True])
 @pytest.mark.parametrize("layout", "CF")
 @pytest.mark.parametrize("order", [1, 3, 64, 65, 200])
@@ -154,6 +181,7 @@ def test_a_nan_is_a_pivot_only_on_the_diagonal(device):
         assert lu.pivots.tolist() == [2]
 
 
+@pytest.mark.usefixtures("always_estimating")
 @pytest.mark.parametrize("transposed", [False, True])
 def test_lu_solves_with_its_own_factors_or_with_lapacks(engine, transposed):
     a, b = random(200, 200), random(200, 45)

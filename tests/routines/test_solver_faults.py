@@ -105,8 +105,8 @@ def engines(request):
 @pytest.mark.parametrize("in_place", [False, True])
 @pytest.mark.parametrize("call", CALLS)
 def test_each_command_fails_in_turn(monkeypatch, engines, call, in_place):
-    # Leaves launch the same kernel many times over, and a condition estimate repeats whole solves.
-    step = {"solve": 29, "inv": 29, "det": 5, "lu_solve": 5}.get(CALLS[call][0], 1)
+    # Leaves launch the same kernel many times over, and so do the triangular solves.
+    step = {"solve": 13, "inv": 13, "det": 5, "lu_solve": 5}.get(CALLS[call][0], 1)
     sweeps = {
         Saboteur(monkeypatch, [name for name in COMMANDS if name != "launch"]): step,
         Saboteur(monkeypatch, ["launch"]): step + 16,
