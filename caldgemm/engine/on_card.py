@@ -38,7 +38,10 @@ class CardCall:
         ):
             return False
         with self._log.setting_up():
-            return self._scheduler.plan_on_card(card, work, self._log) is not None
+            if self._scheduler.plan_on_card(card, work, self._log) is None:
+                return False
+        library.synchronize()  # before the library copies an operand for us
+        return True
 
     def run(self, work: CardWork, job: Callable[..., object], *arrays: Array) -> bool:
         """Call `job(blas, *arrays)`, at most once. Return False unless it was done to its end."""
@@ -71,10 +74,7 @@ class CardCall:
         library, shape = self.library, (len(a), b.shape[1])
         is_gram = shape[0] == shape[1] and library.layout(a) == library.layout(b.T)
         work = CardProduct(Tiles(*shape, len(b)), is_gram)
-        given = [] if out is None else [out]
-        if self.pays(work, a, b, *given) and not any(
-            overlaps_itself(self._layout(x)) for x in given
-        ):
+        if self.pays(work, a, b) and (out is None or not overlaps_itself(self._layout(out))):
             c = library.empty(shape, a.dtype) if out is None else out
             a, b = self._apart(c, a, b)  # for good, since the library may have to start again
             if self._multiply(work, 1.0, a, b, 0.0, c, "lower" if is_gram else None, is_gram):

@@ -40,6 +40,8 @@ class CardDriver:
         self._library, self._xp = call.library, call.library.xp
         self._work: System | None = None  # for as long as it is ours
         self.warning: str | None = None
+        if call.library.card is not None:
+            call.library.synchronize()
 
     def solve(
         self,

@@ -220,9 +220,9 @@ def test_work_follows_a_slow_producer_on_another_stream(name, monkeypatch):
                 slow = slow @ slow
             x += late
             out += 1
-        engine.matmul(x, y, out=out)
+        engine.matmul(x[:, ::2], y[::2], out=out)
         with on(reader):
-            assert_array_equal(place.get(out), a @ b)
+            assert_array_equal(place.get(out), a[:, ::2] @ b[::2])
 
 
 @pytest.mark.parametrize("name", ["torch", "cupy"])
