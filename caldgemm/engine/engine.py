@@ -385,15 +385,14 @@ class Engine:
 
     def _matmul_in(self, library: Library, a: Any, b: Any, out: Any, keywords: Any) -> Any:
         """Multiply another library's arrays."""
+        if library.is_host and all(map(library.suits_numpy, (a, b, out))):
+            return library.through_numpy(self.matmul, a=a, b=b, out=out, **keywords)
         if out is not None:
             library.require_here("out", out)
         a, b = library.operands(a, b)
         flops, planner = library.product_flops(a, b), self._resources.scheduler.planner
         if keywords or planner.is_small(flops, library.card) or not library.may_offload(a, b, out):
-            if out is None:
-                return library.xp.matmul(a, b, **keywords)
-            library.xp.matmul(a, b, **keywords, out=library.convert(out))
-            return out
+            return library.matmul(a, b, out, **keywords)
         forward: Callable[..., Any] = partial(library.through_numpy, self.matmul)
         if not library.is_host:
             forward = partial(run_on_card, self, library, CardCall.matmul)

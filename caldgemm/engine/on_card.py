@@ -5,7 +5,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from caldgemm.arrays import MAX_PITCH, Matrix, Uplo, is_window
+from caldgemm.arrays import MAX_PITCH, Matrix, Uplo, cuts, is_window
 from caldgemm.engine.call_log import CallLog
 from caldgemm.engine.scheduler import Scheduler
 from caldgemm.errors import DeviceError, PartialResultError
@@ -18,6 +18,9 @@ from caldgemm.on_device.window_blas import WindowBlas
 from caldgemm.planning.on_card import CardProduct, CardWork
 from caldgemm.planning.resident import Tiles
 from caldgemm.report import WorkerReport
+
+# The library updates C in bands of about this size, so that it needs little more memory.
+_BAND_ELEMENTS, _LEAST_BAND_ROWS = 1 << 24, 512
 
 
 class CardCall:
@@ -76,36 +79,39 @@ class CardCall:
         work = CardProduct(Tiles(*shape, len(b)), is_gram)
         if self.pays(work, a, b) and (out is None or not overlaps_itself(self._layout(out))):
             c = library.empty(shape, a.dtype) if out is None else out
-            a, b = self._apart(c, a, b)  # for good, since the library may have to start again
+            a, b = library.apart_from(
+                c, a, b
+            )  # for good, since the library may have to start again
             if self._multiply(work, 1.0, a, b, 0.0, c, "lower" if is_gram else None, is_gram):
                 return c
             out = c
         self.in_library(2 * shape[0] * shape[1] * len(b))
-        return library.xp.matmul(a, b, out=out)
+        return library.matmul(a, b, out)
 
     def gemm(self, call: DgemmCall) -> Array:
         """Compute dgemm, zgemm or dsyrk, whose checked matrices are `CardMatrix`es."""
-        library, dtype = self.library, getattr(self.library.xp, call.dtype.__name__)
-        a, b = (library.convert(cast(CardMatrix, one).array, dtype) for one in (call.a, call.b))
+        library, triangle = self.library, call.triangle
+        a, b = (library.cast(cast(CardMatrix, one).array, call.dtype) for one in (call.a, call.b))
         a, b = (x.conj() if conj else x for x, conj in zip((a, b), call.conjugates, strict=True))
-        given = None if call.c is None else cast(CardMatrix, call.c).array
-        shape, beta = (len(a), b.shape[1]), 0.0 if given is None else call.beta
-        work = CardProduct(Tiles(*shape, len(b) if call.alpha else 0), call.triangle is not None)
+        shape, beta = (len(a), b.shape[1]), 0.0 if call.c is None else call.beta
+        work = CardProduct(Tiles(*shape, len(b) if call.alpha else 0), triangle is not None)
+        given = [] if call.c is None else [cast(CardMatrix, call.c).array]
+        in_place = bool(given) and call.overwrite_c
 
-        def new_c() -> Array:
-            if given is not None:
-                return given if call.overwrite_c else library.copy(given, dtype)
-            c = library.empty(shape, dtype)
-            c = library.xp.zeros_like(c) if call.triangle else c
-            return c.T if call.triangle == "upper" else c
+        def start_c() -> Array:
+            if given:
+                return given[0] if in_place else library.copy(given[0], a.dtype)
+            c = library.empty(shape, a.dtype)
+            c = library.xp.zeros_like(c) if triangle else c
+            return c.T if triangle == "upper" else c
 
-        in_place = [given] if given is not None and call.overwrite_c else []
-        if self.pays(work, a, b, *in_place):
-            c = new_c()
-            a, b = self._apart(c, a, b)
+        is_ours = self.pays(work, a, b, *given * in_place)
+        a, b = library.apart_from(given[0], a, b) if in_place else (a, b)
+        if is_ours:
             try:
-                if self._multiply(work, call.alpha.real, a, b, beta.real, c, call.triangle):
+                if self._multiply(work, call.alpha.real, a, b, beta.real, c := start_c(), triangle):
                     return c
+                del c
                 if in_place and beta and self._has_run:
                     raise DeviceError("; ".join(self._log.warnings))
             except Exception as error:
@@ -114,9 +120,10 @@ class CardCall:
                 whole = slice(0, shape[0]), slice(0, shape[1])
                 message = f"c is partly updated, and cannot be recovered: {error}"
                 raise PartialResultError(message, damaged=[whole]) from error
-            del c
         self.in_library(work.flops * (4 if call.dtype is np.complex128 else 1))
-        return _library_gemm(library, call.alpha, a, b, beta, given, call.triangle, bool(in_place))
+        if given or triangle:
+            return _update_in_bands(library, call.alpha, a, b, beta, start_c(), triangle)
+        return _scaled_product(call.alpha, a, b)
 
     def _multiply(
         self,
@@ -143,20 +150,18 @@ class CardCall:
             if self._has_run:
                 self.library.note_write(c)
 
-    def _apart(self, c: Array, *operands: Array) -> list[Array]:
-        """Copy the operands that writing c could change."""
-        low, high = CardMatrix(self.library, c).span
-        spans = (CardMatrix(self.library, one).span for one in operands)
-        return [
-            self.library.copy(one) if start < high and low < end else one
-            for one, (start, end) in zip(operands, spans, strict=True)
-        ]
-
     def _layout(self, array: Array) -> Matrix:
         return cast(Matrix, CardMatrix(self.library, array))
 
 
-def _library_gemm(
+def _scaled_product(alpha: complex, a: Array, b: Array) -> Array:
+    product = a @ b if alpha else a[:, :0] @ b[:0]
+    if alpha not in (0, 1):
+        product *= alpha
+    return product
+
+
+def _update_in_bands(
     library: Library,
     alpha: complex,
     a: Array,
@@ -164,20 +169,16 @@ def _library_gemm(
     beta: complex,
     c: Array,
     triangle: Uplo | None,
-    in_place: bool,
 ) -> Array:
-    xp = library.xp
-    result = a @ b if alpha else a[:, :0] @ b[:0]
-    if alpha not in (0, 1):
-        result *= alpha
-    if beta:
-        result += beta * library.convert(c, result.dtype)
-    if triangle:
-        inside = (xp.tril if triangle == "lower" else xp.triu)(xp.ones_like(result, dtype=bool))
-        result = xp.where(inside, result, 0.0 if c is None else library.convert(c, result.dtype))
-    if not in_place:
-        return result
-    c[...] = result
+    xp, (height, width) = library.xp, c.shape
+    for rows in cuts(height, max(_LEAST_BAND_ROWS, _BAND_ELEMENTS // max(1, width))):
+        band = _scaled_product(alpha, a[rows], b)
+        if beta:
+            band += c[rows] if beta == 1 else beta * c[rows]
+        if triangle:
+            keep = xp.tril if triangle == "lower" else xp.triu
+            band = xp.where(keep(xp.ones_like(band, dtype=bool), rows.start), band, c[rows])
+        c[rows] = band
     return c
 
 
@@ -193,7 +194,7 @@ def checked(
         if arguments.get(name) is not None
     }
     scalars = {
-        name: value.item()
+        name: library.produced(value).item()
         for name in ("alpha", "beta")
         if library.holds(value := arguments[name]) and not value.ndim
     }

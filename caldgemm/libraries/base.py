@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from caldgemm.arrays import DOUBLE_BYTES, Matrix
 from caldgemm.interfaces.device import Device
@@ -106,8 +107,12 @@ class Library(ABC):
                     "detach it, or call under torch.no_grad()"
                 )
 
+    def suits_numpy(self, value: object) -> bool:
+        """Say whether NumPy could take an argument's place, with nothing lost."""
+        return False
+
     def require_here(self, name: str, result: object) -> None:
-        if not (self.is_host or self.holds(result)):
+        if not self.holds(result):
             raise ValueError(f"the result belongs to {self}, but {name} is not there")
 
     def operands(self, a: object, b: object) -> tuple[Array, Array]:
@@ -116,8 +121,20 @@ class Library(ABC):
         right: Array = b if self.holds(b) else self.convert(b)
         if left.dtype == right.dtype:
             return left, right
-        dtype = self.xp.promote_types(left.dtype, right.dtype)
-        return self.convert(left, dtype), self.convert(right, dtype)
+        dtype = np.result_type(self.numpy_type(left), self.numpy_type(right))
+        return self.cast(left, dtype), self.cast(right, dtype)
+
+    def cast(self, array: Array, dtype: DTypeLike) -> Array:
+        """Give an array one of NumPy's types."""
+        if array.dtype == (own := getattr(self.xp, np.dtype(dtype).name)):
+            return array
+        return self.convert(self.produced(array), own)
+
+    def produced(self, array: Array) -> Array:
+        """Return the array once no stream can still be writing it."""
+        if self.card is not None and self.is_plain(array):
+            self.synchronize()
+        return array
 
     @staticmethod
     def product_flops(a: Array, b: Array) -> int:
@@ -129,7 +146,7 @@ class Library(ABC):
 
     def may_offload(self, a: Array, b: Array, out: Array) -> bool:
         """Say whether a product is valid, and of a kind that the engine takes at this place."""
-        xp, arrays = self.xp, [a, b] if out is None else [a, b, self.convert(out)]
+        xp, arrays = self.xp, [a, b] if out is None else [a, b, out]
         types = (xp.float64, xp.complex128) if self.is_host else (xp.float64,)
         if not (self.product_flops(a, b) and a.dtype in types and all(map(self.is_plain, arrays))):
             return False
@@ -137,8 +154,37 @@ class Library(ABC):
             return False
         if out is None:
             return True
-        fits = out.ndim == max(a.ndim, b.ndim) and out.shape[-2:] == (a.shape[-2], b.shape[-1])
-        return fits and arrays[2].dtype == a.dtype and not any(map(self.needs_gradient, arrays))
+        fits = out.shape == (len(a), b.shape[1]) and out.dtype == a.dtype
+        return fits and not any(map(self.needs_gradient, arrays))
+
+    def matmul(self, a: Array, b: Array, out: Array = None, **keywords: Any) -> Array:
+        """Multiply in the library. PyTorch would resize an `out`, and not notice an overlap."""
+        with self.current():
+            if out is None:
+                return self.xp.matmul(a, b, **keywords)
+            left, right = tuple(a.shape), tuple(b.shape)
+            stack = np.broadcast_shapes(left[:-2], right[:-2]) if left[:-2] or right[:-2] else ()
+            shape = stack + left[-2:-1] + (right[-1:] if len(right) > 1 else ())
+            if not keywords and tuple(out.shape) != shape:
+                raise ValueError(f"out is {tuple(out.shape)}, but the product is {shape}")
+            return self.xp.matmul(*self.apart_from(out, a, b), **keywords, out=out)
+
+    def apart_from(self, result: Array, *operands: Array) -> list[Array]:
+        """Return the operands, copied where writing the result could change them."""
+
+        def may_overlap(operand: Array) -> bool:
+            (low, high), (start, end) = self.span(result), self.span(operand)
+            return start < high and low < end
+
+        return [self.copy(one) if may_overlap(one) else one for one in operands]
+
+    def span(self, array: Array) -> tuple[int, int]:
+        """Return the array's lowest address, and the one after its highest."""
+        low, strides = self.layout(array)
+        high = low + array.itemsize
+        for length, stride in zip(array.shape, strides, strict=True):
+            low, high = low + min(0, (length - 1) * stride), high + max(0, (length - 1) * stride)
+        return low, high
 
     def copy(self, array: Array, dtype: Any = None) -> Array:
         """Return a row-major copy."""
@@ -166,17 +212,10 @@ class CardMatrix:
     def strides(self) -> tuple[int, ...]:
         return self.library.layout(self.array)[1]
 
-    @property
-    def span(self) -> tuple[int, int]:
-        """The lowest address, and the one after the highest."""
-        address, strides = self.library.layout(self.array)
-        reaches = [(length - 1) * step for length, step in zip(self.shape, strides, strict=True)]
-        low, high = (address + sum(pick(0, reach) for reach in reaches) for pick in (min, max))
-        return low, high + self.itemsize
-
     def on(self, device: Device) -> DeviceMatrix:
         """View a float64 matrix."""
-        (address, strides), (low, high) = self.library.layout(self.array), self.span
+        address, strides = self.library.layout(self.array)
+        low, high = self.library.span(self.array)
         (rows, columns), start = self.shape, low - low % _BUFFER_ALIGNMENT
         down, across, offset = (step // DOUBLE_BYTES for step in (*strides, address - start))
         # The stride of a single row or column can be anything.
@@ -188,4 +227,4 @@ class CardMatrix:
 
 def parts_of(value: object) -> tuple[object, ...]:
     """Take apart an argument such as `lu_and_piv`."""
-    return tuple(value) if isinstance(value, tuple | list) and len(value) == 2 else (value,)
+    return tuple(value) if isinstance(value, tuple | list) and len(value) <= 2 else (value,)

@@ -51,11 +51,16 @@ class Adapter(Library):
     def is_plain(self, array: Array) -> bool:
         if type(array) not in (torch.Tensor, torch.nn.Parameter) or array.is_neg():
             return False
-        try:
-            array.data_ptr()
-        except RuntimeError:  # it is sparse, or one of torch.func's
+        if array.layout != torch.strided or torch._C._are_functorch_transforms_active():
             return False
-        return not (array.is_cuda and torch.cuda.is_current_stream_capturing())
+        is_capturing = array.is_cuda and torch.cuda.is_current_stream_capturing()
+        return bool(array.data_ptr()) and not is_capturing  # a gradient of zeros has no memory
+
+    def suits_numpy(self, value: object) -> bool:
+        if not (self.is_host and isinstance(value, torch.Tensor)):
+            return self.is_host
+        has_type = str(value.dtype) == f"torch.{self.numpy_type(value)}"
+        return has_type and self.is_plain(value) and not self.needs_gradient(value)
 
     def layout(self, array: Array) -> tuple[int, tuple[int, ...]]:
         return array.data_ptr(), tuple(step * array.element_size() for step in array.stride())
@@ -121,7 +126,7 @@ class Adapter(Library):
             is_new = isinstance(result, np.ndarray | np.number) and id(result) not in given
             return torch.from_numpy(np.asarray(result)) if is_new else result
 
-        given = set(map(id, arguments.values()))
+        given = {id(part) for value in arguments.values() for part in parts_of(value)}
         views = {
             name: view(value, name == "out" or bool(arguments.get(f"overwrite_{name}")))
             for name, value in arguments.items()

@@ -101,11 +101,12 @@ class CardDriver:
         packed, piv = lu_and_piv
         (lu, sides), pivots = self._system(packed, b), self._library.convert(piv)
         order, is_integer = lu.shape[-1], self._library.numpy_type(pivots).kind in "iu"
-        fits = is_integer and pivots.shape == lu.shape[:-1]
+        fits = is_integer and tuple(pivots.shape) == np.shape(packed)[:-1]
         if not (fits and ((pivots >= 0) & (pivots < order)).all()):
             raise ValueError(f"piv must hold {order} row numbers for each matrix, counted from 0")
         self._begin(lu, sides, 0)
-        pivots, adjoint = self._library.convert(pivots, self._xp.int32), _is_transposed(trans)
+        pivots = self._xp.broadcast_to(self._library.cast(pivots, np.int32), lu.shape[:-1])
+        adjoint = _is_transposed(trans)
         if trans in (1, "T"):
             return _like(self._getrs(lu, pivots, sides.conj(), True).conj(), b)
         return _like(self._getrs(lu, pivots, sides, adjoint), b)
@@ -130,8 +131,9 @@ class CardDriver:
         arrays = list(map(library.convert, values))
         if arrays[0].ndim < 2:
             raise ValueError(f"expected a matrix, but the shape is {tuple(arrays[0].shape)}")
-        dtype = np.result_type(np.float32, *map(library.numpy_type, arrays))
-        arrays = [library.convert(one, getattr(xp, dtype.name)) for one in arrays]
+        types = (own if own.kind in "fc" else float for own in map(library.numpy_type, arrays))
+        dtype = np.result_type(np.float32, *types)
+        arrays = [library.cast(one, dtype) for one in arrays]
         for one in arrays if self._check_finite else ():
             # A sum needs no temporary array, but that of finite numbers can overflow too.
             if not (xp.isfinite(one.sum()) or xp.isfinite(one).all()):
@@ -141,7 +143,7 @@ class CardDriver:
     def _square(self, a: object, *others: object) -> Any:
         matrix, *rest = self._matrices(a, *others)
         if matrix.shape[-1] != matrix.shape[-2]:
-            raise ValueError(f"expected a square matrix, but the shape is {tuple(matrix.shape)}")
+            raise LinAlgError(f"expected a square matrix, but the shape is {tuple(matrix.shape)}")
         return (matrix, *rest) if others else matrix
 
     def _system(self, a: object, b: object) -> tuple[Array, Array]:
@@ -178,12 +180,12 @@ class CardDriver:
             a = (xp.tril(a) if lower else xp.triu(a)) + mirrored
             del strict, mirrored
         self._begin(a, a if b is None else b, order**3 * (1 + (structure != "definite")) // 3)
+        if structure == "definite" and (factor := self._potrf(a)) is None:
+            raise LinAlgError(SINGULAR)
         if a.ndim > 2 or not order:
             with self._library.raising():
                 return xp.linalg.inv(a) if b is None else xp.linalg.solve(a, b)
         if structure == "definite":
-            if (factor := self._potrf(a)) is None:
-                raise LinAlgError(SINGULAR)
             divide = partial(self._potrs, factor)
         else:
             lu, pivots = self._getrf(a)

@@ -9,7 +9,8 @@ from support.libraries import place_named, was_ours
 
 import caldgemm
 from caldgemm import CaldgemmWarning, Config, Engine, PartialResultError
-from caldgemm.engine import adaptive_planner
+from caldgemm.engine import adaptive_planner, on_card
+from caldgemm.libraries import library_of
 
 KERNELS = {
     "in place": {},
@@ -240,3 +241,33 @@ def test_two_libraries_on_a_card_are_refused(monkeypatch):
     with pytest.raises(ValueError, match="two places: PyTorch on cuda:0, and CuPy on device 0"):
         caldgemm.matmul(tensor, array)
     assert type(caldgemm.matmul(tensor.cpu(), array)) is type(array)
+
+
+def test_the_library_gets_no_result_that_it_would_spoil(place):
+    a, b, _ = operands(50, 50, 50)
+    x, whole = place.put(a), place.put(np.zeros((60, 60)))
+    with Engine() as engine:
+        engine.matmul(x, place.put(b), out=x)
+        assert_array_equal(place.get(x), a @ b)
+        with pytest.raises(ValueError, match=r"out is \(3, 3\), but the product is \(50, 50\)"):
+            engine.matmul(x, x, out=whole[:3, :3])
+    assert not place.get(whole).any()
+
+
+@pytest.mark.parametrize("lower", [False, True])
+def test_the_library_updates_c_in_bands(place, lower, monkeypatch):
+    monkeypatch.setattr(on_card, "_BAND_ELEMENTS", 0)
+    monkeypatch.setattr(on_card, "_LEAST_BAND_ROWS", 4)
+    c = place.put(a := integers(10, 10))
+    with Engine() as engine:
+        engine.dsyrk(2.0, c, 1.0, c, lower=lower, overwrite_c=True)
+    assert_array_equal(place.get(c), a + (np.tril if lower else np.triu)(2 * a @ a.T))
+
+
+def test_an_operand_is_cast_only_after_its_producer_has_ended(monkeypatch):
+    place, (a, b, _) = place_named("stand-in", monkeypatch), operands(9, 9, 9)
+    x, y = place.put(np.float32(a)), place.put(b)
+    monkeypatch.setattr(library_of(x), "synchronize", lambda: x.copy_(place.put(a)))
+    with place.engine() as engine:
+        for multiply in engine.matmul, lambda x, y: engine.dgemm(1.0, x, y):
+            assert_array_equal(place.get(multiply(x.zero_(), y)), a @ b)

@@ -147,3 +147,11 @@ def test_the_library_takes_over_from_a_failed_device(place, monkeypatch):
         with pytest.warns(CaldgemmWarning, match="failed"):
             x = linalg.solve(place.put(a), b, engine=engine)
     assert_allclose(place.get(x), np.linalg.solve(a, b), atol=1e-10)
+
+
+def test_stacks_broadcast_and_integers_become_float64(place):
+    a, b = np.array([[1, 2], [2, 1]], np.int8), random(3, 2, 4)
+    x = linalg.lu_solve(linalg.lu_factor(place.put(a)), b)
+    assert_allclose(place.get(x), np.linalg.solve(a[None], b), atol=1e-14)
+    with pytest.raises(LinAlgError):
+        linalg.solve(place.put(a[None]), b, assume_a="pos")

@@ -66,6 +66,9 @@ def test_transforms_and_sparse_tensors_are_pytorchs(place):
         assert torch.equal(gradient, torch.ones_like(a) @ b.T)
         assert torch.equal(torch.vmap(engine.matmul, (0, None))(a[None], b)[0], a @ b)
         assert torch.equal(engine.matmul(a.to_sparse(), b), a @ b)
+        assert torch.equal(torch.func.grad(lambda x: (engine.matmul(a, b) * x).sum())(a), a @ b)
+        torch.sgn(engine.matmul(a.requires_grad_(), b)).sum().backward()  # a gradient of no memory
+        assert not a.grad.any()
 
 
 def test_the_other_functions_refuse_a_tensor_that_needs_a_gradient(place):
@@ -120,6 +123,18 @@ def test_tensors_on_the_host_are_offloaded_and_come_back_as_tensors():
         assert engine.dgemm(1.0, x, y, 1.0, z, overwrite_c=True) is z
         assert engine.matmul(x, y, out=c) is c
     assert_array_equal(z.numpy() - operands(30, 30, 30)[2], c)
+
+
+def test_small_tensors_on_the_host_keep_numpys_rules():
+    a, window = integers(7, 9), np.zeros((9, 9))[:7, :7]
+    x = torch.tensor(a)
+    assert caldgemm.matmul(x, x.T, out=window) is caldgemm.matmul(x, x.T, out=(window,)) is window
+    assert_array_equal(window, a @ a.T)
+    assert caldgemm.matmul(np.array([[2**24 + 1]]), torch.ones(1, 1)).item() == 2**24 + 1
+    assert caldgemm.matmul(x, x.T, dtype=np.complex128).dtype == torch.complex128
+    assert caldgemm.matmul(x.bfloat16(), x.T.bfloat16()).dtype == torch.bfloat16
+    with pytest.raises(ValueError, match="mismatch"):
+        caldgemm.matmul(x, x)
 
 
 def test_tensors_in_two_places_are_refused():
