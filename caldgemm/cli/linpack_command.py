@@ -158,7 +158,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument(
         "--device-memory",
-        type=_bytes,
+        type=byte_count,
         metavar="BYTES",
         help="the most memory to use on the device, as in 24GiB",
     )
@@ -171,7 +171,7 @@ def _order(text: str) -> int:
     return int(text)
 
 
-def _bytes(text: str) -> int:
+def byte_count(text: str) -> int:
     with suppress(ValueError, OverflowError):
         if count := parse_bytes(text):
             return count
