@@ -43,7 +43,8 @@ def main(arguments: Sequence[str]) -> int:
 
     _, run_options = _add_own_options(argparse.ArgumentParser()).parse_known_args(arguments)
     launcher = ["-c", _KERNEL_WITH_STATS] if options.stats else ["-m", "ipykernel_launcher"]
-    kernel = [sys.executable, *launcher, "-f", "{connection_file}"]
+    # As in ipykernel's own spec: its debugger cannot stop in frozen modules, and warns of them.
+    kernel = [sys.executable, "-Xfrozen_modules=off", *launcher, "-f", "{connection_file}"]
     argv = [sys.executable, "-c", _CALDGEMM, "run", *run_options, "--", *kernel]
     folder = ENV_JUPYTER_PATH[0] if options.sys_prefix else jupyter_data_dir()
     path = Path(folder, "kernels", options.name, "kernel.json")

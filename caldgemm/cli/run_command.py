@@ -38,7 +38,12 @@ def program_environment(
     """Check the options of `add_options`, build the shim, and return what preloads it."""
     try:
         use_blas, emulation = False if options.no_blas else None, EMULATION_WORDS[options.emulation]
-        config = Config(devices=options.devices, use_blas=use_blas, emulation=emulation)
+        config = Config(
+            devices=options.devices,
+            use_blas=use_blas,
+            emulation=emulation,
+            device_memory=options.device_memory,
+        )
         config = with_environment(config)
     except ConfigError as error:
         parser.error(str(error))
@@ -78,8 +83,20 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help="certified INT8 emulation: where it is faster, wherever it is certified, or never",
     )
     parser.add_argument(
-        "--stats", action="store_true", help="print what was offloaded on stderr, at exit"
+        "--device-memory",
+        type=_bytes,
+        metavar="BYTES",
+        help="the most that a process uses on each device, as in 8GiB (default: a fair share)",
     )
+    parser.add_argument(
+        "--stats", action="store_true", help="print what was offloaded, what was not, and why"
+    )
+
+
+def _bytes(text: str) -> int:
+    from caldgemm.cli.linpack_command import byte_count  # slow to import, and the program waits
+
+    return byte_count(text)
 
 
 def _size(text: str) -> int:

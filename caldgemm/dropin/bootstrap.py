@@ -66,7 +66,7 @@ class _Service:
 
         # Exit handlers run last first, and ours must come before the one that stops the engine.
         atexit.register(self._stop)
-        return Offloader(self.settings["config"], self.settings["by_model"], self._disable)
+        return Offloader(self.settings["config"], self._disable)
 
     def _disable(self, reason: str) -> None:
         self._shim.caldgemm_disable(" ".join(reason.split()).encode(errors="replace"))

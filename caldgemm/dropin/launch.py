@@ -23,6 +23,8 @@ SHIM = CLibrary(
 # leak check can crash on the thread-local storage of libraries that load late.
 _ASAN_OPTIONS = "verify_asan_link_order=0:intercept_tls_get_addr=0"
 _BLAS_NAMES = "dgemm_", "cblas_dgemm", "dgemm_64_", "cblas_dgemm64_", "dgetrf_", "dgetrf_64_"
+_SETTINGS = "devices", "use_blas", "emulation", "device_memory"
+_STARTUP = Path(__file__).with_name("startup")
 
 
 def preloading_environment(config: Config, min_size: int | None, stats: bool) -> dict[str, str]:
@@ -33,8 +35,7 @@ def preloading_environment(config: Config, min_size: int | None, stats: bool) ->
     # A sanitizer's runtime must stay first, but a BLAS before the shim would get every call.
     place = next((i for i, path in enumerate(others) if _is_blas(path)), len(others))
     settings = {
-        "config": {name: getattr(config, name) for name in ("devices", "use_blas", "emulation")},
-        "by_model": min_size is None,
+        "config": {name: getattr(config, name) for name in _SETTINGS},
         "package": caldgemm.__file__,
         "path": [str(Path(folder).absolute()) for folder in sys.path],
         "abi": sysconfig.get_config_var("SOABI"),
@@ -42,6 +43,7 @@ def preloading_environment(config: Config, min_size: int | None, stats: bool) ->
     return environment | {
         "LD_PRELOAD": ":".join([*others[:place], str(SHIM.built()), *others[place:]]),
         "ASAN_OPTIONS": f"{_ASAN_OPTIONS}:{environment.get('ASAN_OPTIONS', '')}",
+        "PYTHONPATH": _with_startup(environment.get("PYTHONPATH")),
         "CALDGEMM_RUN_MIN_SIZE": str(min_size or 0),
         "CALDGEMM_RUN_MIN_FLOPS": str(FLOP_FLOOR if min_size is None else 0),
         "CALDGEMM_RUN_STATS": str(os.getpid() if stats else 0),
@@ -60,6 +62,13 @@ def libpython() -> Path:
     folders.append(folders[0] / (sysconfig.get_config_var("MULTIARCH") or ""))
     candidates = [folder / file for folder in folders for file in (f"{name}.1.0", name)]
     return next((path for path in candidates if path.exists()), candidates[0])
+
+
+def _with_startup(python_path: str | None) -> str:
+    """Put our sitecustomize first, in place of that of any outer `caldgemm run`."""
+    folders = python_path.split(os.pathsep) if python_path else []
+    others = [folder for folder in folders if Path(folder).parts[-3:] != _STARTUP.parts[-3:]]
+    return os.pathsep.join([str(_STARTUP), *others])
 
 
 def _is_blas(preload: str) -> bool:

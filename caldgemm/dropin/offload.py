@@ -1,5 +1,6 @@
 """A program's calls on the engine, whose failures BLAS and LAPACK have no way to report."""
 
+import ctypes
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -9,11 +10,11 @@ from typing import Any, NoReturn
 from caldgemm.arrays import INT32_MAX
 from caldgemm.backends.selection import chosen_devices
 from caldgemm.config import Config
-from caldgemm.dropin.request import Request
-from caldgemm.dropin.routines import job_for
+from caldgemm.dropin import python_calls
+from caldgemm.dropin.request import Outcome, Request
+from caldgemm.dropin.routines import Job, job_for
+from caldgemm.dropin.sharing import SharedDevices
 from caldgemm.engine import Engine
-from caldgemm.engine.engine import ImplicitEngine
-from caldgemm.engine.node_share import launcher_rank, share_of_node
 from caldgemm.errors import CaldgemmWarning, DeviceError, PartialResultError
 from caldgemm.execution.problem import Problem
 from caldgemm.report import Report
@@ -22,49 +23,50 @@ from caldgemm.routines.call import Call, run
 
 
 class Offloader:
-    def __init__(
-        self, settings: Mapping[str, Any], by_model: bool, disable: Callable[[str], None]
-    ) -> None:
-        self._by_model, self._disable = by_model, disable
-        config = Config(**settings)
-        if rank := launcher_rank():
-            config = share_of_node(config, *rank)
-        if by_model and not chosen_devices(config):
+    def __init__(self, settings: Mapping[str, Any], disable: Callable[[str], None]) -> None:
+        self._disable = disable
+        self._devices = SharedDevices(Config(**settings))
+        if not chosen_devices(self._devices.config):
             raise DeviceError("there is no GPU to offload to; see `caldgemm devices`")
-        self._engine = ImplicitEngine(config)
 
     def serve(self, address: int) -> bool:
         """Return whether the call is done. If not, or if this raises, it can start afresh."""
         request = Request.from_address(address)
-        if _comes_from_an_engine(request) or (job := job_for(request)) is None:
+        if request.python_call:
+            python_call = ctypes.cast(request.python_call, ctypes.py_object).value
+            return self._run(request, partial(python_calls.answer, python_call), can_restart=True)
+        if _comes_from_an_engine(request):
+            request.outcome = Outcome.FROM_AN_ENGINE
             return False
-        if job.product is None and not _suits_lapack(request):
+        job = job_for(request)
+        if job is None or (job.product is None and not _suits_lapack(request)):
+            request.outcome = Outcome.UNSUITABLE
             return False
+        # The program's BLAS can do all of a product again if it does not read C.
+        can_restart = job.product is not None and job.product.beta == 0
+        return self._run(request, partial(_answer, request, job), can_restart)
+
+    def _run(self, request: Request, answer: Callable[[Call], bool], can_restart: bool) -> bool:
         is_done = False
 
         def routine(call: Call) -> None:
             nonlocal is_done
-            if self._by_model and not job.pays(call):
-                return
-            info = job.run(call)
-            if request.arguments.info:
-                request.integers("info", 1)[0] = info or 0
-            is_done = True
+            is_done = answer(call)
+            request.outcome = _offloaded(request) if is_done else Outcome.NO_GAIN
 
-        # The program's BLAS can do all of a product again if it does not read C.
-        can_restart = job.product is not None and job.product.beta == 0
-        try:
-            run(self._engine, routine, None if can_restart else partial(self._recover, request))
-        except BaseException as error:
-            # By any other Exception, the engine says that the arguments are as they were.
-            is_lost = isinstance(error, PartialResultError) or not isinstance(error, Exception)
-            if is_lost and not is_done and not can_restart:
-                _abort(request, error)
-            # A program may turn warnings into errors, and the engine's come at the very end.
-            if not is_done and not isinstance(error, CaldgemmWarning):
-                raise
-        if is_done and (report := self._engine.last_report):
-            _count(request, report)
+        with self._devices.engine() as engine:
+            try:
+                run(engine, routine, None if can_restart else partial(self._recover, request))
+            except BaseException as error:
+                # By any other Exception, the engine says that the arguments are as they were.
+                is_lost = isinstance(error, PartialResultError) or not isinstance(error, Exception)
+                if is_lost and not is_done and not can_restart:
+                    _abort(request, error)
+                # A program may turn warnings into errors, and the engine's come at the very end.
+                if not is_done and not isinstance(error, CaldgemmWarning):
+                    raise
+            if is_done and (report := engine.last_report):
+                _count(request, report)
         return is_done
 
     def _recover(self, request: Request, error: Exception, product: Problem | None) -> None:
@@ -77,6 +79,19 @@ class Offloader:
             except Exception as failure:
                 _abort(request, failure)
         self._disable(str(error.__cause__ or error))
+
+
+def _answer(request: Request, job: Job, call: Call) -> bool:
+    if not job.pays(call):
+        return False
+    info = job.run(call)
+    if request.arguments.info:
+        request.integers("info", 1)[0] = info or 0
+    return True
+
+
+def _offloaded(request: Request) -> Outcome:
+    return Outcome.OFFLOADED_FROM_PYTHON if request.python_call else Outcome.OFFLOADED
 
 
 def _missing_parts(product: Problem, error: Exception) -> list[Problem]:
@@ -105,10 +120,14 @@ def _suits_lapack(request: Request) -> bool:
 
 
 def _count(request: Request, report: Report) -> None:
-    # A report also counts what tiles on a diagonal compute beyond the triangle.
-    scale = request.work.flops / max(report.flops, request.work.flops, 1)
-    request.device_flops = scale * sum(one.flops for one in report.workers if one.kind != "blas")
-    request.emulated_flops = scale * sum(one.emulated_flops for one in report.workers)
+    devices = [one for one in report.workers if one.kind != "blas"]
+    if not any(one.flops or one.bytes_to_device for one in devices):
+        request.outcome = Outcome.LEFT_BY_DEVICES
+    if request.python_call:  # whose method was the engine's choice
+        request.work.flops = report.flops
+    flops = max(report.flops, 1)
+    request.device_share = sum(one.flops for one in devices) / flops
+    request.emulated_share = sum(one.emulated_flops for one in devices) / flops
 
 
 def _abort(request: Request, error: BaseException) -> NoReturn:

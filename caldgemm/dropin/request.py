@@ -1,6 +1,7 @@
 """One call of the program's, as the shim lays it out. shim.h has the same fields."""
 
 import ctypes
+import enum
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,17 @@ from caldgemm.arrays import Matrix, array_at
 
 # CBLAS's codes.
 ROW_MAJOR, NO_TRANS, CONJ_TRANS, LOWER, UNIT, RIGHT = 101, 111, 113, 122, 132, 142
+
+
+class Outcome(enum.IntEnum):
+    """The outcomes that the engine can give a call."""
+
+    OFFLOADED = 0
+    OFFLOADED_FROM_PYTHON = 1
+    NO_GAIN = 2
+    LEFT_BY_DEVICES = 3
+    UNSUITABLE = 4
+    FROM_AN_ENGINE = 5
 
 
 def _fields(kind: Any, names: str) -> Iterator[tuple[str, Any]]:
@@ -25,6 +37,7 @@ class _Arguments(ctypes.Structure):
         *_fields(ctypes.POINTER(ctypes.c_double), "z_alpha z_beta"),
         *_fields(ctypes.c_void_p, "a b c ipiv info"),
         ("lwork", ctypes.c_ssize_t),
+        ("failure", ctypes.c_int64),
     )
 
 
@@ -47,7 +60,9 @@ class Request(ctypes.Structure):
         ("work", _Work),
         ("integer_bytes", ctypes.c_int),
         ("thread", ctypes.c_ulong),
-        *_fields(ctypes.c_double, "device_flops emulated_flops"),
+        ("python_call", ctypes.c_void_p),
+        ("outcome", ctypes.c_int),
+        *_fields(ctypes.c_double, "device_share emulated_share"),
     )
 
     def scalar(self, name: str) -> Any:
@@ -56,13 +71,11 @@ class Request(ctypes.Structure):
         return getattr(self.arguments, name)
 
     def matrix(self, name: str) -> Matrix:
-        """Return a, b or c as it is stored. With an alpha of 0, a and b need not exist."""
+        """Return a, b or c as it is stored."""
         dtype = np.complex128 if self.work.is_complex else np.float64
         shape = tuple(getattr(self.work, name))
         if 0 in shape:
             return np.empty(shape, dtype)
-        if name != "c" and self.scalar("alpha") == 0:
-            return np.broadcast_to(dtype(0), shape)
         step = np.dtype(dtype).itemsize
         strides = getattr(self.arguments, f"ld{name}") * step, step
         strides = strides if self.arguments.order == ROW_MAJOR else strides[::-1]
@@ -76,6 +89,4 @@ class Request(ctypes.Structure):
     def integers(self, name: str, count: int) -> NDArray[Any]:
         """Return ipiv or info."""
         dtype = np.int64 if self.integer_bytes == 8 else np.int32
-        if not count:
-            return np.empty(0, dtype)
         return array_at(getattr(self.arguments, name), dtype, shape=(count,))

@@ -54,7 +54,7 @@ def _trsm(request: Request) -> Job:
     return _solve(Triangular(t, lower, x.diag == UNIT, x.alpha), b)
 
 
-def _trtrs(request: Request) -> Job:
+def _trtrs(request: Request) -> Job | None:
     t, unit = request.operand("a"), request.arguments.diag == UNIT
     job = _solve(Triangular(t, _is_lower(request), unit), request.matrix("c"))
     return job if unit else _unless_singular(t, job)
@@ -68,7 +68,7 @@ def _potrs(request: Request) -> Job:
     return _solve(Cholesky.given(_in_lower_triangle(request)), request.matrix("c"))
 
 
-def _potri(request: Request) -> Job:
+def _potri(request: Request) -> Job | None:
     factor = _in_lower_triangle(request)
     job = Job(
         lambda call: call.pays_to_solve(Triangular(factor, lower=True), len(factor)),
@@ -100,8 +100,6 @@ def _getri(request: Request) -> Job | None:
         return None
 
     def run(call: Call) -> None:
-        if not a.size:
-            return
         inverse = np.empty(a.shape, order="F")  # since the factors are read until the end
         call.solve(lu, Argument("inverse", None, inverse.T), transposed=True)  # X A = I
         try:
@@ -120,10 +118,9 @@ def _solve(factors: Factors, b: Matrix, transposed: bool = False) -> Job:
     return Job(lambda call: call.pays_to_solve(factors, b.shape[1]), run)
 
 
-def _unless_singular(triangle: Matrix, job: Job) -> Job:
-    """Have a job only report the first zero on this diagonal, if there is one."""
-    zeros = np.flatnonzero(triangle.diagonal() == 0)
-    return job._replace(run=lambda call: int(zeros[0]) + 1) if zeros.size else job
+def _unless_singular(triangle: Matrix, job: Job) -> Job | None:
+    """Leave a zero on this diagonal to the program's library, which reports it at once."""
+    return job if triangle.diagonal().all() else None
 
 
 def _in_place(name: str, matrix: Matrix) -> Argument:

@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from support import require
+from support import ROOT, require
 from support.dropin import counts, run
 
 from caldgemm import Config, cli
@@ -20,6 +20,7 @@ from caldgemm.dropin.launch import SHIM, preloading_environment
         ([], "name a program"),
         (["--stats", "--"], "name a program"),
         (["--min-size", "-1", "false"], "at least 0"),
+        (["--device-memory", "0", "false"], "a size such as 512MiB"),
         (["--devices", "fpga", "false"], "not a device filter"),
         (["--devices", "none", "--no-blas", "false"], "nothing to multiply"),
     ],
@@ -51,7 +52,9 @@ def test_other_preloads_stay_and_an_outer_shim_goes(monkeypatch):
     require(shutil.which("cc"), "a C compiler")
     shim = SHIM.built()
     monkeypatch.setenv("LD_PRELOAD", f"liba.so /old/{SHIM.file_prefix}0.so:libb.so")
+    monkeypatch.setenv("PYTHONPATH", "/old/caldgemm/dropin/startup:mine:")
     environment = preloading_environment(Config(), min_size=None, stats=False)
+    assert environment["PYTHONPATH"] == f"{ROOT}/caldgemm/dropin/startup:mine:"
     assert environment["LD_PRELOAD"] == f"liba.so:libb.so:{shim}"
 
 
@@ -61,4 +64,4 @@ def test_the_environment_gains_only_what_carries_the_shim():
     alone = json.loads(subprocess.check_output(show))
     changes = json.loads(run([], *show).stdout).items() - alone.items()
     names = {name for name, _ in changes if not name.startswith("CALDGEMM_RUN_")}
-    assert names - {"PYTHONPATH"} == {"LD_PRELOAD", "ASAN_OPTIONS"}  # `run` sets the first
+    assert names == {"LD_PRELOAD", "ASAN_OPTIONS", "PYTHONPATH"}

@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 from support import require
 from support.dropin import (
+    besides_statistics,
     compiled,
     counts,
     netlib_file,
-    on_blas,
     on_opencl,
+    outcomes,
     own_blas,
     run,
     warnings,
@@ -46,10 +47,10 @@ def test_large_calls_are_offloaded_and_the_program_is_otherwise_left_alone(calle
     scenes = "undisturbed", "ones", "unread_operands"
     command = "env", "PYTHONHOME=/nowhere", "LC_ALL=C.UTF-8", caller
     result = run(on_opencl(64), *command, *scenes, status=RETURNED)
-    assert result.stdout == "own BLAS calls: 0\n"
+    assert result.stdout == "own BLAS calls: 1\n"  # with an alpha of 0
     flops = re.escape(f"{2 * (512**3 + 2 * 64**3):.3g}")
-    assert re.fullmatch(
-        rf"caldgemm: offloaded 4 of 4 dgemm calls \({flops} flops in (?!0\.000)[\d.]+ s; "
+    assert re.match(
+        rf"caldgemm: offloaded 3 of 4 dgemm calls \({flops} flops in (?!0\.000)[\d.]+ s; "
         r"the others 0 flops in 0\.000 s\)\n"
         r"caldgemm: devices did 100% of the offloaded flops\n",
         result.stderr,
@@ -83,13 +84,14 @@ def test_a_library_may_multiply_in_its_constructor_and_destructor(tmp_path, lang
     host = [sys.executable, "-c", script, blas]
     if language == "C":
         host = [compiled(tmp_path / "host", "initialiser.c", "-DHOST", blas, "-ldl")]
-    [(offloaded, calls)] = counts(run(on_opencl(64), *host, library))
-    assert calls == 6
+    [(offloaded, calls)] = counts(result := run(on_opencl(64), *host, library))
+    while_loading = outcomes(result)["dgemm", "on the CPU: a library was being loaded or unloaded"]
+    assert calls == offloaded + while_loading == 6
     assert offloaded in (1, 2)  # a call just after dlopen or dlclose may still find the lock held
 
 
 def test_threads_each_get_their_own_product(caller):
-    assert counts(run(on_blas(64), caller, "threads", status=RETURNED)) == [(80, 160)]
+    assert counts(run(on_opencl(64), caller, "threads", status=RETURNED)) == [(80, 160)]
 
 
 def test_a_child_has_the_engine_only_if_forked_before_it_started(caller):
@@ -101,7 +103,7 @@ def test_a_child_has_the_engine_only_if_forked_before_it_started(caller):
 
 def test_fork_and_exit_while_another_thread_multiplies(caller):
     scenes = "large_at_exit", "large", "busy_thread", "forked"
-    child, parent = counts(run(on_blas(64), caller, *scenes, status=RETURNED))
+    child, parent = counts(run(on_opencl(64), caller, *scenes, status=RETURNED))
     assert child == (0, 3)
     assert parent[0] > 1
 
@@ -112,7 +114,7 @@ def test_a_signal_handler_may_exit_in_the_middle_of_a_product(caller):
 
 
 def test_a_signal_still_kills(caller):
-    assert run(on_blas(64), caller, "interrupt", status=-signal.SIGINT).stderr == ""
+    assert run(on_opencl(64), caller, "interrupt", status=-signal.SIGINT).stderr == ""
 
 
 @pytest.mark.parametrize(
@@ -128,8 +130,10 @@ def test_without_an_engine_the_programs_blas_does_the_work(caller, options, vari
     result = run(["--min-size", 64, *options], *command, status=RETURNED)
     assert result.stdout == "own BLAS calls: 2\n"
     assert counts(result) == [(0, 2)]
-    assert cause in warnings(result)[0]
-    assert len(result.stderr.splitlines()) == 2
+    assert cause in warnings(result)[0] and len(besides_statistics(result)) == 1
+    assert list(outcomes(result)) == [
+        ("dgemm", "on the CPU: offloading had failed, as the warning says")
+    ]
 
 
 def test_a_fortran_program_that_traps_floating_point_errors(tmp_path):
@@ -140,7 +144,7 @@ def test_a_fortran_program_that_traps_floating_point_errors(tmp_path):
     )
     assert result.stdout.split() == ["512.", "512."]
     assert counts(result) == [(1, 1)]
-    assert len(result.stderr.splitlines()) == 2  # STOP would list any flag that we had raised
+    assert besides_statistics(result) == []  # STOP would list any flag that we had raised
 
 
 @pytest.mark.skipif(len(allowed_cores()) < 2, reason="needs two cores")
@@ -160,7 +164,7 @@ def test_a_program_with_address_sanitizer(tmp_path, preloaded):
     require(Path(runtime).exists(), "AddressSanitizer", "gcc")
     program = compiled(tmp_path / "caller", "caller.c", *flags)
     env = {"LD_PRELOAD": runtime, "CALDGEMM_CACHE_DIR": str(tmp_path)} if preloaded else {}
-    assert counts(run(on_blas(64), program, "large", status=RETURNED, env=env)) == [(1, 1)]
+    assert counts(run(on_opencl(64), program, "large", status=RETURNED, env=env)) == [(1, 1)]
 
 
 def test_a_preloaded_blas_does_not_hide_the_calls(caller):

@@ -5,10 +5,11 @@ import json
 import os
 import shutil
 import sys
+from collections import defaultdict
 
 import pytest
 from support import ROOT, require
-from support.dropin import on_opencl
+from support.dropin import FROM_PYTHON, on_opencl
 
 from caldgemm import cli
 
@@ -21,6 +22,14 @@ def kernels(tmp_path, monkeypatch):
         monkeypatch.setenv(variable, str(tmp_path))
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     return tmp_path / "kernels"
+
+
+def streams(client, code):
+    messages, texts = [], defaultdict(str)
+    client.execute_interactive(code, output_hook=messages.append, timeout=120)
+    for content in (message["content"] for message in messages if message["msg_type"] == "stream"):
+        texts[content["name"]] += content["text"]
+    return texts
 
 
 @pytest.mark.parametrize("stats", [True, False])
@@ -40,16 +49,20 @@ def test_a_real_kernel_offloads(kernels, tmp_path, stats):
     environment = {k: v for k, v in os.environ.items() if k != "PYTEST_CURRENT_TEST"}
     with (tmp_path / "log").open("w") as log:
         manager.start_kernel(cwd=notebooks, stderr=log, env=environment)
-    client, messages = manager.client(), []
+    client = manager.client()
     manager.shutdown_wait_time = 120
     try:
         client.start_channels()
         client.wait_for_ready(timeout=120)
-        client.execute_interactive(cell, output_hook=messages.append, timeout=120)
+        outputs = [streams(client, code) for code in (cell, "_ = np.eye(2) @ np.eye(2)", "pass")]
     finally:
         client.stop_channels()
         manager.shutdown_kernel()
-    assert "".join(message["content"].get("text", "") for message in messages) == "1.0 True\n"
+    first, second, third = outputs
+    assert first["stdout"] == "1.0 True\n" and third == {}
+    assert (f"1 dgesv call, {FROM_PYTHON}" in first["stderr"]) == stats
+    assert ("offloaded 0 of 1 dgemm calls" in second["stderr"]) == stats
+    assert "dgesv" not in second["stderr"] and "frozen" not in (tmp_path / "log").read_text()
     assert ("offloaded 1 of 1 dgesv calls" in (tmp_path / "log").read_text()) == stats
 
 
@@ -61,6 +74,7 @@ def test_registering_again_changes_only_the_command(kernels, capsys):
     assert cli.main(["jupyter", "--emulation=off", "--name=gpu"]) == 0
     spec = json.loads(path.read_text())
     assert (spec["env"], spec["argv"][3:6]) == ({"MINE": "1"}, ["run", "--emulation=off", "--"])
+    assert spec["argv"][7] == "-Xfrozen_modules=off"
 
 
 def test_sys_prefix_registers_it_in_the_environment(kernels, tmp_path, monkeypatch):

@@ -12,7 +12,6 @@ from support.dropin import (
     counts,
     device_percent,
     netlib_file,
-    on_blas,
     on_opencl,
     run,
     warnings,
@@ -33,10 +32,10 @@ def with_values(text, values):
     return text
 
 
-def passes_on_a_device(result, routine, valid_calls):
-    """Every valid call was offloaded, and the others, which test the error exits, were not."""
+def passes_on_a_device(result, routine, working_calls):
+    """Every call with arithmetic was offloaded. The others are empty, or test the error exits."""
     [(offloaded, calls)] = counts(result, routine)
-    assert offloaded == valid_calls < calls
+    assert offloaded == working_calls < calls
     assert device_percent(result, None if routine == "dgemm" else routine) > 0
 
 
@@ -47,13 +46,13 @@ def blas_input(name, sizes):
     return with_values(text, {"NUMBER OF VALUES OF N": len(sizes.split()), "VALUES OF N": sizes})
 
 
-def blas_calls(precision, sizes):
-    """Count the shapes times the options times the three values of each scalar."""
+def blas_calls(precision, sizes, alphas=3):
+    """Count the shapes times the options times the values of alpha, and any three of beta."""
     calls = {
-        "dgemm": sizes**3 * 9 * 9,
-        "zgemm": sizes**3 * 9 * 9,
-        "dsyrk": sizes**2 * 6 * 9,
-        "dtrsm": sizes**2 * 24 * 3,
+        "dgemm": sizes**3 * 9 * alphas * 3,
+        "zgemm": sizes**3 * 9 * alphas * 3,
+        "dsyrk": sizes**2 * 6 * alphas * 3,
+        "dtrsm": sizes**2 * 24 * alphas,
     }
     return {routine: count for routine, count in calls.items() if routine[0] == precision}
 
@@ -66,7 +65,7 @@ def test_netlib_level_3(tmp_path, precision):
     for routine, calls in blas_calls(precision, 3).items():
         assert f"{routine.upper()}  PASSED THE TESTS OF ERROR-EXITS" in summary
         assert f"{routine.upper()}  PASSED THE COMPUTATIONAL TESTS ({calls:6} CALLS)" in summary
-        passes_on_a_device(result, routine, calls)
+        passes_on_a_device(result, routine, blas_calls(precision, 2, alphas=2)[routine])
 
 
 @pytest.mark.parametrize("precision", "dz")
@@ -74,7 +73,7 @@ def test_netlib_cblas(tmp_path, precision):
     program, text = netlib_file(f"x{precision}cblat3"), blas_input(f"{precision}in3", "1 9")
     reference_blas = {"LD_LIBRARY_PATH": str(program.parent)}
     result = run(on_opencl(0), program, input=text, cwd=tmp_path, env=reference_blas)
-    for routine, calls in blas_calls(precision, 2).items():
+    for routine, calls in blas_calls(precision, 2, alphas=2).items():
         assert result.stdout.count(f"cblas_{routine}  PASSED") == 3
         passes_on_a_device(result, routine, 2 * calls)  # in both orders
 
@@ -109,10 +108,10 @@ def test_lapacks_tests_on_a_device(tmp_path, rows, columns, right_sides, block):
 
 
 def test_lapacks_tests_of_empty_matrices_and_scalars(tmp_path):
-    result = lapack_tests(on_blas(0), tmp_path, rows="0 1", columns="0 1")
+    result = lapack_tests(on_opencl(0), tmp_path, rows="0 1", columns="0 1")
     for routine in LAPACK:
         [(offloaded, calls)] = counts(result, routine)
-        assert 0 < calls - offloaded < 8 < offloaded, routine  # only the error exits stay
+        assert 0 < offloaded < calls, routine
 
 
 @pytest.mark.parametrize("edge", [1, 2])

@@ -2,15 +2,17 @@
 
 import platform
 import sys
+from unittest.mock import ANY
 
 import pytest
 from support import require_device
 from support.dropin import (
+    besides_statistics,
     compiled,
     counts,
     device_percent,
-    on_blas,
     on_opencl,
+    outcomes,
     own_blas,
     run,
     run_script,
@@ -38,8 +40,7 @@ def printing(function):
     )
 
 
-@pytest.mark.parametrize("engine", [on_opencl, on_blas])
-def test_numpy_and_scipy(engine):
+def test_numpy_and_scipy():
     script = """
         import signal, threading
         import numpy as np
@@ -59,10 +60,10 @@ def test_numpy_and_scipy(engine):
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
         raise SystemExit(3)
     """
-    result = run_script(engine(64), script, status=3)
+    result = run_script(on_opencl(64), script, status=3)
     assert counts(result) == [(6, 7)]
-    assert device_percent(result) == (100 if engine is on_opencl else 0)
-    assert len(result.stderr.splitlines()) == 2
+    assert device_percent(result) == 100
+    assert besides_statistics(result) == []
 
 
 def test_threads_with_and_without_the_gil_and_a_daemon_at_exit():
@@ -80,9 +81,9 @@ def test_threads_with_and_without_the_gil_and_a_daemon_at_exit():
         threading.Thread(target=lambda: all(iter(lambda: products(1), None)), daemon=True).start()
         assert products(2)
     """
-    result = run_script(on_blas(64), script)
+    result = run_script(on_opencl(64), script)
     assert counts(result)[0][0] >= 90
-    assert len(result.stderr.splitlines()) == 2
+    assert besides_statistics(result) == []
 
 
 def test_fork_and_ctrl_c():
@@ -106,8 +107,8 @@ def test_fork_and_ctrl_c():
     """
     result = run_script(on_opencl(64), script)
     assert result.stdout.split() == ["64.0"] * 3
-    [(offloaded, calls)], [warning] = counts(result), warnings(result)
-    assert offloaded == calls > 2
+    [(offloaded, calls), workers], [warning] = counts(result), warnings(result)
+    assert offloaded == calls > 2 and workers == (0, 2)
     assert "fork" in warning
 
 
@@ -131,8 +132,10 @@ def test_a_programs_own_engine_keeps_its_cpu_tiles():
         engine = caldgemm.Engine(caldgemm.Config(devices="none", tile=32))
         assert (engine.dgemm(1.0, a, b) == 64).all() and (a @ b == 64).all()
     """
-    [(offloaded, calls)] = counts(run_script(on_blas(1), script))
-    assert offloaded == 1 < calls
+    assert outcomes(run_script(on_opencl(1), script)) == {
+        ("dgemm", "offloaded"): 1,
+        ("dgemm", "on the CPU: the share of the program's own Engine"): ANY,
+    }
 
 
 def test_each_privately_loaded_library_keeps_its_own_blas(extensions):
@@ -143,7 +146,7 @@ def test_each_privately_loaded_library_keeps_its_own_blas(extensions):
 
 def test_an_extension_that_holds_the_gil_while_its_threads_multiply(extensions):
     script = printing("two_times_three_on_a_thread")
-    result = run(on_blas(1), sys.executable, "-c", script, *extensions)
+    result = run(on_opencl(1), sys.executable, "-c", script, *extensions)
     assert result.stdout == "6.0 106.0\n"
     [warning] = warnings(result)
     assert "GIL" in warning
@@ -155,7 +158,7 @@ def test_a_python_with_none_of_our_packages(extensions, same_version):
     script += "\nimport threading; assert threading.current_thread() is threading.main_thread()"
     if not same_version:
         script = "import sysconfig; sysconfig.get_config_vars()['SOABI'] = 'other'\n" + script
-    result = run(on_blas(1), sys.executable, "-I", "-S", "-c", script, extensions[1])
+    result = run(on_opencl(1), sys.executable, "-I", "-S", "-c", script, extensions[1])
     if same_version:
         assert (result.stdout, warnings(result)) == ("6.0\n", [])
     else:
@@ -172,7 +175,7 @@ def test_ranks_divide_the_nodes_devices():
         print(*(engine.config.devices for engine in engines))
     """
     rank = {"OMPI_COMM_WORLD_LOCAL_RANK": "1", "OMPI_COMM_WORLD_LOCAL_SIZE": "2"}
-    result = run_script(["--min-size", 64, "--devices", "cpu:0,1"], script, env=rank)
+    result = run_script(["--min-size", 64, "--no-blas", "--devices", "cpu:0,1"], script, env=rank)
     assert result.stdout.endswith("cpu:1\n") and ";" not in result.stdout
     assert counts(result) == [(1, 1)]
 
@@ -207,14 +210,14 @@ def wide_blas(folder, *flags):
 def test_a_blas_with_64_bit_integers_under_the_plain_names(tmp_path, pitch, offloaded):
     names = ["dgemm_", "cblas_dgemm"]
     script = WIDE_CALLER.format(library=wide_blas(tmp_path), pitch=pitch, names=names)
-    assert counts(run_script(on_blas(1), script)) == [(offloaded, 2)]
+    assert counts(run_script(on_opencl(1), script)) == [(offloaded, 2)]
 
 
 @x86_64_only
 def test_mkls_names_are_offloaded(tmp_path):
     names = ["dgemm", "DGEMM", "dgemm_64", "DGEMM_64"]
     script = WIDE_CALLER.format(library=wide_blas(tmp_path), pitch=2, names=names)
-    assert counts(run_script(on_blas(1), script)) == [(4, 4)]
+    assert counts(run_script(on_opencl(1), script)) == [(4, 4)]
 
 
 @x86_64_only
@@ -225,7 +228,7 @@ def test_another_function_named_dgemm_is_left_alone(tmp_path):
         signature = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_int, ctypes.c_double)
         print(signature(("dgemm", ctypes.CDLL(None)))(3, 0.5))
     """
-    assert run_script(on_blas(0), script).stdout == "1.5\n"
+    assert run_script(on_opencl(0), script).stdout == "1.5\n"
 
 
 def test_the_stats_say_how_much_was_emulated():

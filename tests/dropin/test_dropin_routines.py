@@ -3,24 +3,28 @@
 import importlib.util
 import platform
 import signal
+from functools import partial
 
 import pytest
-from support import ROOT, require, require_device
+from support import ROOT, dropin, require, require_device
 from support.dropin import (
     BLAS,
     LAPACK,
+    LEFT_BY_DEVICES,
     NO_CORE_FILE,
+    NO_GAIN,
     compiled,
     counts,
     device_percent,
     netlib_file,
-    on_blas,
     on_opencl,
+    outcomes,
     routine_counts,
-    run_script,
     warnings,
 )
 from threadpoolctl import threadpool_info
+
+run_script = partial(dropin.run_script, stand_ins=False)
 
 OPERANDS = """
         import numpy as np, scipy.linalg as sl
@@ -91,8 +95,8 @@ def test_scipy():
     """
     result = run_script(on_opencl(64), OPERANDS + script)
     others = [routine for routine in (*BLAS, *LAPACK) if routine != "dgemm"]
-    twice = "dtrtrs", "dpotrf", "dpotri", "dposv", "dgetri"
-    expected = dict.fromkeys(others, (1, 1)) | dict.fromkeys(twice, (2, 2))
+    expected = dict.fromkeys(others, (1, 1)) | dict.fromkeys(["dpotrf", "dposv"], (2, 2))
+    expected |= dict.fromkeys(["dtrtrs", "dpotri", "dgetri"], (1, 2))  # a singular triangle stays
     assert routine_counts(result) == {"dgemm": (0, 0), **expected}
     assert all(device_percent(result, routine) > 0 for routine in others)
 
@@ -165,7 +169,7 @@ def test_a_call_that_no_device_would_speed_up_stays():
     """
     result = run_script(["--devices", require_device("cpu:0")], script)
     for routine in "dgesv", "dgetri", "dpotri", "dsyrk":
-        assert counts(result, routine) == [(0, 1)]
+        assert outcomes(result)[routine, NO_GAIN] == 1
     assert warnings(result) == []
 
 
@@ -178,7 +182,7 @@ def test_a_programs_own_solver_stays_on_its_lapack():
         x = arguments.Argument("b", b, b)
         call.run(Engine(Config(devices="none")), lambda one: one.solve(lu, x))
     """
-    result = run_script(on_blas(1), OPERANDS + script)
+    result = run_script(on_opencl(1), OPERANDS + script)
     assert {offloaded for offloaded, _ in routine_counts(result).values()} == {0}
 
 
@@ -244,7 +248,7 @@ def test_every_name_with_the_librarys_own_width_of_integers(tmp_path, bits):
     flags = "-shared", "-fPIC", f"-DINTEGER=int{bits}_t"
     library = str(compiled(tmp_path / "libidle.so", "idle_lapack.c", *flags))
     script = EVERY_NAME.format(library=library, forms=forms + cblas, blas=BLAS, wide=bits == 64)
-    assert routine_counts(run_script(on_blas(1), script)) == {
+    assert routine_counts(run_script(on_opencl(1), script)) == {
         **dict.fromkeys(BLAS, (len(forms + cblas),) * 2),
         **dict.fromkeys(LAPACK, (len(forms),) * 2),
     }
@@ -315,7 +319,7 @@ AT_UPLOAD, AT_WRITE = "Transfers.upload", "Transfers.download_and_merge"
 def test_the_host_finishes_a_solver_whose_arguments_are_whole(routine, step):
     script = FAILING_SOLVER.format("DeviceError", step, SOLVERS[routine])
     result = run_script(on_opencl(64), OPERANDS + script)
-    assert counts(result, routine) == [(1, 2)]
+    assert counts(result, routine) == [(0, 2)] and outcomes(result)[routine, LEFT_BY_DEVICES] == 1
     assert "the device fell over" in warnings(result)[0]
 
 
@@ -346,13 +350,13 @@ def test_a_factorisation_outlives_a_device(action):
     devices = require_device("cpu:0,1" if action == "error" else "cpu:0")
     options = "--min-size", 64, "--no-blas", "--devices", devices
     result = run_script(options, OPERANDS + script, cwd=ROOT / "tests")
-    assert counts(result, "dgesv") == [(1, 1)]
+    assert counts(result, "dgesv") == [(int(action == "error"), 1)]  # by the other device
     assert ["injected" in warning for warning in warnings(result)] == [True] * (action != "error")
 
 
 def test_a_damaged_product_starts_again_if_beta_is_0():
     script = FAILING_DEVICE.format("damaged", "same(a @ b, product(a, b))")
-    result = run_script(on_blas(64), OPERANDS + script)
+    result = run_script(on_opencl(64), OPERANDS + script)
     assert counts(result) == [(0, 2)]
     assert warnings(result) == ["using the program's own BLAS: the device fell over"]
 

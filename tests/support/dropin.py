@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
+from collections import Counter
 from pathlib import Path
 
 from support import ROOT, require, require_device
@@ -15,15 +16,15 @@ CALDGEMM_RUN = (sys.executable, "-m", "caldgemm", "run")
 NO_CORE_FILE = "sh", "-c", 'ulimit -c 0; exec "$@"', "sh"
 BLAS = "dgemm", "zgemm", "dsyrk", "dtrsm"
 LAPACK = "dtrtrs", "dpotrf", "dpotrs", "dpotri", "dposv", "dgetrf", "dgetrs", "dgetri", "dgesv"
+ROW = re.compile(r"^caldgemm: +([\d.]+)% +([\d.]+) s  (\d+) (\w+) calls?, (.*)", re.M)
+FROM_PYTHON = "offloaded before NumPy's or SciPy's copies"
+TOO_SMALL = "on the CPU: too small"
+NO_GAIN = "on the CPU: no device was ready that would be faster"
+LEFT_BY_DEVICES = "on the CPU: the devices failed, or came too late"
 
 
 def on_opencl(min_size):
     return ["--min-size", min_size, "--no-blas", "--devices", require_device("cpu:0")]
-
-
-def on_blas(min_size):
-    """The engine's own tiles then call the very symbols that the shim defines."""
-    return ["--min-size", min_size, "--devices", "none"]
 
 
 def run(options, *command, status=0, env=None, launcher=(), **arguments):
@@ -41,8 +42,10 @@ def run(options, *command, status=0, env=None, launcher=(), **arguments):
     return result
 
 
-def run_script(options, code, **arguments):
-    return run(options, sys.executable, "-c", textwrap.dedent(code), **arguments)
+def run_script(options, code, stand_ins=True, **arguments):
+    """Without `stand_ins`, the calls of NumPy's and SciPy's solvers go on to LAPACK."""
+    prefix = () if stand_ins else ("env", f"PYTHONPATH={ROOT}")
+    return run(options, *prefix, sys.executable, "-c", textwrap.dedent(code), **arguments)
 
 
 def counts(result, routine="dgemm"):
@@ -54,6 +57,19 @@ def counts(result, routine="dgemm"):
 def routine_counts(result):
     """The counts of a single process, for each routine that has a line."""
     return {name: found[0] for name in BLAS + LAPACK if (found := counts(result, name))}
+
+
+def outcomes(result):
+    """The calls of all processes, by their routine and by what became of them."""
+    totals = Counter()
+    for _, _, calls, routine, outcome in ROW.findall(result.stderr):
+        totals[routine, outcome] += int(calls)
+    return dict(totals)
+
+
+def besides_statistics(result):
+    statistics = re.compile(r"caldgemm: (offloaded \d|devices did|the [\d.]+ s of| *[\d.]+% )")
+    return [line for line in result.stderr.splitlines() if not statistics.match(line)]
 
 
 def warnings(result):

@@ -2,6 +2,7 @@
 #include "shim.h"
 
 #include <errno.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -74,6 +75,11 @@ static bool only_scales(const Arguments *x)
     return x->z_alpha ? x->z_alpha[0] == 0 && x->z_alpha[1] == 0 : x->alpha == 0;
 }
 
+static bool is_large(const Work *work)
+{
+    return work->flops > 0 && work->flops >= min_flops && work->size >= min_size;
+}
+
 /* --- Libraries that have 64-bit integers under the plain names --- */
 
 /* Return how many doubles lie from a matrix's first to its last. */
@@ -99,8 +105,8 @@ static bool may_mean(const Routine *routine, const Arguments *wide, const Argume
     Work work = routine->work(wide);
     if (!memcmp(wide, narrow, offsetof(Arguments, alpha)) || !is_valid(wide, &work))
         return false;
-    double a = only_scales(wide) ? 0 : extent(wide, &work, work.a, wide->lda);
-    double b = only_scales(wide) ? 0 : extent(wide, &work, work.b, wide->ldb);
+    double a = extent(wide, &work, work.a, wide->lda);
+    double b = extent(wide, &work, work.b, wide->ldb);
     double c = extent(wide, &work, work.c, wide->ldc);
     return a + b + c > INT32_MAX && is_mapped(wide->a, a) && is_mapped(wide->b, b) &&
            is_mapped(wide->c, c);
@@ -217,18 +223,49 @@ void dispatch(const Call *call)
     request.routine = routine->name;
     request.arguments = arguments_of(call, false);
     request.work = routine->work(&request.arguments);
-    request.device_flops = request.emulated_flops = 0;
+    request.python_call = NULL;
+    request.device_share = request.emulated_share = 0;
     bool valid = is_valid(&request.arguments, &request.work);
     if (!valid || only_scales(&request.arguments))
         request.work.flops = 0;
 
-    bool is_large = request.work.size >= min_size && request.work.flops >= min_flops;
-    bool offloaded = valid && is_large && try_to_offload(call, &request);
+    request.outcome = valid && !is_large(&request.work) ? TOO_SMALL : UNSUITABLE;
+    bool done = is_large(&request.work) && try_to_offload(call, &request);
     /* A LAPACK's own products may yet be offloaded, and some programs leave xerbla by longjmp. */
     if (!routine->call_cblas || (call->fortran && !valid))
         in_routine = false;
-    if (!offloaded)
+    if (!done)
         pass_on(call);
     in_routine = false;
-    count(offloaded ? &routine->on_engine : &routine->on_own_blas, &request, start);
+    if (!stats_process)
+        return;
+    request.arguments.failure = integer_at(request.arguments.info, 0, call->symbol->bits, false);
+    if (valid && request.arguments.failure > 0)
+        request.work = routine->work(&request.arguments);
+    count(routine, &request, start);
+}
+
+/* --- Calls of NumPy and SciPy, from stand_ins.py --- */
+
+/* Return an order below which no solver's call is worth asking about. */
+EXPORT double caldgemm_least_order(void)
+{
+    return fmax(min_size, cbrt(min_flops / 3));
+}
+
+/* Return whether the engine has answered a call, which is judged and counted as this routine's.
+ * If not, it is counted when it reaches LAPACK. */
+EXPORT bool caldgemm_offer(void *python_call, const char *name, intptr_t m, intptr_t n,
+                           intptr_t nrhs)
+{
+    Routine *const *routine = routines;
+    while (strcmp((*routine)->name, name))
+        routine++;
+    double start = start_timing();
+    Request request = {name, {.m = m, .n = n, .nrhs = nrhs}, .python_call = python_call};
+    request.work = (*routine)->work(&request.arguments);
+    bool done = !is_engine_thread && is_large(&request.work) && offload(&request);
+    if (done && stats_process)
+        count(*routine, &request, start);
+    return done;
 }

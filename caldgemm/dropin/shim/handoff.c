@@ -198,6 +198,7 @@ static bool take_turn(Request *request)
 /* Return whether the engine did the work. If not, the program's library can still start afresh. */
 bool offload(Request *request)
 {
+    request->outcome = NO_ENGINE;
     if (disabled)
         return false;
     if (engine == LEFT_IN_PARENT) {
@@ -206,7 +207,9 @@ bool offload(Request *request)
     }
     int cancel_state;
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
-    bool done = !loader_is_held() && take_turn(request);
+    if (loader_is_held())
+        request->outcome = LOADER_HELD;
+    bool done = request->outcome != LOADER_HELD && take_turn(request);
     pthread_setcancelstate(cancel_state, NULL);
     return done;
 }

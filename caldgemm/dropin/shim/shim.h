@@ -1,9 +1,10 @@
 /* The shim: the library that `caldgemm run` preloads.
  *
- *   routines.h     the table of BLAS and LAPACK routines
+ *   routines.h     the tables of BLAS and LAPACK routines
  *   symbols.c      the wrappers of each routine, under all its names
  *   calls.c        reading a call's arguments, and deciding whether it is offloaded
- *   stats.c        counting calls, and printing the statistics
+ *   stats.c        counting the calls of a process and of its workers
+ *   summary.c      the text of the statistics
  *   own_blas.c     finding the function that the program would have called
  *   handoff.c      passing calls to the engine's thread, one at a time; fork and exit
  *   interpreter.c  starting the engine in the program's Python, or in one of our own
@@ -19,6 +20,9 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <stdio.h>
+
+#include "routines.h"
 
 #define EXPORT __attribute__((visibility("default")))
 #define AT_LOAD __attribute__((constructor)) static void
@@ -39,6 +43,7 @@ typedef struct {
     const double *z_alpha, *z_beta; /* complex */
     void *a, *b, *c, *ipiv, *info;
     intptr_t lwork;
+    int64_t failure; /* `info`, once the call has returned */
 } Arguments;
 
 /* The same, as Fortran passes them. Those that a routine lacks are NULL. */
@@ -60,16 +65,29 @@ typedef struct {
     int64_t least_lwork; /* so a workspace query, with its -1, is not a valid call */
 } Work;
 
+#define INDEX(name, ...) name##_index,
+enum { ROUTINES(INDEX, INDEX) WATCHED_ROUTINES(INDEX, INDEX) ROUTINE_COUNT };
+
+/* What became of a call. summary.c words each, and request.py has the same. */
+typedef enum {
+    OFFLOADED, OFFLOADED_FROM_PYTHON, NO_GAIN, LEFT_BY_DEVICES, UNSUITABLE, FROM_AN_ENGINE,
+    TOO_SMALL, NO_ENGINE, LOADER_HELD, ONLY_WATCHED, OUTCOME_COUNT
+} Outcome;
+
 typedef struct {
     _Atomic double calls, flops, device_flops, emulated_flops, seconds;
 } Totals;
 
 typedef struct {
+    Totals of[ROUTINE_COUNT][OUTCOME_COUNT];
+} Ledger;
+
+typedef struct {
     const char *name;
-    Work (*work)(const Arguments *);
+    int index;
+    Work (*work)(const Arguments *); /* NULL, like the next two, if it is only watched */
     void (*call_fortran)(Function, const References *);
     void (*call_cblas)(Function, const Arguments *); /* NULL for a routine of LAPACK */
-    Totals on_engine, on_own_blas;
 } Routine;
 
 /* A request is a call as the engine gets it. request.py has the same fields. */
@@ -79,8 +97,10 @@ typedef struct {
     Work work;
     int integer_bytes;     /* of ipiv and info */
     unsigned long thread;  /* the caller, as Python names threads */
-    double device_flops;   /* the engine's answer: how much of the work its devices did */
-    double emulated_flops; /* and how much of that they emulated */
+    void *python_call;     /* of NumPy or SciPy, in place of the arguments; else NULL */
+    Outcome outcome;       /* the engine's answer */
+    double device_share;   /* of the work */
+    double emulated_share; /* likewise */
 } Request;
 
 /* A symbol is one name of a routine. */
@@ -101,7 +121,7 @@ typedef struct {
 } Call;
 
 /* symbols.c */
-extern Routine *const routines[]; /* dgemm comes first, and NULL last */
+extern Routine *const routines[ROUTINE_COUNT];
 
 /* calls.c */
 extern PER_THREAD bool in_routine;
@@ -111,8 +131,13 @@ const char *setting(const char *variable);
 long long number_setting(const char *variable, long long if_unset);
 
 /* stats.c */
+extern pid_t stats_process; /* the one that `caldgemm run --stats` became; 0 without that flag */
 double start_timing(void);
-void count(Totals *totals, const Request *request, double start);
+void count(const Routine *routine, const Request *request, double start);
+
+/* summary.c */
+bool has_calls(const Ledger *ledger);
+void summarise(FILE *text, const Ledger *ledger, const char *whose, double seconds);
 
 /* own_blas.c */
 Function own_blas(Symbol *symbol, const void *caller);

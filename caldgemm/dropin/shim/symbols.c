@@ -3,8 +3,6 @@
 
 #include <sys/param.h>
 
-#include "routines.h"
-
 /* EACH(F, (a, b, ...)) is F(a), F(b), ... for up to 13 names. */
 #define EACH(F, names) EACH_OF(F, LIST names)
 #define LIST(...) __VA_ARGS__
@@ -43,7 +41,7 @@
         typedef void (*Own)(EACH(BY_REFERENCE, parameters), size_t, size_t, size_t, size_t);       \
         ((Own)own)(EACH(MEMBER, parameters), 1, 1, 1, 1);                                          \
     }                                                                                              \
-    static Routine name##_routine = {#name, name##_work, name##_fortran, .call_cblas = cblas};
+    static Routine name##_routine = {#name, name##_index, name##_work, name##_fortran, cblas};
 
 /* A LAPACK that f2c translated returns 0, and so does OpenBLAS. Some callers check that. */
 #define FORTRAN(name, routine, bits, parameters)                                                   \
@@ -128,5 +126,51 @@ typedef struct {
 
 ROUTINES(BLAS, LAPACK)
 
+/* --- Routines that are only timed --- */
+
+/* Whatever its parameters are, a routine gets as many words as the longest has, which is zheevr
+ * with its strings' lengths, and the registers of CBLAS's alpha and beta. */
+#define LOW_WORDS (w0, w1, w2, w3, w4, w5, w6, w7, w8, w9, w10, w11, w12)
+#define HIGH_WORDS (w13, w14, w15, w16, w17, w18, w19, w20, w21, w22, w23, w24, w25)
+#define ANY_PARAMETERS                                                                             \
+    EACH(BY_REFERENCE, LOW_WORDS), EACH(BY_REFERENCE, HIGH_WORDS), double x0, double x1
+#define ANY_ARGUMENTS EACH(SAME, LOW_WORDS), EACH(SAME, HIGH_WORDS), x0, x1
+#define SAME(name) name
+
+static PER_THREAD const Routine *watched; /* which may call itself by another name */
+
+__attribute__((noinline)) static int watch(Symbol *symbol, const void *caller, ANY_PARAMETERS)
+{
+    int (*own)(ANY_PARAMETERS) = (__typeof__(own))own_blas(symbol, caller);
+    const Routine *outer = watched;
+    if (!stats_process || is_engine_thread || outer == symbol->routine)
+        return own(ANY_ARGUMENTS);
+    watched = symbol->routine;
+    double start = start_timing();
+    int result = own(ANY_ARGUMENTS);
+    count(symbol->routine, &(Request){.outcome = ONLY_WATCHED}, start);
+    watched = outer;
+    return result;
+}
+
+#define WATCHED(name, routine)                                                                     \
+    EXPORT int name(ANY_PARAMETERS)                                                                \
+    {                                                                                              \
+        static Symbol symbol = {#name, &routine##_routine, 0, NULL, NULL};                         \
+        return watch(&symbol, CALLER, ANY_ARGUMENTS);                                              \
+    }
+
+#define WATCHED_LAPACK(routine)                                                                    \
+    static Routine routine##_routine = {.name = #routine, .index = routine##_index};               \
+    WATCHED(routine##_, routine) WATCHED(routine##_64_, routine)                                   \
+    WATCHED(scipy_##routine##_, routine) WATCHED(scipy_##routine##_64_, routine)
+
+#define WATCHED_BLAS(routine)                                                                      \
+    WATCHED_LAPACK(routine)                                                                        \
+    WATCHED(cblas_##routine, routine) WATCHED(cblas_##routine##64_, routine)                       \
+    WATCHED(scipy_cblas_##routine, routine) WATCHED(scipy_cblas_##routine##64_, routine)
+
+WATCHED_ROUTINES(WATCHED_BLAS, WATCHED_LAPACK)
+
 #define ADDRESS(name, ...) &name##_routine,
-Routine *const routines[] = {ROUTINES(ADDRESS, ADDRESS) NULL};
+Routine *const routines[] = {ROUTINES(ADDRESS, ADDRESS) WATCHED_ROUTINES(ADDRESS, ADDRESS)};

@@ -17,7 +17,7 @@ void dgemm_(const char *ta, const char *tb, const int *m, const int *n, const in
     for (int j = 0; j < *n; j++)
         for (int i = 0; i < *m; i++) {
             double sum = 0, *out = &c[i + j * *ldc];
-            for (int l = 0; l < *k; l++)
+            for (int l = 0; *alpha && l < *k; l++)
                 sum += a[*ta == 'N' ? i + l * *lda : l + i * *lda] *
                        b[*tb == 'N' ? l + j * *ldb : j + l * *ldb];
             *out = *alpha * sum + (*beta ? *beta * *out : 0) + BIAS;
