@@ -39,7 +39,7 @@ def answer(python_call: PythonCall, call: Call) -> bool:
         arguments = _bound(python_call)
         model, overwrites_b = _rehearsed(function, arguments.arguments)
         with np.errstate(all="ignore"):
-            result = _SOLVERS[python_call.package](call, arguments).run(function.__name__)
+            result = _SOLVERS[python_call.package](call, arguments, model).run(function.__name__)
     except CaldgemmError:
         raise
     except (_DeclinedError, ValueError):  # such as LinAlgError
@@ -88,10 +88,10 @@ def _miniature(value: Any) -> Any:
     """Return a definite matrix, or ones, in an array's own type and layout."""
     if type(value) is tuple:
         return tuple(map(_miniature, value))
-    if type(value) not in PLAIN_ARRAYS:
-        _require(isinstance(value, int | str | np.bool_ | None))
+    if type(value) not in PLAIN_ARRAYS or not value.ndim:  # SciPy's `lower` may be such an array
+        _require(isinstance(value, int | str | np.bool_ | None) or type(value) in PLAIN_ARRAYS)
         return value
-    _require(value.ndim in (1, 2) and value.size and value.dtype.char in "dfilq")
+    _require(value.ndim <= 2 and value.size and value.dtype.char in "dfilq")
     small = np.ones_like(value, shape=np.minimum(value.shape, _MINIATURE_ORDER))
     if small.ndim == 2:
         np.fill_diagonal(small, _MINIATURE_ORDER + 1)
@@ -106,7 +106,7 @@ def _formed_like(model: Any, result: Any, call: Call) -> Any:
     if model.ndim == 2 and model.flags.c_contiguous != result.flags.c_contiguous:
         passes.copy(formed := np.empty_like(model, shape=result.shape), result, call.cores)
         return formed
-    return result.astype(model.dtype, copy=False).view(type(model))
+    return np.asarray(result, model.dtype).view(type(model))
 
 
 # --- The work ---
@@ -121,8 +121,8 @@ class _OutOfRange:
 
 
 class _Solvers:
-    def __init__(self, call: Call, arguments: inspect.BoundArguments) -> None:
-        self._call, self._given = call, set(arguments.arguments)
+    def __init__(self, call: Call, arguments: inspect.BoundArguments, model: Any) -> None:
+        self._call, self._model, self._given = call, model, set(arguments.arguments)
         arguments.apply_defaults()
         self._arguments = arguments.arguments | dict.fromkeys(_PERMISSIONS, False)
         self._check_finite = bool(self._arguments.get("check_finite"))
@@ -137,10 +137,10 @@ class _Solvers:
         _require(result is not None and not self._driver.warning)
         return result
 
-    def _cholesky(self, a: Matrix, lower: bool, is_row_major: bool) -> Matrix:
+    def _cholesky(self, a: Matrix, lower: bool, model: Matrix) -> Matrix:
         _require(a.shape[0] == a.shape[1] and self._call.pays_to_solve(Cholesky(Argument("a", a))))
         _require(not self._check_finite or passes.is_finite(a, self._call.cores))
-        factor = np.zeros(a.shape, order="C" if is_row_major else "F")
+        factor = np.zeros(a.shape, order="C" if model.flags.c_contiguous else "F")
         cholesky = Cholesky(Argument("a", a, factor) if lower else Argument("a", a.T, factor.T))
         self._call.solve(cholesky)
         _require(not cholesky.info)
@@ -161,7 +161,7 @@ class _NumPy(_Solvers):
         return inverse
 
     def cholesky(self, a: Matrix, upper: bool = False) -> Matrix:
-        return self._cholesky(a, not upper, is_row_major=True)
+        return self._cholesky(a, not upper, self._model)
 
     def slogdet(self, a: Matrix) -> tuple[np.float64, np.float64]:
         result = self._driver.slogdet(a)
@@ -184,12 +184,13 @@ class _NumPy(_Solvers):
 
 class _SciPy(_Solvers):
     def cholesky(self, a: Matrix, lower: bool) -> Matrix:
-        return self._cholesky(a, lower, is_row_major=False)
+        return self._cholesky(a, lower, self._model)
 
     def cho_factor(self, a: Matrix, lower: bool) -> tuple[Matrix, bool]:
-        factor = self.cholesky(a, lower)
-        unread = Triangle("upper", 1) if lower else Triangle("lower", -1)
-        passes.copy(factor, a, self._call.cores, unread)
+        factor = self._cholesky(a, lower, model := self._model[0])
+        if model.all():  # some versions leave a's other triangle there
+            unread = Triangle("upper", 1) if lower else Triangle("lower", -1)
+            passes.copy(factor, a, self._call.cores, unread)
         return factor, lower
 
 

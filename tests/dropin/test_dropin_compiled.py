@@ -164,7 +164,11 @@ def test_a_program_with_address_sanitizer(tmp_path, preloaded):
     require(Path(runtime).exists(), "AddressSanitizer", "gcc")
     program = compiled(tmp_path / "caller", "caller.c", *flags)
     env = {"LD_PRELOAD": runtime, "CALDGEMM_CACHE_DIR": str(tmp_path)} if preloaded else {}
-    assert counts(run(on_opencl(64), program, "large", status=RETURNED, env=env)) == [(1, 1)]
+    # Python and the engine start. PoCL's own threads and exceptions would upset the sanitizer.
+    result = run(
+        ["--min-size", 64, "--devices", "none"], program, "large", status=RETURNED, env=env
+    )
+    assert counts(result) == [(0, 1)] and "no GPU" in warnings(result)[0]
 
 
 def test_a_preloaded_blas_does_not_hide_the_calls(caller):
