@@ -32,27 +32,36 @@ class _DeclinedError(Exception):
     pass
 
 
+class _NotANumberError(Exception):
+    """A Cholesky factorisation met NaN, which some LAPACKs report and others pass on."""
+
+
 def answer(python_call: PythonCall, call: Call) -> bool:
     """Give the call its result, or return False with its arguments as they were."""
-    function = python_call.function
     try:
-        arguments = _bound(python_call)
-        model, overwrites_b = _rehearsed(function, arguments.arguments)
-        with np.errstate(all="ignore"):
-            result = _SOLVERS[python_call.package](call, arguments, model).run(function.__name__)
+        python_call.finish = _finish(python_call, call)
     except CaldgemmError:
         raise
     except (_DeclinedError, ValueError):  # such as LinAlgError
         return False
+    return True
+
+
+def _finish(python_call: PythonCall, call: Call) -> Callable[[], Any]:
+    function, arguments = python_call.function, _bound(python_call)
+    model, overwrites_b = _rehearsed(function, arguments.arguments)
+    try:
+        with np.errstate(all="ignore"):
+            result = _SOLVERS[python_call.package](call, arguments, model).run(function.__name__)
+    except _NotANumberError:  # on this thread, the program's own LAPACK gets the call
+        result = call.on_host(len(arguments.arguments["a"]) ** 3 // 3, python_call.finish)
     if isinstance(result, _OutOfRange):
-        python_call.finish = partial(function, result.matrix)
-        return True
+        return partial(function, result.matrix)
     if overwrites_b:
         (formed := arguments.arguments["b"])[:] = result
     else:
         formed = _formed_like(model, result, call)
-    python_call.finish = lambda: formed
-    return True
+    return lambda: formed
 
 
 def _require(condition: object) -> None:
@@ -106,7 +115,7 @@ def _formed_like(model: Any, result: Any, call: Call) -> Any:
     if model.ndim == 2 and model.flags.c_contiguous != result.flags.c_contiguous:
         passes.copy(formed := np.empty_like(model, shape=result.shape), result, call.cores)
         return formed
-    return np.asarray(result, model.dtype).view(type(model))
+    return np.asarray(result, model.dtype)
 
 
 # --- The work ---
@@ -143,7 +152,8 @@ class _Solvers:
         factor = np.zeros(a.shape, order="C" if model.flags.c_contiguous else "F")
         cholesky = Cholesky(Argument("a", a, factor) if lower else Argument("a", a.T, factor.T))
         self._call.solve(cholesky)
-        _require(not cholesky.info)
+        if cholesky.info:
+            raise _DeclinedError if passes.is_finite(a, self._call.cores) else _NotANumberError
         return factor
 
 

@@ -94,8 +94,9 @@ def _stand_in(package: str, function: Function, routine: str) -> Function:
             return function(*args, **kwargs)
         b: Any = args[1] if len(args) > 1 else kwargs.get("b")
         right_sides = b.shape[1] if type(b) in PLAIN_ARRAYS and b.ndim == 2 else 1
+        is_dposv = routine == "dgesv" and str(kwargs.get("assume_a")).startswith("pos")
         call = PythonCall(package, function, args, kwargs)
-        shim.caldgemm_offer(call, routine.encode(), *a.shape, right_sides)
+        shim.caldgemm_offer(call, b"dposv" if is_dposv else routine.encode(), *a.shape, right_sides)
         return call.finish()
 
     assert isinstance(stand_in, FunctionType)

@@ -55,6 +55,20 @@ def test_results_layouts_warnings_and_errors_are_those_of_the_program_alone(tmp_
     assert device_percent(result) == 100 and warnings(result) == []
 
 
+def test_a_nan_in_cholesky_is_treated_as_by_the_programs_own_lapack():
+    script = """if True:
+        import numpy as np
+        a = np.eye(64) + 1
+        a[50, 3] = np.nan
+        try:
+            print(np.isnan(np.linalg.cholesky(a)).sum())
+        except np.linalg.LinAlgError as error:
+            print(error)
+    """
+    alone = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert run_script(on_opencl(64), script).stdout == alone
+
+
 def test_numpys_and_scipys_own_tests_pass_on_a_device():
     require(importlib.util.find_spec("scipy.linalg.tests"), "SciPy's tests")
     code = "from support import scipy_suite; scipy_suite.run_unchanged()"
