@@ -1,73 +1,45 @@
-"""How much faster an unchanged NumPy script multiplies under `caldgemm run`, once warm.
+"""How much faster single calls of an unchanged program are under `caldgemm run`, once warm.
 
-    python benchmarks/drop_in.py [--size N] [options of caldgemm run]
+    python benchmarks/drop_in.py [--size N] [--only CASE ...] [options of caldgemm run]
 
-Exits with 1 if a product is wrong or was not offloaded, or if the full size misses the target.
+The program alone makes each call once, and every offloaded result is compared with that one.
+Exits with 1 if a result differs or was not offloaded, or if the full size misses a target.
 """
 
 import argparse
 import json
-import os
 import re
 import statistics
-import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from harness import has_gpu
-
-FULL_SIZE = 16384
-TARGET_SPEEDUP = 20.0
-
-_SCRIPT = """
-import sys, time
-from concurrent.futures import ThreadPoolExecutor
 import numpy as np
+from harness import against, has_gpu, print_header, print_row
+from programs import caldgemm_run, run_python
+from unchanged_calls import CASES
 
-def fill(rows):
-    np.random.default_rng().random(out=rows)
-    rows -= 0.5
-
-size, repeats = map(int, sys.argv[1:])
-a, b = np.empty((size, size)), np.empty((size, size))
-list(ThreadPoolExecutor().map(fill, np.array_split(a, 16) + np.array_split(b, 16)))
-a[:256, :256] @ b[:256, :256]  # starts BLAS's threads
-
-products, seconds = [], []
-for _ in range(repeats):
-    start = time.perf_counter()
-    products.append(a @ b)
-    seconds.append(time.perf_counter() - start)
-"""
-# The script has ended, and taken its times, before it hears of caldgemm.
-_VERIFY = """
-import json
-from caldgemm.diagnostics.verification import QuickCheck
-
-quick = QuickCheck(1.0, a, b)
-if not all(quick.check(c).passed for c in products):
-    sys.exit("a product is wrong")
-print(json.dumps(seconds))
+FULL_SIZE = 12000
+PRODUCT = "numpy.matmul"
+SOLVERS = [case for case in CASES if case != PRODUCT]
+TARGET_EACH, TARGET_MEDIAN, TARGET_PRODUCT = 8.0, 15.0, 20.0
+MOST_START_SECONDS = 0.020
+TOLERANCE = 1e-7  # of a result's norm; a random matrix's condition number can reach 10⁷
+_PROGRAM = Path(__file__).with_name("unchanged_calls.py")
+_STARTS = """
+import subprocess, sys, timeit
+print(min(timeit.repeat(lambda: subprocess.run([sys.executable, "-c", ""]), number=1, repeat=10)))
 """
 
-
-def time_script(launcher: Sequence[str], size: int, repeats: int) -> tuple[list[float], str]:
-    """The seconds of each verified product, and what the script's process said on stderr."""
-    path = filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
-    result = subprocess.run(
-        [*launcher, sys.executable, "-c", _SCRIPT + _VERIFY, str(size), str(repeats)],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(path)},
-        capture_output=True,
-        text=True,
-    )
-    if result.returncode:
-        sys.exit(f"the script failed with status {result.returncode}:\n{result.stderr}")
-    return json.loads(result.stdout), result.stderr
+Samples = Sequence[tuple[float, list[float]]]
 
 
-def show(label: str, size: int, seconds: float) -> None:
-    print(f"{label:32}{seconds:9.3f} s{2 * size**3 / seconds / 1e9:10.0f} GFLOP/s", flush=True)
+def verify(case: str, ours: Samples, alone: Samples) -> None:
+    [(_, expected)] = alone
+    for _, found in ours:
+        error = np.linalg.norm(np.subtract(found, expected)) / np.linalg.norm(expected)
+        if not error <= TOLERANCE:
+            sys.exit(f"{case} differs from the program's own result by {error:.1e} of its norm")
 
 
 def main() -> int:
@@ -75,30 +47,48 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
     )
     parser.add_argument("--size", type=int, default=FULL_SIZE, help="the matrices' edge")
-    parser.add_argument("--repeats", type=int, default=3, help="warm products; the median counts")
+    parser.add_argument("--repeats", type=int, default=3, help="warm calls; the median counts")
+    parser.add_argument(
+        "--only", nargs="+", choices=CASES, default=SOLVERS, help="default: solvers"
+    )
     options, run_options = parser.parse_known_args()
-    size, repeats = options.size, options.repeats
-    if min(size, repeats) < 1:
-        parser.error("--size and --repeats must be positive")
-
+    size, repeats, cases = options.size, options.repeats, list(dict.fromkeys(options.only))
+    if size < 2 or repeats < 1:
+        parser.error("--size must be at least 2, and --repeats at least 1")
     if not run_options and not has_gpu():
-        parser.error("there is no GPU; try --size 1024 --min-size 512 --no-blas")
+        parser.error("there is no GPU; try --size 300 --min-size 64 --no-blas")
 
-    launcher = [sys.executable, "-m", "caldgemm", "run", "--stats", *run_options, "--"]
-    (first, *warm), messages = time_script(launcher, size, 1 + repeats)
-    print(messages, end="")
-    offloaded = re.search(r"offloaded (\d+) of \d+ dgemm", messages)
-    if not offloaded or int(offloaded[1]) <= repeats:
-        sys.exit("not every product was offloaded; without a GPU, try --min-size 512 --no-blas")
-    show("caldgemm run, first product", size, first)
-    for seconds in warm:
-        show("caldgemm run, warm", size, seconds)
+    launcher = caldgemm_run(run_options)
+    process = run_python(launcher, _PROGRAM, size, 1 + repeats, *cases)
+    print(process.stderr, end="", flush=True)
+    taken = re.findall(r"(\d+) (?:\w+ calls?, offloaded before|dgemm calls?, off)", process.stderr)
+    if sum(map(int, taken)) < repeats * len(cases):
+        sys.exit("not every call was offloaded; without a GPU, try --min-size 64 --no-blas")
+    ours = json.loads(process.stdout)
+    alone = json.loads(run_python([], _PROGRAM, size, 1, *cases).stdout)
 
-    [alone], _ = time_script([], size, 1)
-    show("NumPy alone", size, alone)
-    speedup = alone / statistics.median(warm)
-    print(f"speed-up {speedup:.1f}x, verified (target at {FULL_SIZE}: {TARGET_SPEEDUP:.0f}x)")
-    return int(size == FULL_SIZE and speedup < TARGET_SPEEDUP)
+    misses = []
+
+    def verdict(ratio: float, target: float) -> str:
+        misses.append(size == FULL_SIZE and ratio < target)
+        return against(ratio, target) if size == FULL_SIZE else f"{ratio:.2f}×"
+
+    print_header([f"Call at {size}, verified", "Alone, s", "First, s", "Warm, s", "Ratio"])
+    ratios = {}
+    for case in cases:
+        verify(case, ours[case], alone[case])
+        (first, *later), [(own, _)] = [seconds for seconds, _ in ours[case]], alone[case]
+        ratios[case] = own / (warm := statistics.median(later))
+        ratio = verdict(ratios[case], TARGET_PRODUCT if case == PRODUCT else TARGET_EACH)
+        print_row([case, f"{own:.3f}", f"{first:.3f}", f"{warm:.3f}", ratio])
+    if ratios.keys() >= {*SOLVERS}:
+        median = statistics.median(ratios[case] for case in SOLVERS)
+        print_row(["the solvers' median", "", "", "", verdict(median, TARGET_MEDIAN)])
+
+    under, plain = (float(run_python(one, "-c", _STARTS).stdout) for one in (launcher, []))
+    delay = under - plain
+    print(f"\nPython starts {1e3 * delay:.1f} ms later (at most {1e3 * MOST_START_SECONDS:.0f} ms)")
+    return int(any(misses) or (size == FULL_SIZE and delay > MOST_START_SECONDS))
 
 
 if __name__ == "__main__":

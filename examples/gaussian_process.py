@@ -1,35 +1,35 @@
-"""Gaussian-process regression, timed with caldgemm.linalg and with scipy.linalg.
+"""Gaussian-process regression. This is plain SciPy.
 
-python examples/gaussian_process.py 16000
+caldgemm run --stats -- python examples/gaussian_process.py 16000
 """
 
 import argparse
-import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import scipy.linalg
-from sample_data import uniform
+from sample_data import PARTS, uniform
+from scipy.linalg import cholesky, solve_triangular
 from scipy.spatial.distance import cdist
-
-import caldgemm.linalg
 
 NOISE = 0.1
 
 
 def kernel(points, others):
-    return np.exp(-8 * cdist(points, others, "sqeuclidean"))
+    """Return the covariances, which all cores compute."""
+    matrix = np.empty((len(points), len(others)))
+
+    def fill(rows, their_points):
+        cdist(their_points, others, "sqeuclidean", out=rows)
+        rows *= -8
+        np.exp(rows, out=rows)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(fill, np.array_split(matrix, PARTS), np.array_split(points, PARTS)))
+    return matrix
 
 
 def truth(points):
     return np.sin(6 * points).sum(axis=1)
-
-
-def predict(linalg, covariance, cross_covariance, observed):
-    """Return the posterior's mean and standard deviation."""
-    factor = linalg.cholesky(covariance, lower=True)
-    whitened = linalg.solve_triangular(factor, cross_covariance, lower=True)
-    mean = linalg.solve_triangular(factor, observed, lower=True) @ whitened
-    return mean, np.sqrt(1 - np.einsum("ij,ij->j", whitened, whitened))
 
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -38,12 +38,13 @@ count = parser.parse_args().observations
 
 seen, unseen = uniform(count, 3), uniform(count // 2, 3, seed=1)
 observed = truth(seen) + NOISE * np.random.default_rng(2).standard_normal(count)
-covariance, cross_covariance = kernel(seen, seen), kernel(seen, unseen)
+covariance = kernel(seen, seen)
 covariance[np.diag_indices(count)] += NOISE**2
 
-for linalg in caldgemm.linalg, scipy.linalg:
-    start = time.perf_counter()
-    mean, deviation = predict(linalg, covariance, cross_covariance, observed)
-    seconds = time.perf_counter() - start
-    error = np.sqrt(np.mean((mean - truth(unseen)) ** 2))
-    print(f"{linalg.__name__}: error {error:.6f}, expected {deviation.mean():.6f}, {seconds:.2f} s")
+factor = cholesky(covariance, lower=True)
+whitened = solve_triangular(factor, kernel(unseen, seen).T, lower=True)
+mean = solve_triangular(factor, observed, lower=True, check_finite=False) @ whitened
+deviation = np.sqrt(1 - np.einsum("ij,ij->j", whitened, whitened))
+
+print("root-mean-square error of the mean:", np.sqrt(np.mean((mean - truth(unseen)) ** 2)))
+print("mean standard deviation:", deviation.mean())

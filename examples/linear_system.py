@@ -1,6 +1,6 @@
 """A dense system of linear equations. This is plain NumPy.
 
-caldgemm run --stats -- python examples/linear_system.py 17000
+caldgemm run --stats -- python examples/linear_system.py 12000
 """
 
 import argparse
