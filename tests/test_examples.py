@@ -5,21 +5,17 @@ import re
 import subprocess
 import sys
 
-import numpy as np
 import pytest
-import scipy
-from support import ROOT, require_device
+from support import ROOT
 from support.dropin import on_opencl
 
-CHOLESKY = "dposv" if np.lib.NumpyVersion(scipy.__version__) < "1.17.0" else "dpotrf"
 
-
-def run(*command, **variables):
+def run(*command):
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     result = subprocess.run(
         [sys.executable, *map(str, command)],
         cwd=ROOT,
-        env=os.environ | {"PYTHONPATH": path} | variables,
+        env=os.environ | {"PYTHONPATH": path},
         capture_output=True,
         text=True,
     )
@@ -31,8 +27,9 @@ def run(*command, **variables):
     ("name", "routines"),
     [
         ("covariance", {"dsyrk"}),
-        ("ridge_regression", {"dsyrk", CHOLESKY}),
+        ("ridge_regression", {"dsyrk", "dposv"}),
         ("linear_system", {"dgesv"}),
+        ("gaussian_process", {"dpotrf", "dtrtrs"}),
     ],
 )
 def test_an_unchanged_script_gives_the_same_results_on_a_device(name, routines):
@@ -41,8 +38,11 @@ def test_an_unchanged_script_gives_the_same_results_on_a_device(name, routines):
     assert routines <= set(re.findall(r"offloaded [1-9]\d* of \d+ (\w+) calls", output))
 
 
-def test_the_gaussian_process_predicts_the_same_with_both_modules():
-    output = run("examples/gaussian_process.py", 400, CALDGEMM_DEVICES=require_device("cpu:0"))
-    ours, scipys = re.findall(r"error (\S+), expected (\S+),", output)
-    assert ours == scipys
-    assert float(ours[0]) < 0.1
+def test_the_gaussian_process_finds_the_truth():
+    output = run("examples/gaussian_process.py", 400)
+    assert float(re.search(r"error of the mean: (\S+)", output)[1]) < 0.1
+
+
+def test_the_benchmark_of_single_calls_verifies_each():
+    output = run("benchmarks/drop_in.py", "--size", 100, "--repeats", 1, *on_opencl(32))
+    assert len(re.findall(r"^\| (?:numpy\.|scipy\.|the solvers').*× \|$", output, re.M)) == 8
