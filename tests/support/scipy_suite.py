@@ -46,8 +46,21 @@ def run_unchanged():
 
 class _Unchanged:
     def pytest_collection_modifyitems(self, items):
-        # NumPy's "generalized" cases are stacks, with tens of thousands of tiny calls of LAPACK.
-        items[:] = [item for item in items if _is_about_us(item) and "generalized" not in item.name]
+        items[:] = [item for item in items if _suits_the_drop_in(item)]
+
+
+def _suits_the_drop_in(item):
+    # NumPy's "generalized" cases are stacks, with tens of thousands of tiny calls of LAPACK.
+    if not _is_about_us(item) or "generalized" in item.name:
+        return False
+    # That case wants the same bits from a call that overwrites, and so goes by way of LAPACK.
+    parameters = _parameters(item)
+    overwrites = parameters.get("overwrite") and parameters.get("fortran")
+    return not (overwrites and "structure_detection" in item.name)
+
+
+def _parameters(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
 
 
 def _is_about_us(item):
@@ -59,7 +72,7 @@ def _suits_linalg(item):
     if not _is_about_us(item):
         return False
     # That case demands that solve spoil a, but factors that fit a device never come back.
-    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    parameters = _parameters(item)
     spoils_a = (
         parameters.get("overwrite_kw", {}).get("overwrite_a") and parameters.get("a_order") == "F"
     )

@@ -89,7 +89,7 @@ LEFT = """
     sl.solve(nearly_singular, v)
     sl.solve(nearly_singular[-8:, -8:], v[:8])
     sl.solve(with_nan, v)
-    sl.solve(a, with_nan)
+    sl.solve(a, b * np.nan)
     sl.solve(np.triu(a), v, assume_a=None)
     sl.solve(a, v, assume_a="nonsense")
     sl.solve(-definite, v, assume_a="pos")
