@@ -5,7 +5,6 @@ The import hook runs this file by its path, so it imports only what NumPy has im
 
 import ctypes
 import functools
-import inspect
 import sys
 from collections.abc import Callable
 from types import FunctionType, ModuleType
@@ -84,7 +83,7 @@ def _stand_in(package: str, function: Function, routine: str) -> Function:
     shim.caldgemm_offer.restype = ctypes.c_bool
     shim.caldgemm_offer.argtypes = ctypes.py_object, ctypes.c_char_p, *[ctypes.c_ssize_t] * 3
     least_order = max(2, shim.caldgemm_least_order())  # the libraries treat scalars apart
-    first_name = inspect.unwrap(function).__code__.co_varnames[0]
+    first_name = getattr(function, "__wrapped__", function).__code__.co_varnames[0]
 
     @functools.wraps(function)
     def stand_in(*args: Any, **kwargs: Any) -> Any:

@@ -63,12 +63,12 @@ class _Loader:
 def _adapt(module: "ModuleType") -> None:
     """Run a module's adapter by its path, since importing caldgemm would import much else."""
     from contextlib import suppress
-    from importlib.machinery import SourceFileLoader
 
     # With an unknown version of the module, or with no shim, the program goes on without us.
     with suppress(Exception):
         folder = os.path.dirname(os.path.dirname(__file__))  # noqa: PTH120
-        loader = SourceFileLoader("adapter", f"{folder}/{_ADAPTERS.pop(module.__name__)}")
+        source_loader: Any = type(__spec__.loader)  # which importlib would be imported for
+        loader = source_loader("adapter", f"{folder}/{_ADAPTERS.pop(module.__name__)}")
         names: dict[str, Any] = {"__name__": __name__}
-        exec(loader.get_code("adapter") or "", names)
+        exec(loader.get_code("adapter"), names)
         names["adapt"](module)
