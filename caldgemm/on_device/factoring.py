@@ -4,7 +4,7 @@ Halving the whole width is what makes most products deep enough to emulate. It n
 columns first, so the others can still be on their way, and it finishes parts that can then leave.
 """
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from caldgemm.interfaces.matrix import DeviceMatrix
 from caldgemm.on_device.in_place import CHOLESKY_ORDER, Leaf
@@ -46,66 +46,70 @@ class WholeMatrix:
 
 def getrf(blas: WindowBlas, block: BlockColumn, pivots: DeviceMatrix, top: int) -> None:
     """Factor the rows from `top` on as P L U. Each leaf's swaps go at once to all that is there."""
-    a, kernels = block.matrix[top:], blas.kernels
-    height, width = a.shape
+    if top < len(block.matrix):
+        _LU(blas, block, pivots, top).factor(0, block.matrix.shape[1])
 
-    def swap(columns: slice, first: int, end: int) -> None:
-        if first < end and columns.start < columns.stop:
-            rows = slice(top + first, top + end)
-            blas.launch(kernels.swap_rows(block.matrix[:, columns], pivots, rows, False))
 
-    def factor(first: int, end: int, leaf: Leaf | None = None) -> None:
+class _LU(NamedTuple):
+    blas: WindowBlas
+    block: BlockColumn
+    pivots: DeviceMatrix
+    top: int
+
+    def factor(self, first: int, end: int, leaf: Leaf | None = None) -> None:
+        blas, block, pivots, top = self
+        height, width = (a := block.matrix[top:]).shape
         if end - first <= LEAF_COLUMNS:  # a tall matrix has narrower leaves
-            leaf = leaf or kernels.leaf_for(height - first)
+            leaf = leaf or blas.kernels.leaf_for(height - first)
         steps, least = min(end, height) - first, leaf.width if leaf else LEAF_COLUMNS
         if leaf and end - first <= least:
-            swap(block.need(end), 0, first)
+            self.swap(block.need(end), 0, first)
             flops = lu_flops(height - first, end - first)
-            for launch in kernels.factor(leaf, a[first:, first:end], top + first, pivots):
+            for launch in blas.kernels.factor(leaf, a[first:, first:end], top + first, pivots):
                 blas.launch(launch, flops)
                 flops = 0
-            swap(slice(0, block.arrived), first, first + steps)
+            self.swap(slice(0, block.arrived), first, first + steps)
             return
         middle = first + first_half(max(steps, least + 1), least)
-        factor(first, middle, leaf)
+        self.factor(first, middle, leaf)
         below = min(middle, height)
         left, right = slice(first, below), slice(middle, end)
-        swap(block.need(end), 0, below)
+        self.swap(block.need(end), 0, below)
         blas.trsm(a[left, left], a[left, right], lower=True, unit=True)  # U12 = inverse(L11) A12
         if end == width:
             block.finish(rows=top + below)
         if middle < height:
             blas.subtract(a[middle:, right], a[middle:, left], a[left, right])  # A22 -= L21 U12
-            factor(middle, end, leaf)
+            self.factor(middle, end, leaf)
 
-    if height > 0:
-        factor(0, width)
+    def swap(self, columns: slice, first: int, end: int) -> None:
+        blas, block, pivots, top = self
+        if first < end and columns.start < columns.stop:
+            rows = slice(top + first, top + end)
+            blas.launch(blas.kernels.swap_rows(block.matrix[:, columns], pivots, rows, False))
 
 
-def potrf(blas: WindowBlas, block: BlockColumn) -> None:
-    """Factor the lower triangle as L L', or stop some time after a pivot that is not positive."""
+def potrf(blas: WindowBlas, block: BlockColumn, first: int = 0, end: int | None = None) -> bool:
+    """Factor columns of the lower triangle as L L', or return False soon after a bad pivot."""
     a = block.matrix
-
-    def factor(first: int, end: int) -> bool:
-        if end - first <= CHOLESKY_ORDER:
-            block.need(end)
-            diagonal, below = a[first:end, first:end], a[end:, first:end]
-            blas.launch(blas.kernels.cholesky(diagonal), (end - first) ** 3 // 3)
-            if below.size:  # L21 = A21 inverse(L11')
-                blas.trsm(diagonal, below.T, lower=True, unit=False)
-            block.finish(columns=end)
-            return True
-        middle = first + first_half(end - first, CHOLESKY_ORDER)
-        if not factor(first, middle):
-            return False
-        if end - middle >= _CHECKED_COLUMNS and block.is_indefinite(middle):
-            return False
+    end = a.shape[1] if end is None else end
+    if end - first <= CHOLESKY_ORDER:
         block.need(end)
-        left = a[middle:, first:middle]
-        blas.subtract(a[middle:, middle:end], left, left[: end - middle].T, lower=True)
-        return factor(middle, end)
-
-    factor(0, a.shape[1])
+        diagonal, below = a[first:end, first:end], a[end:, first:end]
+        blas.launch(blas.kernels.cholesky(diagonal), (end - first) ** 3 // 3)
+        if below.size:  # L21 = A21 inverse(L11')
+            blas.trsm(diagonal, below.T, lower=True, unit=False)
+        block.finish(columns=end)
+        return True
+    middle = first + first_half(end - first, CHOLESKY_ORDER)
+    if not potrf(blas, block, first, middle):
+        return False
+    if end - middle >= _CHECKED_COLUMNS and block.is_indefinite(middle):
+        return False
+    block.need(end)
+    left = a[middle:, first:middle]
+    blas.subtract(a[middle:, middle:end], left, left[: end - middle].T, lower=True)
+    return potrf(blas, block, middle, end)
 
 
 def lu_flops(rows: int, columns: int) -> int:

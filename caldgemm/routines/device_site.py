@@ -1,6 +1,5 @@
 """The steps of a solver on a device."""
 
-import weakref
 from collections import deque
 from typing import cast
 
@@ -108,9 +107,7 @@ class DeviceBlock:
         lower: bool,
         sums: bool,
     ) -> None:
-        # The recursions leave a block in a cycle, which must not keep the caller's arrays.
-        self._argument: Argument = weakref.proxy(argument)
-        self._site, self._run = site, site.run
+        self._site, self._run, self._argument = site, site.run, argument
         self._place = slice(columns.start if lower else 0, argument.shape[0]), columns
         self._lower, self._has_sums = lower, sums
         height, width = (cut.stop - cut.start for cut in self._place)
