@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from caldgemm.errors import CaldgemmError
-from caldgemm.system.cache import cache_folder, make_folder
-from caldgemm.system.files import naming, replacing
-from caldgemm.system.permissions import others_can_write, require_own_folder
+from caldgemm.system.cache import make_folder
+from caldgemm.system.code_cache import code_folder, private_temporary_folder, read_code, write_code
+from caldgemm.system.permissions import require_own_folder
 
 _OPTIONS = (
     *("-std=gnu11", "-O2", "-shared", "-fPIC", "-fvisibility=hidden"),
@@ -23,7 +23,6 @@ _OPTIONS = (
     *("-fno-fast-math", "-fno-unsafe-math-optimizations", "-fno-sanitize=all"),
 )
 _TIME_LIMIT_SECONDS = 120
-_DIGEST_BYTES = 32
 # The dynamic linker would split LD_PRELOAD at these characters, or expand them.
 _UNPRELOADABLE = re.compile(r"[\s:$]")
 # ctypes and threadpoolctl raise on bytes that are not text in a loaded library's path.
@@ -44,10 +43,10 @@ class CLibrary:
     def built(self) -> Path:
         """Return the path of a library that loads, in the cache folder if it can be kept there."""
         try:
-            return self._built_in(cache_folder() / "compiled")
+            return self._built_in(code_folder())
         except OSError as cache_error:
             try:
-                return self._built_in(_private_temporary_folder())
+                return self._built_in(private_temporary_folder())
             except OSError as error:
                 raise CaldgemmError(
                     f"there is nowhere to keep the {self.name} library ({cache_error}; {error}); "
@@ -63,13 +62,13 @@ class CLibrary:
         make_folder(folder)
         require_own_folder(folder)
         library = folder / f"{self.file_prefix}{self._fingerprint()}.so"
-        if not _is_own_and_whole(library):
-            with naming(library), replacing(library) as draft:
-                os.fchmod(draft.fileno(), 0o755)
-                with tempfile.TemporaryDirectory(prefix="caldgemm-") as scratch:
-                    code = self._compile(self._compiler(), Path(scratch, library.name))
-                # The loader ignores the digest, which detects a cut file that would crash it.
-                draft.write(code + hashlib.sha256(code).digest())
+
+        def make() -> bytes:
+            with tempfile.TemporaryDirectory(prefix="caldgemm-") as scratch:
+                return self._compile(self._compiler(), Path(scratch, library.name))
+
+        if read_code(library) is None:
+            write_code(library, make)
         ctypes.CDLL(str(library))  # fails where the file system forbids running code
         return library
 
@@ -115,21 +114,3 @@ class CLibrary:
         raise CaldgemmError(
             f"the {self.name} library needs a C compiler, once: install gcc or clang, or set CC"
         )
-
-
-def _is_own_and_whole(library: Path) -> bool:
-    try:
-        content = b"" if others_can_write(library) else library.read_bytes()
-    except OSError:
-        return False
-    return hashlib.sha256(content[:-_DIGEST_BYTES]).digest() == content[-_DIGEST_BYTES:]
-
-
-def _private_temporary_folder() -> Path:
-    """Return a folder that only this user can write. It outlives us, as a preload must."""
-    folder = Path(tempfile.gettempdir(), f"caldgemm-{os.getuid()}")
-    folder.mkdir(mode=0o700, exist_ok=True)
-    status = folder.lstat()
-    if status.st_uid != os.getuid() or status.st_mode & 0o077:
-        raise PermissionError(f"{folder} is not private to this user")
-    return folder

@@ -38,6 +38,7 @@ class ForkAware(Protocol):
 class Runtime:
     def __init__(self) -> None:
         self.lock = SignalSafeLock()  # guards what is made once for the whole process
+        self.compiling = SignalSafeLock()  # apart from that, since it is held for seconds
         self.drivers_started = False
         self.drivers_lost = False  # this process was forked from one that had started them
         self.exiting = False
@@ -55,6 +56,11 @@ class Runtime:
         pause = _POLL_SECONDS / 32
         while not is_over() and time.monotonic() < self._exit_deadline:
             time.sleep(pause := min(2 * pause, _POLL_SECONDS))
+
+    def end_if_exiting(self) -> None:
+        """On one of our threads, give up before a long step that the exit would have to await."""
+        if self.exiting and threading.current_thread().name.startswith("caldgemm-"):
+            raise SystemExit
 
     def warn_if_lost(self) -> None:
         if self.drivers_lost and not self._warned:
@@ -94,7 +100,7 @@ class Runtime:
         self._forking.discard(threading.get_ident())
 
     def _after_fork(self) -> None:
-        self.lock = SignalSafeLock()
+        self.lock, self.compiling = SignalSafeLock(), SignalSafeLock()
         self._blocking_fork.clear()
         self._forking.clear()
         self.drivers_lost, self._warned = self.drivers_started, False

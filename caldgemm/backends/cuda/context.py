@@ -67,7 +67,8 @@ class CudaContext(Context):
     def build(
         self, source: str, defines: Mapping[str, object], dialect: Dialect | None = None
     ) -> Module:
-        with RUNTIME.lock:
+        with RUNTIME.compiling:
+            RUNTIME.end_if_exiting()
             return _build(self, source, tuple((self._local_limit | dict(defines)).items()), dialect)
 
     @in_context
@@ -130,4 +131,4 @@ def _build(
 ) -> Module:
     native = compiler.architecture_for(context.device.capability or (0, 0))
     architecture = dialect if dialect == "sm_90a" else str(native)
-    return context.load(compiler.compile_source(source, dict(defines), architecture)[0])
+    return context.load(compiler.image_of(source, dict(defines), architecture))

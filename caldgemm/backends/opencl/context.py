@@ -13,6 +13,9 @@ from caldgemm.backends.opencl.link import Events, raising_device_errors
 from caldgemm.interfaces.context import Context, Dialect, Function
 from caldgemm.interfaces.kernel import Target
 
+# NVIDIA's driver and PoCL keep what they compile. These do so only in some releases.
+_WITHOUT_A_CACHE = "amd", "intel"
+
 
 class OpenCLContext(Context):
     @raising_device_errors
@@ -27,6 +30,8 @@ class OpenCLContext(Context):
         if dialect == "sm_90a":
             return programs.build_for_sm_90a(self._target, source, options)
         options += [f"-cl-std={dialect}"] if dialect else []
+        if self.device.platform in _WITHOUT_A_CACHE:
+            return programs.build_and_store(self._target, source, options)
         return programs.build_program(self._target, source, options)
 
     @raising_device_errors

@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import logging
-import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
@@ -215,8 +214,9 @@ def _integers(handle: cl.Device, query: int) -> list[int] | None:
     """Return the answer to a query that pyopencl lacks, of at most four 32-bit integers."""
     answer = (ctypes.c_uint32 * 4)()
     size = ctypes.c_size_t(ctypes.sizeof(answer))
-    loader = ctypes.CDLL(sys.modules["pyopencl._cl"].__file__)  # the one that pyopencl links to
-    failed = loader.clGetDeviceInfo(ctypes.c_void_p(handle.int_ptr), query, size, answer, None)
+    failed = drivers.loader().clGetDeviceInfo(
+        ctypes.c_void_p(handle.int_ptr), query, size, answer, None
+    )
     return None if failed else list(answer)
 
 

@@ -6,6 +6,7 @@ import atexit
 import ctypes
 import importlib
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -45,6 +46,7 @@ def load_platforms() -> list[tuple[cl.Platform, list[cl.Device]]]:
     import pyopencl as cl
 
     require_address_space()
+    RUNTIME.end_if_exiting()
     overrides = _chosen_drivers() | _usable_pocl_cache()
     # PoCL sets this one, which would take hwloc's plugins from the program's MPI.
     overrides["HWLOC_PLUGINS_PATH"] = _getenv("HWLOC_PLUGINS_PATH")
@@ -52,12 +54,20 @@ def load_platforms() -> list[tuple[cl.Platform, list[cl.Device]]]:
     found = []
     # The LLVM in a driver takes over most signals. pyopencl raises if there is no platform.
     with _environment(overrides), keeping_handlers(), suppress(cl.Error):
+        # Unlike pyopencl, ctypes lets the program's threads run while the drivers start.
+        with suppress(OSError, AttributeError):
+            loader().clGetPlatformIDs(0, None, ctypes.byref(ctypes.c_uint32()))
         for platform in cl.get_platforms():
             devices = []
             with suppress(cl.Error):  # pyopencl also raises if a platform has no device
                 devices = list(platform.get_devices())
             found.append((platform, devices))
     return found
+
+
+def loader() -> ctypes.CDLL:
+    """Return the OpenCL library that pyopencl links to."""
+    return ctypes.CDLL(sys.modules["pyopencl._cl"].__file__)
 
 
 def has_only_cpu_runtimes() -> bool:

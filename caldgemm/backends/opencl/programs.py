@@ -5,13 +5,14 @@ import linecache
 import re
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import pyopencl as cl
 
 from caldgemm.errors import BuildError
 from caldgemm.interfaces.kernel import Target
+from caldgemm.system.code_cache import KernelImage
 from caldgemm.system.lifecycle import RUNTIME
 
 _SM90A_COMMENT = "//sm_90a "
@@ -21,8 +22,23 @@ _BEFORE_LOG = re.compile(r"\A.*?\nBuild on [^\n]*", re.DOTALL)
 
 def build_program(target: Target, source: str, options: Sequence[str] = ()) -> cl.Program:
     """Build OpenCL C for the target. A failure raises with the build log."""
-    with RUNTIME.lock:
+    with RUNTIME.compiling:
+        RUNTIME.end_if_exiting()
         return _build(target.context, target.device, source, tuple(options))
+
+
+def build_and_store(target: Target, source: str, options: Sequence[str]) -> cl.Program:
+    """Do likewise through our cache, for a source that includes no other file."""
+    device = target.device
+    stored = KernelImage(
+        device.platform.version, device.name, device.driver_version, source, options
+    )
+    if image := stored.read():
+        with RUNTIME.compiling, suppress(BuildError):  # the driver may refuse its own binary
+            return _load(target.context, device, image)
+    program = build_program(target, source, options)
+    stored.write(program.binaries[program.devices.index(device)])
+    return program
 
 
 def build_for_sm_90a(target: Target, source: str, options: Sequence[str]) -> cl.Program:
@@ -30,10 +46,8 @@ def build_for_sm_90a(target: Target, source: str, options: Sequence[str]) -> cl.
     commented = build_program(target, f'#define SM90A "{_SM90A_COMMENT}"\n{source}', options)
     ptx = commented.binaries[commented.devices.index(target.device)].decode()
     ptx = re.sub(r"\.target sm_90\b", ".target sm_90a", ptx).replace(_SM90A_COMMENT, "")
-    with RUNTIME.lock, _building(target.device):
-        program = cl.Program(target.context, [target.device], [ptx.encode()])
-        program.build()
-    return program
+    with RUNTIME.compiling:
+        return _load(target.context, target.device, ptx.encode())
 
 
 def typed_kernel(program: cl.Program, name: str, argument_types: Sequence[Any]) -> cl.Kernel:
@@ -67,12 +81,24 @@ def _build(
     return program
 
 
+@functools.lru_cache(maxsize=128)
+def _load(context: cl.Context, device: cl.Device, binary: bytes) -> cl.Program:
+    with _building(device):
+        program = cl.Program(context, [device], [binary])
+        program.build()
+    return program
+
+
 @contextmanager
 def _building(device: cl.Device) -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", cl.CompilerWarning)
-        try:
-            yield
-        except cl.Error as error:
-            log = _BEFORE_LOG.sub("", str(error)).strip()
-            raise BuildError(f"a kernel does not build for {device.name}: {log}") from error
+    # `catch_warnings` would undo the filters that the program's own threads set meanwhile.
+    filters: Any = warnings.filters
+    filters.insert(0, quiet := ("ignore", None, cl.CompilerWarning, None, 0))
+    try:
+        yield
+    except cl.Error as error:
+        log = _BEFORE_LOG.sub("", str(error)).strip()
+        raise BuildError(f"a kernel does not build for {device.name}: {log}") from error
+    finally:
+        with suppress(ValueError):
+            filters.remove(quiet)
