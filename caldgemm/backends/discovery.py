@@ -36,6 +36,11 @@ def may_have_gpu() -> bool:
     return devices.may_have_gpu()
 
 
+def size_of_card(card: int) -> tuple[tuple[int, int], int] | None:
+    """Return the capability and compute units of a card that is in use, without opening it."""
+    return cuda.size_of_card(card)
+
+
 def _with_cuda(listed: list[Device]) -> list[Device]:
     """Put CUDA's cards in the places of OpenCL's, and those that only CUDA reaches at the end."""
     if cuda.obstacle():

@@ -57,6 +57,11 @@ def chosen_devices(config: Config) -> list[Device]:
     return found
 
 
+def names_devices(config: Config) -> bool:
+    """Tell whether a filter is in force, from the settings or the environment."""
+    return config.devices is not None or bool(parse_filter(default_filter() or "none"))
+
+
 def default_backend() -> Backend | None:
     """Return the environment's back end, if it names one."""
     word = os.environ.get(BACKEND_VARIABLE, "").strip().lower()

@@ -6,8 +6,10 @@ import sys
 from collections.abc import Sequence
 
 from caldgemm import CaldgemmError, __version__
+from caldgemm.engine.set_up import awaiting_set_up
 
 _COMMANDS = {
+    "check": "test and time every kernel on this machine, for a bug report",
     "devices": "list the devices, and why any is skipped",
     "jupyter": "register a Jupyter kernel that runs as under `caldgemm run`",
     "linpack": "solve and check HPL's problem, for this machine's Linpack figure",
@@ -40,7 +42,8 @@ def bench_main(arguments: Sequence[str] | None = None) -> int:
 
 def _run(name: str, module: str, arguments: Sequence[str]) -> int:
     try:
-        return int(importlib.import_module(f"{__name__}.{module}").main(list(arguments)))
+        with awaiting_set_up():  # a command reports on the devices, never on a stand-in
+            return int(importlib.import_module(f"{__name__}.{module}").main(list(arguments)))
     except BrokenPipeError:  # the reader has closed the pipe; the flush at exit must not raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _PIPE_CLOSED

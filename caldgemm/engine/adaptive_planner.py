@@ -15,24 +15,27 @@ from caldgemm.arrays import (
     row_pitch,
     runs_along_rows,
 )
+from caldgemm.backends.discovery import size_of_card
 from caldgemm.config import Config, Placement, forces_planning, is_repeatable
 from caldgemm.cpu.blas import BLAS_THREADS
 from caldgemm.engine import calibration
 from caldgemm.engine.profiles import Profile
 from caldgemm.errors import ConfigError
 from caldgemm.execution.problem import Problem
-from caldgemm.planning import unused_settings
+from caldgemm.planning import corrections, unused_settings
 from caldgemm.planning.blas_pieces import PIECE_FLOPS_PER_THREAD
 from caldgemm.planning.emulation import faster_plan
 from caldgemm.planning.facts import DeviceFacts, HostRates, Machine, Shape, Storage
+from caldgemm.planning.model import blas_seconds
 from caldgemm.planning.on_card import SHORTEST_SECONDS, CardWork, beats_library, plan_on_card
 from caldgemm.planning.plan import Plan
-from caldgemm.planning.planner import copy_threads_for, make_plan
+from caldgemm.planning.planner import copy_threads_for, make_plan, plan_in_pieces
 from caldgemm.planning.resident import Limits, ResidentPlan
 from caldgemm.planning.search import preallocated_tiling
-from caldgemm.planning.solvers import SolverPlan, System, host_seconds, plan_solver
+from caldgemm.planning.solvers import SolverPlan, System, host_seconds, plan_solver, solver_seconds
 from caldgemm.report import WorkerReport
 from caldgemm.system import topology
+from caldgemm.system.cache import Record
 from caldgemm.system.lifecycle import RUNTIME
 
 # Below this, about 800 cubed, no device has won by enough to be worth starting a driver for.
@@ -44,6 +47,9 @@ _SPEED_STEP = 1.03
 _ADD_RATE_STEP = 1.25
 # A smaller copy measures the waking of threads more than the speed of memory.
 _MIN_SAMPLE_BYTES = 1 << 29
+# The host can be measured only while our BLAS is idle, so a call has to stop for half a second.
+# It does once the devices have taken this much of BLAS's work.
+_SECONDS_TO_MEASURE_HOST = 4.0
 _Factors = tuple[tuple[str, float], ...]  # speed factors by worker, in a form that hashes
 
 
@@ -100,6 +106,8 @@ class AdaptivePlanner:
             is_kernel_named=config.plugin is not None or bool(config.emulation),
             copy_threads=copy_threads_for(config, self.threads, devices=1),
         )
+        self._host: tuple[Record, int] | None = None  # the rates in force, and their BLAS threads
+        self._offloaded_seconds = 0.0
         self._add_rate: float | None = None
         self._speed_factors: dict[tuple[int, bool], dict[str, float]] = {}
 
@@ -117,6 +125,42 @@ class AdaptivePlanner:
             return True
         # Measurements differ between runs, and so would the tiling and the rounding.
         return flops >= FLOP_FLOOR and not is_repeatable(config)
+
+    def seconds_on_host(self, work: Shape | System) -> float:
+        """Estimate the time of BLAS or LAPACK, without measuring."""
+        rates, blas_threads = self._host_rates(measured=self._host is not None)
+        threads = self._config.blas_threads or blas_threads
+        if isinstance(work, System):
+            return host_seconds(work, rates, threads)
+        return blas_seconds(work, rates, threads)
+
+    def seconds_on_card(self, work: CardWork, card: int, native_flops: float | None) -> float:
+        """Estimate the time of the arrays' own library. Without a rate, go by the card's size."""
+        if native_flops is None:
+            if (size := size_of_card(card)) is None:
+                return math.inf
+            native_flops = calibration.nominal_card_flops(*size)
+        if isinstance(work, System):
+            return solver_seconds(work, native_flops)
+        return work.flops / native_flops
+
+    def measure_host(self, offloaded_seconds: float) -> None:
+        """Count the work that BLAS is spared, and measure the host once that has paid for it."""
+        self._offloaded_seconds += offloaded_seconds
+        if self._offloaded_seconds >= _SECONDS_TO_MEASURE_HOST:
+            blas_threads = self._blas_threads()
+            measure = functools.partial(calibration.measure_host, self.threads, blas_threads)
+            record = calibration.host_record(self.threads, blas_threads)
+            RUNTIME.without_fork(calibration.remembered, record, HostRates, measure)
+
+    def plan_meanwhile(self, shape: Shape, is_setting_up: bool) -> Plan:
+        """Plan for BLAS to work until the devices are ready."""
+        threads = self._blas_threads()
+        # BLAS's threads wait for each other, so all would be slowed if one had to share its core.
+        if is_setting_up and threads == self.threads > 2:
+            threads -= 1
+        rates = calibration.NOMINAL_HOST_RATES
+        return plan_in_pieces(shape, self._config.blas_threads or threads, rates)
 
     def plan(
         self,
@@ -145,7 +189,9 @@ class AdaptivePlanner:
         # Whoever names an OpenCL CPU device wants to see it run, however LAPACK would compare.
         if self.always_plans or plan.device.is_cpu:
             return plan
-        rates, blas_threads = self._host_rates(system.flops, devices)
+        rates, blas_threads = self._host_rates(
+            self.wants_measured_rates(system.flops, len(devices))
+        )
         seconds = host_seconds(system, rates, config.blas_threads or blas_threads)
         return plan if plan.seconds < seconds else None
 
@@ -158,7 +204,8 @@ class AdaptivePlanner:
         plan = plan_on_card(work, devices[0], self._limits)
         if self.always_plans:
             return plan
-        self.card_floors[card] = SHORTEST_SECONDS * plan.native_flops
+        if devices[0].is_measured:  # no call under the floor comes back here to lower it
+            self.card_floors[card] = SHORTEST_SECONDS * plan.native_flops
         return plan if beats_library(plan, work) else None
 
     def preallocated_shape(self, devices: Sequence[DeviceFacts]) -> Shape:
@@ -168,15 +215,17 @@ class AdaptivePlanner:
 
     def learn(self, plan: Plan, reports: Sequence[WorkerReport]) -> None:
         if not is_repeatable(self._config):
+            self._correct_host_rates(reports)
             if plan.shape.reads_c:
                 self._learn_add_rate(reports[0])
-            if len(plan.workers) > 1:
+            if len(plan.workers) > 1 and not plan.shape.was_rejected:
                 self._learn_speeds(plan, reports)
 
     def _choose(
         self, shape: Shape, profile: Profile, devices_only: bool, devices: Sequence[DeviceFacts]
     ) -> Plan:
-        rates, blas_threads = self._host_rates(shape.flops, devices)
+        measured = bool(devices) and self.wants_measured_rates(shape.flops, len(devices))
+        rates, blas_threads = self._host_rates(measured)
         devices = [] if self.is_small(shape.flops) and not devices_only else devices
         machine = Machine(
             devices=tuple(devices),
@@ -203,17 +252,31 @@ class AdaptivePlanner:
                 return _cached_plan(shape, tuned, machine, factors, force_devices)
         return _cached_plan(shape, config, machine, factors, force_devices)
 
-    def _host_rates(self, flops: int, devices: Sequence[DeviceFacts]) -> tuple[HostRates, int]:
+    def _blas_threads(self) -> int:
+        return min(self.threads, RUNTIME.without_fork(BLAS_THREADS.current))
+
+    def _host_rates(self, measured: bool) -> tuple[HostRates, int]:
         """Return the rates and BLAS's threads. Measured rates also raise the floor."""
-        blas_threads = min(self.threads, RUNTIME.without_fork(BLAS_THREADS.current))
-        if not (devices and self.wants_measured_rates(flops, len(devices))):
+        blas_threads = self._blas_threads()
+        if not measured:
             return calibration.NOMINAL_HOST_RATES, blas_threads
-        measure = functools.partial(calibration.measure_host, self.threads, blas_threads)
         record = calibration.host_record(self.threads, blas_threads)
-        rates = RUNTIME.without_fork(calibration.remembered, record, HostRates, measure)
+        if (rates := calibration.recalled(record, HostRates)) is None:
+            return calibration.NOMINAL_HOST_RATES, blas_threads
+        self._host = record, blas_threads
         short_call = rates.blas_flops_per_thread * blas_threads * _SHORT_CALL_SECONDS
         self.flop_floor = max(FLOP_FLOOR, short_call)
         return rates, blas_threads
+
+    def _correct_host_rates(self, reports: Sequence[WorkerReport]) -> None:
+        if self._host is None:
+            return
+        record, blas_threads = self._host
+        for seen in reports:
+            if seen.seconds and (rates := calibration.recalled(record, HostRates)):
+                proven = corrections.host_rates(rates, seen, blas_threads)
+                if proven != rates:
+                    calibration.correct(record, proven)
 
     def _learn_add_rate(self, report: WorkerReport) -> None:
         """Update the host's merge rate, so that a busy host is given less of C to merge."""
@@ -223,7 +286,7 @@ class AdaptivePlanner:
 
     def _learn_speeds(self, plan: Plan, reports: Sequence[WorkerReport]) -> None:
         """Move each worker's expected speed halfway to what it showed."""
-        speed_class = _speed_class(plan.shape, any(device.emulates for device in plan.devices))
+        speed_class = _speed_class(plan.shape, plan.emulates)
         assumed = dict(plan.speed_factors)  # other threads' calls may have moved them since
         factors = dict(self._speed_factors.get(speed_class, {}))
         for expected, seen in zip(plan.workers, reports, strict=True):

@@ -1,11 +1,15 @@
-"""The cost model's few rates, measured once for each machine and stored."""
+"""The cost model's few rates, measured for each machine and stored.
+
+A first measurement is provisional, since the machine may have been busy. So is a correction. Such
+rates are measured again after an hour, and those that two measurements agree on after a week.
+"""
 
 import math
 import platform
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, astuple, fields, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -18,6 +22,7 @@ from caldgemm.interfaces.emulation import EmulatingKernel, EmulationVariant
 from caldgemm.interfaces.kernel import Kernel, KernelFacts
 from caldgemm.interfaces.matrix import DeviceMatrix
 from caldgemm.on_device.trial import TrialProduct
+from caldgemm.planning import corrections
 from caldgemm.planning.facts import DeviceRates, EmulationRates, HostRates
 from caldgemm.system.cache import Record, UnreadableRecordError, stored_field
 from caldgemm.system.lifecycle import RUNTIME
@@ -29,6 +34,9 @@ NOMINAL_HOST_RATES = HostRates(blas_flops_per_thread=30e9, copy_per_thread=5e9, 
 # The kernel's rates in these two are for one compute unit.
 _NOMINAL_CPU_RATES = DeviceRates(25e9, upload=8e9, download=8e9, duplex=10e9)
 _NOMINAL_GPU_RATES = DeviceRates(40e9, upload=25e9, download=25e9, duplex=40e9)
+# The most FP64 flops a second of one multiprocessor, by NVIDIA's generation. Others have two units.
+_NVIDIA_FP64 = {(6, 0): 80e9, (7, 0): 85e9, (8, 0): 160e9, (9, 0): 400e9, (10, 0): 230e9}
+_OTHER_NVIDIA_FP64 = 10e9
 _NOMINAL_PACKED_ELEMENTS = 0.35e9  # a second, for one compute unit that emulates
 _NOMINAL_DEPTH_OVERHEAD = 600.0
 # Under a smaller budget, the sizes that fit are too small to tell anything.
@@ -40,8 +48,7 @@ _BLAS_SPIN_SECONDS = 0.2
 _COPY_ELEMENTS = 1 << 23
 _COPY_ROW = 4096
 _REPEATS = 3
-# Rates that were taken while the machine was busy must not steer it for ever.
-_KEPT_SECONDS = 7 * 24 * 3600
+_PROVISIONAL_SECONDS, _KEPT_SECONDS = 3600, 7 * 24 * 3600
 
 _known: dict[Record, Any] = {}
 
@@ -50,7 +57,15 @@ def nominal_device_rates(device: Device, kernel: Kernel) -> DeviceRates:
     """Guess the rates, alike on every run. A built-in kernel's family declares its own rate."""
     usual = _NOMINAL_CPU_RATES if device.type == "cpu" else _NOMINAL_GPU_RATES
     per_unit = getattr(kernel, "nominal_flops_per_unit", usual.kernel_flops)
-    return replace(usual, kernel_flops=per_unit * device.compute_units)
+    flops = per_unit * device.compute_units
+    if device.capability:
+        flops = min(flops, nominal_card_flops(device.capability, device.compute_units))
+    return replace(usual, kernel_flops=flops)
+
+
+def nominal_card_flops(capability: tuple[int, int], compute_units: int) -> float:
+    """Guess the FP64 rate of a good kernel on an NVIDIA card."""
+    return _NVIDIA_FP64.get(capability, _OTHER_NVIDIA_FP64) * compute_units
 
 
 def nominal_emulation_rates(device: Device, variant: EmulationVariant) -> EmulationRates:
@@ -74,11 +89,15 @@ def remembered(record: Record, kind: type[Rates], measure: Callable[[], Rates]) 
     """Return the rates that this process knows, else the stored ones, else measure them now."""
 
     def measure_with_content() -> tuple[Rates, dict[str, Any]]:
-        rates = measure()
-        return rates, asdict(rates)
+        rates, is_confirmed = measure(), False
+        with suppress(UnreadableRecordError):
+            if earlier := replace(record, lifetime_seconds=math.inf).read(partial(_parse, kind)):
+                low, high = sorted(astuple(one)[0] for one in (rates, earlier))  # of arithmetic
+                is_confirmed = high < corrections.MARGIN * low
+        return rates, asdict(rates) if is_confirmed else _provisional(rates)
 
     if record not in _known:
-        _known[record] = record.read_or_measure(partial(_parse, kind), measure_with_content)
+        _known[record] = record.read_or_measure(partial(_in_force, kind), measure_with_content)
     known: Rates = _known[record]
     return known
 
@@ -86,15 +105,24 @@ def remembered(record: Record, kind: type[Rates], measure: Callable[[], Rates]) 
 def recalled(record: Record, kind: type[Rates]) -> Rates | None:
     """Return the rates if they are known without measuring."""
     with suppress(UnreadableRecordError):
-        rates: Rates | None = _known.get(record)
-        return rates or record.read(partial(_parse, kind))
-    return None
+        if record not in _known and (stored := record.read(partial(_in_force, kind))):
+            _known[record] = stored
+    return _known.get(record)
+
+
+def correct(record: Record, rates: Rates) -> None:
+    """Replace the known and the stored rates by those that a real call has proven."""
+    _known[record] = rates
+    with suppress(UnreadableRecordError, OSError):
+        record.read(partial(_parse, type(rates)))  # an unreadable file is left alone
+        record.write(_provisional(rates))
 
 
 def forget(record: Record) -> None:
     """Have these rates measured again."""
     _known.pop(record, None)
-    record.path.unlink(missing_ok=True)
+    with suppress(OSError):
+        record.path.unlink()
 
 
 def measure_host(threads: int, blas_threads: int) -> HostRates:
@@ -124,6 +152,7 @@ def measure_device(
     link: Link, kernel: Kernel, pinned: Callable[[int], Matrix], budget_bytes: int
 ) -> DeviceRates:
     def multiply(size: int) -> float:
+        RUNTIME.end_if_exiting()
         product = TrialProduct(link, kernel, _noise(size), _noise(size))
         return min(product.run() for _ in range(_REPEATS - 1))
 
@@ -150,6 +179,7 @@ def measure_emulation(link: Link, kernel: EmulatingKernel, budget_bytes: int) ->
     """Time a deep step and a shallow one, whose difference is the integer products alone."""
 
     def time_step(size: int, depth: int, seconds: float) -> tuple[float, float]:
+        RUNTIME.end_if_exiting()
         a = _noise(size)[:, :depth]
         product = TrialProduct(link, kernel, a, a[::-1].T)
         whole = min(product.run() for _ in range(_REPEATS))
@@ -189,6 +219,15 @@ def _best_seconds(operation: Callable[[], object]) -> float:
 def _noise(size: int) -> Matrix:
     """Return a matrix that is random enough to draw real power, and quick to make."""
     return np.resize(np.random.default_rng(0).standard_normal(65521), (size, size))
+
+
+def _provisional(rates: Rates) -> dict[str, Any]:
+    return asdict(rates) | {"provisional_until": round(time.time()) + _PROVISIONAL_SECONDS}
+
+
+def _in_force(kind: type[Rates], stored: dict[str, Any]) -> Rates | None:
+    rates = _parse(kind, stored)
+    return rates if time.time() < stored.get("provisional_until", math.inf) else None
 
 
 def _parse(kind: type[Rates], stored: dict[str, Any]) -> Rates:

@@ -7,9 +7,10 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 
 from caldgemm.arrays import Matrix
-from caldgemm.backends.selection import chosen_devices
+from caldgemm.backends.selection import chosen_devices, default_backend, names_devices
 from caldgemm.config import Config, may_emulate, needs_device
-from caldgemm.engine import calibration
+from caldgemm.cpu import copiers
+from caldgemm.engine import calibration, set_up
 from caldgemm.engine.emulator import Emulator
 from caldgemm.engine.kept_blocks import KEPT_BLOCKS
 from caldgemm.engine.profiles import Profile, load_profile
@@ -17,7 +18,10 @@ from caldgemm.execution.device_state import DeviceState
 from caldgemm.execution.kept import KeptArray
 from caldgemm.execution.problem import Operands
 from caldgemm.interfaces.kernel import BuiltinPlugin, Plugin, StackingKernel
+from caldgemm.planning import corrections
 from caldgemm.planning.facts import DeviceFacts, DeviceRates
+from caldgemm.planning.plan import DevicePlan
+from caldgemm.report import WorkerReport
 from caldgemm.system.lifecycle import RUNTIME
 from caldgemm.system.locks import SignalSafeLock
 
@@ -32,6 +36,7 @@ class Internals(NamedTuple):
 
     profile: Profile | None = None  # replaces every device's stored one
     is_implicit: bool = False  # the program cannot close it, so it holds on to little
+    always_waits: bool = False  # for its set-up, since its calls are timed
 
 
 class DeviceSet:
@@ -42,13 +47,44 @@ class DeviceSet:
         self.emulators: dict[DeviceState, Emulator] = {}
         self._opening = SignalSafeLock()
         self._states: list[DeviceState] | None = None
+        self._is_named = self._is_closed = False
         self.profile = Profile()  # the first device's
+
+    @property
+    def is_measuring(self) -> bool:
+        """Whether an emulating kernel has a device to itself."""
+        return any(one.is_measuring for one in list(self.emulators.values()))
+
+    def is_ready(self) -> bool:
+        """Tell whether a call would find every device open, built, measured and free to use."""
+        if self._states is None or self.is_measuring:
+            return False
+        return all(one.built_kernel and not _needs_rates(one) for one in self.states())
+
+    def must_be_awaited(self) -> bool:
+        """Open any devices that are named, so that a wrong name raises. Tell if one is a CPU.
+
+        Whoever names an OpenCL CPU device wants to see it run.
+        """
+        config = self._config
+        if names_devices(config) or (config.backend or default_backend()) == "cuda":
+            return any(state.device.type == "cpu" for state in self.states())
+        return False
+
+    def prepare_beside(self) -> None:
+        """Make the devices ready, with the feeders left idle while the kernels compile."""
+        for state in self.states():
+            RUNTIME.without_fork(state.kernel)
+            RUNTIME.without_fork(copiers.compiled)
+            self.facts(state, measured=True)
 
     def states(self) -> list[DeviceState]:
         """Return the devices that are still in use. The first call opens them."""
         with self._opening:
             if self._states is None:
                 self._states = RUNTIME.without_fork(self._open)
+                if self._is_closed:  # meanwhile, so none of them has a thread yet
+                    self._states = []
         if needs_device(self._config):
             return self._states
         working = (one for one in self._states if not one.device.is_lost)
@@ -59,8 +95,9 @@ class DeviceSet:
         state.look_for_free_memory()
         device, budget = state.device, state.budget_bytes
         kernel = state.built_kernel or _load_on_feeder(state, state.kernel)
-        if measured and not state.measured_rates and budget >= calibration.LEAST_BUDGET_BYTES:
+        if measured and _needs_rates(state):
             state.measured_rates = _load_on_feeder(state, partial(self._calibrate, state, budget))
+            set_up.note_taken(set_up.DEVICES)
         rates = state.measured_rates if measured else None
         native = DeviceFacts(
             name=state.name,
@@ -73,6 +110,8 @@ class DeviceSet:
             is_cpu=device.type == "cpu",
             shares_host_memory=device.shares_host_memory,
             groups_matrices=isinstance(kernel, StackingKernel),
+            is_named=self._is_named,
+            is_measured=rates is not None,
         )
         emulator = self.emulators.get(state)
         if emulator is None or (emulating := emulator.facts(native, measured)) is None:
@@ -81,6 +120,23 @@ class DeviceSet:
             return emulating
         is_faster = emulating.rates.kernel_flops > native.rates.kernel_flops
         return replace(native, emulating=emulating) if is_faster else native
+
+    def correct(self, state: DeviceState, plan: DevicePlan, seen: WorkerReport) -> None:
+        """Raise the measured rates that a run has beaten."""
+        if not (plan.facts.is_measured and (rates := state.measured_rates)):
+            return
+        emulator = self.emulators.get(state)
+        if emulator and plan.emulates:
+            emulator.correct(plan, seen)
+        if (proven := corrections.device_rates(rates, seen)) == rates:
+            return
+        state.measured_rates = proven
+        if self._config.plugin is None:
+            calibration.correct(
+                calibration.device_record(state.device, state.kernel().facts), proven
+            )
+        if emulator and not plan.emulates and proven.kernel_flops > rates.kernel_flops:
+            emulator.forget_rates()  # they may be as far off, and no run would ever show it
 
     def pin_of(self, array: Matrix) -> object | None:
         """Return the pin that every GPU here can copy this array through."""
@@ -114,6 +170,7 @@ class DeviceSet:
         return min((state.kept_rows(kept) for state in self.states()), default=0) / len(kept.rows)
 
     def close(self) -> None:
+        self._is_closed = True
         for state in self._states or []:
             state.close()
         self._states = []
@@ -124,7 +181,7 @@ class DeviceSet:
         from caldgemm.families import ozaki
         from caldgemm.families.defaults import Builtin
 
-        config = self._config
+        config, self._is_named = self._config, names_devices(self._config)
         plugins: list[Plugin]
         if isinstance(config.plugin, BuiltinPlugin):
             plugins = [config.plugin] * len(devices)
@@ -161,6 +218,10 @@ class DeviceSet:
             return measure()  # its author may change it between any two runs
         record = calibration.device_record(state.device, state.kernel().facts)
         return calibration.remembered(record, DeviceRates, measure)
+
+
+def _needs_rates(state: DeviceState) -> bool:
+    return not state.measured_rates and state.budget_bytes >= calibration.LEAST_BUDGET_BYTES
 
 
 def _load_on_feeder(state: DeviceState, function: Callable[[], T]) -> T:

@@ -2,8 +2,11 @@
 
 Each is a straight line that raises StalePlanError if it changes the facts: a device fails, a
 budget shrinks, or a kernel gets its rates. `retrying` then starts the attempt again.
+
+Set-up that the call would not win back is left to the background, and it plans with what is ready.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -11,27 +14,35 @@ from functools import partial
 from typing import TypeVar
 
 from caldgemm.cpu import copiers
-from caldgemm.engine.adaptive_planner import AdaptivePlanner
+from caldgemm.engine import set_up
+from caldgemm.engine.adaptive_planner import AdaptivePlanner, shape_of
 from caldgemm.engine.call_log import CallLog
 from caldgemm.engine.device_set import DeviceSet
 from caldgemm.engine.sampling import defies_emulation
+from caldgemm.engine.set_up import DEVICES, EMULATION, SOLVERS, SetUp, Step
 from caldgemm.errors import ConfigError, DeviceError, OutOfDeviceMemoryError
 from caldgemm.execution.device_state import DeviceState, RunResources
+from caldgemm.execution.device_worker import RejectedStepError
 from caldgemm.execution.kept import KeptArray
 from caldgemm.execution.problem import Problem
 from caldgemm.execution.watch import current_watch
+from caldgemm.planning.blas_pieces import PIECE_FLOPS_PER_THREAD
 from caldgemm.planning.facts import DeviceFacts, Shape
 from caldgemm.planning.on_card import CardWork
 from caldgemm.planning.plan import Plan, Workspace
 from caldgemm.planning.resident import ResidentPlan
 from caldgemm.planning.solvers import SolverPlan, System
-from caldgemm.system.lifecycle import RUNTIME
 
 T = TypeVar("T")
 P = TypeVar("P", bound=ResidentPlan)
 
 # The devices that a plan uses, in the order of its workers, and what each has made ready.
 ReadyDevices = dict[DeviceState, RunResources]
+
+
+# BLAS could work while a product waits. The product waits if BLAS would do under this share of it.
+_SLIGHT_SHARE = 0.25
+_CARD_GAIN = 0.5  # the share of a library's time that we hope to save, before anything is measured
 
 
 class StalePlanError(Exception):
@@ -46,19 +57,46 @@ def retrying(attempt: Callable[[], T]) -> T:
 
 
 class Preparation:
-    """With a `card`, it knows only the device that CUDA gives that number."""
+    """With a `card`, it knows only the device that CUDA gives that number.
+
+    The set-up that it has put off starts when its `with` block ends, so that a short call is not
+    slowed by what comes too late for it.
+    """
 
     def __init__(
         self,
         device_set: DeviceSet,
         planner: AdaptivePlanner,
+        background: SetUp,
         log: CallLog,
         may_use_blas: bool,
         card: int | None = None,
     ) -> None:
         self._device_set, self._planner, self._log = device_set, planner, log
         self._may_use_blas, self._card = may_use_blas, card
+        self._background, self._must_wait = background, background.is_awaited
+        self._put_off: dict[Step, Callable[[], object]] = {}
+        self._was_rejected = False
         self.may_keep = True  # until the call needs the kept arrays' memory
+
+    def __enter__(self) -> "Preparation":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            self._background.start(self._put_off)
+
+    def plan_meanwhile(self, problem: Problem) -> Plan | None:
+        """Plan for BLAS to work until the devices are ready, if the call is not to wait."""
+        planner = self._planner
+        if self._must_wait or planner.is_small(problem.flops) or self._device_set.is_ready():
+            return None
+        shape = shape_of(problem)
+        if self._has_devices(lambda: _SLIGHT_SHARE * planner.seconds_on_host(shape)):
+            return None
+        if shape.flops > PIECE_FLOPS_PER_THREAD * planner.threads:  # so some could be handed over
+            self._background.start(self._put_off)
+        return planner.plan_meanwhile(shape, self._background.is_running)
 
     def build(self, flops: int | None = None) -> list[DeviceFacts]:
         """Build the kernels of the devices that work, and calibrate for this much work."""
@@ -74,36 +112,60 @@ class Preparation:
         planner, profile = self._planner, self._device_set.profile
         if not shape.flops or (planner.is_small(shape.flops) and not devices_only):
             return planner.plan(shape, [], profile)
+        if not self._has_devices(partial(planner.seconds_on_host, shape)):
+            return planner.plan(shape, [], profile)
         devices = self.build(shape.flops)
-        with self._finding_room(devices):
-            plan = planner.plan(shape, devices, self._device_set.profile, devices_only)
-            emulates = any(device.emulates for device in plan.devices)
-            if data is not None and emulates and any(one.emulating for one in devices):
-                first = data.matrices(0, 1)
-                if defies_emulation(first.a, first.b):
-                    shape = replace(shape, defies_emulation=True)
-                    plan = planner.plan(shape, devices, self._device_set.profile, devices_only)
-        emulating = [one.name for one in plan.workers if one.device and one.device.emulates]
-        self._build_emulators(emulating, planner.wants_measured_rates(shape.flops, len(devices)))
+        measured = self._measure_host(shape, devices)
+        if self._was_rejected:
+            shape = replace(shape, was_rejected=True)
+
+        def plan_on(some: list[DeviceFacts]) -> Plan:
+            with self._finding_room(devices):
+                return planner.plan(shape, some, self._device_set.profile, devices_only)
+
+        plan = plan_on(devices)
+        if data is not None and plan.emulates and any(one.emulating for one in devices):
+            first = data.matrices(0, 1)
+            if defies_emulation(first.a, first.b):
+                shape = replace(shape, defies_emulation=True)
+                plan = plan_on(devices)
+        names = [one.name for one in plan.workers if one.device and one.device.emulates]
+        if unready := self._unready_emulators(names, measured):
+            native = plan_on(_without_emulation(devices))
+            self._set_up_emulators(unready, measured, native.seconds - plan.seconds)
+            return native
         return plan
 
     def plan_solver(self, system: System) -> SolverPlan | None:
-        if self._planner.is_small(system.flops):
+        planner = self._planner
+        if planner.is_small(system.flops):
             return None
-        return self._plan_resident(system.flops, partial(self._planner.plan_solver, system))
+        on_host = partial(planner.seconds_on_host, system)
+        if not self._has_devices(on_host, SOLVERS):
+            self._put_off[SOLVERS] = partial(self._build_in_place, system)
+            return None
+        devices = self.build(system.flops)
+        self._measure_host(system, devices)
+        plan_on = partial(planner.plan_solver, system)
+        return self._plan_resident(system, devices, plan_on, lambda plan: on_host())
 
     def plan_on_card(self, work: CardWork) -> ResidentPlan | None:
         assert self._card is not None
+        in_library = partial(self._planner.seconds_on_card, work, self._card)
+        if not self._has_devices(lambda: _CARD_GAIN * in_library(None), EMULATION, SOLVERS):
+            return None
         if not (self._healthy() or self._log.lost):
             self._log.notes.append(f"card {self._card} is not among this engine's CUDA devices")
+        devices = self.build(work.flops)
         plan_on = partial(self._planner.plan_on_card, work, self._card)
-        return self._plan_resident(work.flops, plan_on)
+        return self._plan_resident(work, devices, plan_on, lambda it: in_library(it.native_flops))
 
     def allocate_resident(self, plan: ResidentPlan) -> tuple[DeviceState, RunResources]:
         state = self._named(plan.device.name)
         if state.built_in_place_kernels is None:
             with self.guarding(state, state.budget_bytes):
                 state.feeder.call(state.in_place_kernels)
+            set_up.note_taken(SOLVERS)
         return state, self._allocate_on(state, plan, plan.copy_threads, kept=())
 
     def allocate(
@@ -133,8 +195,11 @@ class Preparation:
     def take_failure(
         self, state: DeviceState, error: DeviceError, wanted_bytes: int, is_optional: bool = False
     ) -> None:
-        """Halve the device's budget after a shortage. Any other failure drops it from the call."""
-        if isinstance(error, OutOfDeviceMemoryError) and (
+        """Halve the device's budget after a shortage. A fault drops it from the call."""
+        if isinstance(error, RejectedStepError):
+            self._was_rejected = True
+            self._log.notes.append(f"the product was planned again, since {error}")
+        elif isinstance(error, OutOfDeviceMemoryError) and (
             budget := state.shrink(wanted_bytes + state.kept_bytes)
         ):
             # Emulation and kept arrays take any room there is: a full card is no fault.
@@ -164,30 +229,91 @@ class Preparation:
                 raise
             raise StalePlanError from None
 
+    def _waits_for(self, seconds_to_win: Callable[[], float], *steps: Step) -> bool:
+        return self._is_awaited() or seconds_to_win() > sum(map(set_up.expected_seconds, steps))
+
+    def _is_awaited(self) -> bool:
+        return self._must_wait or self._device_set.must_be_awaited()
+
+    def _has_devices(self, seconds_to_win: Callable[[], float], *later: Step) -> bool:
+        """Tell whether the devices are ready, or are worth the wait for them and these steps."""
+        device_set = self._device_set
+        if self._must_wait or device_set.is_ready():
+            return True
+        step = EMULATION if device_set.is_measuring else DEVICES
+        # Asking opens the devices that a filter names, and it may name none.
+        if self._waits_for(seconds_to_win, step, *later) or device_set.is_ready():
+            return True
+        self._put_off[DEVICES] = device_set.prepare_beside
+        self._log.notes.append("the call did not wait for any device to be set up")
+        return False
+
+    def _measure_host(self, work: Shape | System, devices: Sequence[DeviceFacts]) -> bool:
+        """Measure the host if that is due, and tell whether the work is planned on measurements."""
+        planner = self._planner
+        if measured := bool(devices) and planner.wants_measured_rates(work.flops, len(devices)):
+            planner.measure_host(math.inf if self._is_awaited() else planner.seconds_on_host(work))
+        return measured
+
     def _plan_resident(
-        self, flops: int, plan_on: Callable[[list[DeviceFacts]], P | None]
+        self,
+        work: CardWork,
+        devices: list[DeviceFacts],
+        plan_on: Callable[[list[DeviceFacts]], P | None],
+        seconds_elsewhere: Callable[[P], float],
     ) -> P | None:
-        devices = self.build(flops)
         with self._finding_room(devices):
-            plan = plan_on(devices)
-        if plan is not None and plan.emulates:
-            measured = self._planner.wants_measured_rates(flops, len(devices))
-            self._build_emulators([plan.device.name], measured)
+            if (best := plan_on(devices)) is None:
+                return None
+            measured = self._planner.wants_measured_rates(work.flops, len(devices))
+            unready = self._unready_emulators([best.device.name] * best.emulates, measured)
+            plan = plan_on(_without_emulation(devices)) if unready else best
+        lacks_kernels = self._named((plan or best).device.name).built_in_place_kernels is None
+        if unready and plan is not None:
+            self._set_up_emulators(unready, measured, plan.seconds - best.seconds)
+        elif unready:
+            gain = seconds_elsewhere(best) - best.seconds
+            self._set_up_emulators(unready, measured, gain, *[SOLVERS] * lacks_kernels)
+        if lacks_kernels and not (
+            plan and self._waits_for(lambda: seconds_elsewhere(plan) - plan.seconds, SOLVERS)
+        ):
+            self._put_off = {SOLVERS: partial(self._build_in_place, work), **self._put_off}
+            self._log.notes.append("the call did not wait for the solvers' kernels to be set up")
+            return None
         if plan is not None and len(devices) > 1:
             self._log.notes.append(
                 f"a solver uses one device, and the fastest is {plan.device.name}"
             )
         return plan
 
-    def _build_emulators(self, names: Sequence[str], measured: bool) -> None:
-        """Build and measure the emulating kernels of these devices."""
-        for state, emulator in self._device_set.emulators.items():
-            if emulator.failure:
-                self._log.notes.append(emulator.failure)
-            if state.name in names and not emulator.is_ready(measured):
-                with self.guarding(state, state.budget_bytes, is_optional=True):
-                    state.feeder.call(partial(RUNTIME.without_fork, emulator.prepare, measured))
-                raise StalePlanError
+    def _build_in_place(self, work: CardWork) -> None:
+        for state in self._device_set.states():
+            state.in_place_kernels(work.rows if isinstance(work, System) else 0)
+            set_up.note_taken(SOLVERS)
+
+    def _unready_emulators(self, names: Sequence[str], measured: bool) -> list[DeviceState]:
+        emulators = self._device_set.emulators
+        self._log.notes += [one.failure for one in emulators.values() if one.failure]
+        return [
+            one for one in emulators if one.name in names and not emulators[one].is_ready(measured)
+        ]
+
+    def _set_up_emulators(
+        self, states: Sequence[DeviceState], measured: bool, seconds_to_win: float, *later: Step
+    ) -> None:
+        """Build and measure their kernels and start again, or else leave that to the background."""
+        emulators = self._device_set.emulators
+        if self._waits_for(lambda: seconds_to_win, EMULATION, *later):
+            with self.guarding(states[0], states[0].budget_bytes, is_optional=True):
+                emulators[states[0]].prepare(measured)
+            raise StalePlanError
+
+        def prepare_beside() -> None:
+            for state in states:
+                emulators[state].prepare_beside()
+
+        self._put_off[EMULATION] = prepare_beside
+        self._log.notes.append("the call did not wait for the emulating kernel to be set up")
 
     def _allocate_on(
         self, state: DeviceState, plan: Workspace, copy_threads: int, kept: Sequence[KeptArray]
@@ -238,3 +364,7 @@ class Preparation:
         state.record_failure()
         self._log.lost[state.name] = str(error)
         self._log.add_warning(f"{state.name} failed, and its tiles went to the others: {error}")
+
+
+def _without_emulation(devices: Sequence[DeviceFacts]) -> list[DeviceFacts]:
+    return [replace(device, emulating=None) for device in devices]

@@ -4,12 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 
-from caldgemm.config import Config
+from caldgemm.config import Config, is_repeatable
 from caldgemm.engine.adaptive_planner import AdaptivePlanner, layout_of, shape_of
 from caldgemm.engine.call_log import CallLog
 from caldgemm.engine.device_set import DeviceSet, Internals
 from caldgemm.engine.kept_blocks import KEPT_BLOCKS
 from caldgemm.engine.preparation import Preparation, ReadyDevices, retrying
+from caldgemm.engine.set_up import SetUp, awaiting_set_up
 from caldgemm.engine.unfinished import Run, error_for, incomplete_error, left_by
 from caldgemm.errors import CaldgemmError, DeviceError, ThreadStartError, TooManyTilesError
 from caldgemm.execution.blas_worker import BlasWorker
@@ -27,6 +28,7 @@ from caldgemm.planning.on_card import CardWork
 from caldgemm.planning.plan import Plan
 from caldgemm.planning.resident import ResidentPlan
 from caldgemm.planning.solvers import SolverPlan, System
+from caldgemm.report import WorkerReport
 from caldgemm.system.lifecycle import RUNTIME
 from caldgemm.system.locks import SignalSafeLock
 from caldgemm.system.threads import ThreadPool
@@ -41,6 +43,7 @@ class Scheduler:
         self._config = config
         self.planner = planner = AdaptivePlanner(config)
         self.device_set = DeviceSet(config, internals)
+        self.set_up = SetUp(config, internals.always_waits)
         self._blas_thread = ThreadPool("caldgemm-blas", cores=planner.cores)
         self._devices_free = SignalSafeLock()  # one run at a time allocates and enqueues
         self._running: set[TileQueue | ResidentRun] = set()
@@ -59,24 +62,28 @@ class Scheduler:
             self.compute(problem.matrices(half, problem.count - half), log)
 
     def plan(self, shape: Shape, log: CallLog) -> Plan:
-        return retrying(partial(self._preparation(log).plan, shape))
+        with self._preparation(log) as preparation:
+            return retrying(partial(preparation.plan, shape))
 
     def solve(
         self, what_is_left: Callable[[], System], job: Callable[[ResidentRun], None], log: CallLog
     ) -> bool:
         """Run a solver's job on a device, again if that fails, or return False if none takes it."""
-        preparation = self._preparation(log)
-        return self._reside(preparation, lambda: preparation.plan_solver(what_is_left()), job, log)
+        with self._preparation(log) as preparation:
+            return self._reside(
+                preparation, lambda: preparation.plan_solver(what_is_left()), job, log
+            )
 
     def work_on_card(
         self, card: int, work: CardWork, job: Callable[[ResidentRun], None], log: CallLog
     ) -> bool:
         """Do likewise for arrays that are on this card already."""
-        preparation = self._preparation(log, card)
-        return self._reside(preparation, partial(preparation.plan_on_card, work), job, log)
+        with self._preparation(log, card) as preparation:
+            return self._reside(preparation, partial(preparation.plan_on_card, work), job, log)
 
     def plan_solver(self, system: System, log: CallLog) -> SolverPlan | None:
-        return retrying(partial(self._preparation(log).plan_solver, system))
+        with self._preparation(log) as preparation:
+            return retrying(partial(preparation.plan_solver, system))
 
     def plan_on_card(self, card: int, work: CardWork, log: CallLog) -> ResidentPlan | None:
         return retrying(partial(self._preparation(log, card).plan_on_card, work))
@@ -87,7 +94,8 @@ class Scheduler:
             self.reserve(self.planner.preallocated_shape(devices), log, devices_only=True)
 
     def reserve(self, shape: Shape, log: CallLog, devices_only: bool = False) -> None:
-        preparation = self._preparation(log)
+        with awaiting_set_up():
+            preparation = self._preparation(log)
 
         def attempt() -> None:
             plan = preparation.plan(shape, devices_only)
@@ -115,7 +123,7 @@ class Scheduler:
 
     def _preparation(self, log: CallLog, card: int | None = None) -> Preparation:
         may_use_blas = self._config.use_blas is not False
-        return Preparation(self.device_set, self.planner, log, may_use_blas, card)
+        return Preparation(self.device_set, self.planner, self.set_up, log, may_use_blas, card)
 
     def _scale(self, problem: Problem) -> None:
         try:
@@ -128,14 +136,15 @@ class Scheduler:
 
     def _multiply(self, problem: Problem, log: CallLog) -> bool:
         """Compute the product, or return False for a stack that is too long to plan at once."""
-        preparation, parts, is_damaged = self._preparation(log), [problem], False
+        parts, is_damaged = [problem], False
         runs: list[Run] = []
         try:
-            while parts:
-                if not retrying(partial(self._attempt, parts.pop(), preparation, log, runs)):
-                    unfinished, damaged = left_by(runs[-1])
-                    parts += unfinished
-                    is_damaged |= bool(damaged)
+            with self._preparation(log) as preparation:
+                while parts:
+                    if not retrying(partial(self._attempt, parts.pop(), preparation, log, runs)):
+                        unfinished, damaged = left_by(runs[-1])
+                        parts += unfinished
+                        is_damaged |= bool(damaged)
             if is_damaged:
                 raise DeviceError("; ".join(log.warnings))
         except Exception as error:
@@ -149,7 +158,11 @@ class Scheduler:
     def _attempt(
         self, problem: Problem, preparation: Preparation, log: CallLog, runs: list[Run]
     ) -> bool:
-        """Plan, execute and report one run, and say whether every worker got through it."""
+        """Plan, execute and report one run, and say whether that has finished the problem."""
+        with log.setting_up():
+            meanwhile = preparation.plan_meanwhile(problem)
+        if meanwhile is not None:
+            return self._until_ready(problem, meanwhile, preparation, log, runs)
         with log.setting_up():
             # Holding the pins keeps another thread from unpinning in the middle of a copy.
             pins, kept = self._places(problem, preparation.may_keep)
@@ -173,8 +186,26 @@ class Scheduler:
         if plan.is_short:
             self._last_short = {} if kept else {layout: plan}
         elif not ((watch := current_watch()) and watch.is_warm_up):
-            self.planner.learn(plan, reports)
+            self._learn(plan, states, reports)
         return True
+
+    def _until_ready(
+        self, problem: Problem, plan: Plan, preparation: Preparation, log: CallLog, runs: list[Run]
+    ) -> bool:
+        """Multiply on BLAS until the devices are ready, and say whether that was all."""
+        is_ready = self.device_set.is_ready
+        _, queue, (worker,) = self._execute(problem, plan, {}, preparation, log, runs, is_ready)
+        log.workers.append(worker.report())
+        self._take_failures(plan, [], queue, preparation)
+        return not queue.has_unclaimed()
+
+    def _learn(
+        self, plan: Plan, states: Sequence[DeviceState], reports: Sequence[WorkerReport]
+    ) -> None:
+        self.planner.learn(plan, reports)
+        for state, device, seen in zip(states, plan.devices, reports, strict=False):
+            if seen.seconds and not is_repeatable(self._config):
+                self.device_set.correct(state, device, seen)
 
     def _reside(
         self,
@@ -240,6 +271,7 @@ class Scheduler:
         preparation: Preparation,
         log: CallLog,
         runs: list[Run],
+        is_blas_relieved: Callable[[], bool] = lambda: False,
     ) -> tuple[list[DeviceState], TileQueue, list[Worker]]:
         ready: ReadyDevices = {}
         queue, watch = None, current_watch()
@@ -249,7 +281,7 @@ class Scheduler:
                     ready = preparation.allocate(plan, list(kept.values()))
                 states, queue = list(ready), TileQueue(plan, watch.progress if watch else None)
                 runs.append(Run(problem, plan, queue.incomplete))
-                workers = self._workers(problem, plan, ready, queue, kept)
+                workers = self._workers(problem, plan, ready, queue, kept, is_blas_relieved)
                 self._running.add(queue)
                 if self._aborted:
                     queue.cancel()
@@ -274,6 +306,7 @@ class Scheduler:
         ready: ReadyDevices,
         queue: TileQueue,
         kept: KeptOperands,
+        is_blas_relieved: Callable[[], bool],
     ) -> dict[Worker, ThreadPool | None]:
         """Make the workers, each with its thread, or with None for the calling one."""
         if (watch := current_watch()) is not None:
@@ -288,7 +321,7 @@ class Scheduler:
         if not (load := queue.loads[-1]).plan.device:
             # BLAS alone needs no thread: Ctrl-C arrives between its pieces.
             pool = self._started_blas_thread() if ready else None
-            workers[BlasWorker(problem, plan.shape, queue, load, watch)] = pool
+            workers[BlasWorker(problem, plan.shape, queue, load, watch, is_blas_relieved)] = pool
         return workers
 
     def _started_blas_thread(self) -> ThreadPool | None:

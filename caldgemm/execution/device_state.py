@@ -64,7 +64,8 @@ class RunResources:
 class DeviceState:
     """What an engine keeps for one device from call to call.
 
-    The kernels, `link`, `pinned`, `warm_up` and `free_buffers` run on the `feeder` thread.
+    Any thread may build the kernels. They, `link`, `pinned`, `warm_up` and `free_buffers` run on
+    the `feeder` thread.
     """
 
     def __init__(
@@ -92,6 +93,7 @@ class DeviceState:
         self.built_kernel: Kernel | None = None
         self.emulating_kernel: EmulatingKernel | None = None  # built before a plan needs it
         self.built_in_place_kernels: InPlaceKernels | None = None
+        self._building = SignalSafeLock()
         self._links: dict[tuple[bool, bool], Link] = {}
         self._pools, self._staging = BufferPools(), np.empty(0)
         self._ready: RunResources | None = None
@@ -137,14 +139,20 @@ class DeviceState:
 
     def kernel(self) -> Kernel:
         if self.built_kernel is None:
-            self.built_kernel = self.device.build(self._plugin, self.target)
+            with self._building:
+                self.built_kernel = self.built_kernel or self.device.build(
+                    self._plugin, self.target
+                )
         return self.built_kernel
 
-    def in_place_kernels(self) -> InPlaceKernels:
-        if self.built_in_place_kernels is None:
-            self.built_in_place_kernels = RUNTIME.without_fork(
-                InPlaceKernels, context_of(self.target)
-            )
+    def in_place_kernels(self, height: int = 0) -> InPlaceKernels:
+        """Return them. If they are new, they come with the leaf for an LU of this height."""
+        with self._building:
+            if self.built_in_place_kernels is None:
+                kernels = RUNTIME.without_fork(InPlaceKernels, context_of(self.target))
+                if height:
+                    kernels.leaf_for(height)
+                self.built_in_place_kernels = kernels
         return self.built_in_place_kernels
 
     def link(self, serial: bool = False, timed: bool = False) -> Link:

@@ -17,7 +17,7 @@ from functools import partial
 from typing import NamedTuple, cast
 
 from caldgemm.arrays import Matrix
-from caldgemm.errors import OutOfDeviceMemoryError
+from caldgemm.errors import DeviceError, OutOfDeviceMemoryError
 from caldgemm.execution.device_state import RunResources
 from caldgemm.execution.kept import KeptCopy
 from caldgemm.execution.problem import Problem
@@ -39,6 +39,10 @@ from caldgemm.report import WorkerReport
 
 # An emulated step's certificate is noticed only after the uploads that were enqueued before it.
 _STEPS_UPLOADING = 2
+
+
+class RejectedStepError(DeviceError):
+    """A sound device leaves the run, so that the rest can be planned with BLAS beside it."""
 
 
 class _OpenTile(NamedTuple):
@@ -302,6 +306,11 @@ class DeviceWorker:
     def _launch(self) -> None:
         if self._stopped():
             raise InterruptedError
+        certificate = self._multiplier.unlaunched[0].certificate
+        if certificate and self._whole.ends_at_rejection:
+            self._link.wait([certificate.event])
+            if certificate.reason:
+                raise RejectedStepError(certificate.reason)
         self._multiplier.launch()
 
     def _launched(self, step: _StreamedStep) -> None:
@@ -391,9 +400,9 @@ class DeviceWorker:
     def _fail(self, error: BaseException) -> None:
         if isinstance(error, InterruptedError) and self._stopped():
             return  # only the unwinding of a run that has been stopped
-        if isinstance(error, OutOfDeviceMemoryError):
+        if isinstance(error, OutOfDeviceMemoryError | RejectedStepError):
             # Its traceback would keep this worker's buffers alive while the retry needs memory.
-            error = OutOfDeviceMemoryError(str(error))
+            error = type(error)(str(error))
         with self._changed:
             self._failure = self._failure or error
             self._changed.notify_all()

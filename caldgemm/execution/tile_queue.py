@@ -16,6 +16,7 @@ from typing import Protocol
 
 from caldgemm.errors import DeviceError
 from caldgemm.planning.dispatch import Dispatcher, WorkerLoad
+from caldgemm.planning.leftovers import joined
 from caldgemm.planning.plan import Plan
 from caldgemm.planning.tiling import Batch, Tile
 from caldgemm.report import WorkerReport
@@ -48,7 +49,7 @@ class TileQueue:
         self.failures: list[tuple[WorkerLoad, BaseException]] = []
 
     def incomplete(self) -> tuple[list[Tile], list[Tile]]:
-        """Return the tiles that can still be computed, and those that are damaged."""
+        """Return the blocks that can still be computed, and the tiles that are damaged."""
         with self._lock:
             cut_short = dict.fromkeys(self._writing if self._plan.shape.reads_c else (), False)
             is_right = cut_short | self._written
@@ -58,7 +59,7 @@ class TileQueue:
             for tile in chain.from_iterable(worker.batches):
                 if not is_right.get(tile.origin):
                     (damaged if tile.origin in is_right else unfinished).append(tile)
-        return unfinished, damaged
+        return joined(self._plan.tiling, unfinished) if is_right else unfinished, damaged
 
     def has_unclaimed(self) -> bool:
         return bool(self._dispatcher.orphans) or any(load.waiting for load in self.loads)

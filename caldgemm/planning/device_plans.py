@@ -51,6 +51,7 @@ def plan_device(
     device = DevicePlan(
         kernel=model.device.kernel,
         emulates=model.device.emulation is not None,
+        facts=model.device,
         walk=schedule.walk,
         routes=routes,
         has_host_visible_c=routes.output == "host",

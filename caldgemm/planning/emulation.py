@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from caldgemm.errors import ConfigError
 from caldgemm.planning.facts import DeviceFacts, Shape
+from caldgemm.planning.model import DEPTH_OVERHEAD
 from caldgemm.planning.plan import Plan
 
 # Emulation takes more memory, and some data is rejected, so it must save this share of the time.
@@ -19,18 +20,34 @@ def faster_plan(
     """Plan natively, and again with each device emulating where that multiplies faster."""
     native = plan_on(devices)
     if shape.defies_emulation:
-        return replace(native, notes=("nothing is emulated, since samples fail the error bound",))
+        return _noting(native, "samples fail the error bound")
     emulating = [_faster_kernel(shape, device) for device in devices]
     reason = "that would not be faster here"
     if any(device.emulation for device in emulating):
         try:
+            if shape.was_rejected:
+                return plan_on(list(map(_at_native_speed, devices, emulating)))
             if _saves_enough(plan := plan_on(emulating), native.seconds):
-                return plan
+                misses_blas = native.dynamic and native.has_blas and not plan.has_blas
+                return replace(plan, ends_at_rejection=True) if misses_blas else plan
         except ConfigError as error:  # its panels do not fit the budget or the user's tile
             reason = str(error)
     if native.devices and any(device.emulating for device in devices):
-        return replace(native, notes=(f"nothing is emulated, since {reason}",))
+        return _noting(native, reason)
     return native
+
+
+def _noting(native: Plan, reason: str) -> Plan:
+    return replace(native, notes=(*native.notes, f"nothing is emulated, since {reason}"))
+
+
+def _at_native_speed(native: DeviceFacts, emulating: DeviceFacts) -> DeviceFacts:
+    """Expect every step to be rejected. If they pass after all, the device steals BLAS's tiles."""
+    if (emulation := emulating.emulation) is None:
+        return native
+    rates = replace(emulation.rates, kernel_flops=native.rates.kernel_flops)
+    emulation = replace(emulation, rates=replace(rates, depth_overhead=DEPTH_OVERHEAD))
+    return replace(emulating, rates=native.rates, emulation=emulation)
 
 
 def _saves_enough(plan: Plan, native_seconds: float) -> bool:

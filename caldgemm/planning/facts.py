@@ -35,6 +35,7 @@ class Shape:
     c: Storage = Storage()
     swapped: bool = False  # the caller's op(B) is this product's A
     defies_emulation: bool = False  # a sample of its data fails the certificate
+    was_rejected: bool = False  # a step of this call has failed it
     count: int = 1  # of the matrices in a stack
     triangle: Uplo | None = None  # the only part of a square C to compute
     is_gram: bool = False  # the triangle's B is the transpose of its real A
@@ -117,6 +118,8 @@ class DeviceFacts:
     is_cpu: bool = False  # runs on the cores that BLAS would use, and copies any memory directly
     shares_host_memory: bool = False
     groups_matrices: bool = False  # its native kernel can take many matrices in one launch
+    is_named: bool = False  # by a filter, so it takes part however little it adds
+    is_measured: bool = False  # its native kernel's rate is no guess
     emulation: EmulationFacts | None = None  # if `kernel` emulates
     emulating: "DeviceFacts | None" = None  # the same device on its emulating kernel
 

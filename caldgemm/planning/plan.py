@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from caldgemm.interfaces.kernel import KernelFacts
-from caldgemm.planning.facts import Shape
+from caldgemm.planning.facts import DeviceFacts, Shape
 from caldgemm.planning.model import Estimate
 from caldgemm.planning.routes import Routes
 from caldgemm.planning.tiling import Batch, SlotSizes, Tiling
@@ -32,6 +32,7 @@ class Workspace:
 class DevicePlan(Workspace):
     """One device's walk, routes and traffic in a product."""
 
+    facts: DeviceFacts = field(repr=False)
     walk: Walk
     routes: Routes
     worst_case_slots: Slots  # for reserving: enough for other shares, and for smaller products
@@ -109,12 +110,21 @@ class Plan:
     tiling: Tiling
     workers: tuple[WorkerPlan, ...]
     dynamic: bool = False
+    ends_at_rejection: bool = False  # since BLAS, which it leaves out, would then be a help
     notes: tuple[str, ...] = ()
     speed_factors: tuple[tuple[str, float], ...] = ()  # learnt ones that it assumes, by worker
 
     @property
     def devices(self) -> list[DevicePlan]:
         return [worker.device for worker in self.workers if worker.device]
+
+    @property
+    def has_blas(self) -> bool:
+        return self.workers[-1].device is None
+
+    @property
+    def emulates(self) -> bool:
+        return any(device.emulates for device in self.devices)
 
     @property
     def is_short(self) -> bool:

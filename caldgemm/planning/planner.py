@@ -1,11 +1,14 @@
 """The choice of workers, tiling and shares for a shape on a machine."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 
 from caldgemm.arrays import DOUBLE_BYTES
 from caldgemm.config import Config, needs_device
+from caldgemm.errors import ConfigError
 from caldgemm.planning import sharing
-from caldgemm.planning.blas_pieces import scratch_bytes
+from caldgemm.planning.blas_pieces import matrices_per_piece, piece_for, scratch_bytes
 from caldgemm.planning.device_plans import plan_device
 from caldgemm.planning.facts import HostRates, Machine, Shape
 from caldgemm.planning.model import DeviceModel, blas_seconds, least_seconds, may_be_short
@@ -18,8 +21,9 @@ from caldgemm.report import BLAS_NAME
 # The model is rough for short calls, where BLAS is the safe choice: devices must win by this much.
 _OFFLOAD_MARGIN = 0.5
 _OFFLOAD_MARGIN_SECONDS = 0.02
-# BLAS joins the devices only if it adds this much speed: it also takes memory bandwidth.
+# BLAS or a slow device joins only if it adds this much speed: each also takes from the others.
 _WORTHWHILE_SHARE = 0.05
+_SLOW_SHARE = 0.5  # of the fastest device's rate
 _SHARING_SECONDS = 0.002
 _MAX_COPY_THREADS = 32
 # Staging shares the memory bus with the link, which calibration does not.
@@ -37,6 +41,15 @@ def plan_on_blas(shape: Shape, config: Config, machine: Machine) -> Plan:
     return Plan(shape=shape, tiling=tiling, workers=(worker,))
 
 
+def plan_in_pieces(shape: Shape, threads: int, rates: HostRates) -> Plan:
+    """Plan for BLAS alone, in tiles so brief that devices can take over after any of them."""
+    rows, columns, _ = piece_for(shape, threads)
+    group = matrices_per_piece(shape) if (rows, columns) == (shape.m, shape.n) else 1
+    tiling = Tiling.of(shape, rows, columns, shape.k, group)
+    worker = _plan_blas(shape, tiling.tiles(), threads, rates, speed_factor=1.0)
+    return Plan(shape=shape, tiling=tiling, workers=(worker,))
+
+
 def make_plan(
     shape: Shape,
     config: Config,
@@ -51,7 +64,40 @@ def make_plan(
     wants_only_blas = config.gpu_ratio == 0 and config.use_blas is not False
     if not machine.devices or not shape.flops or wants_only_blas:
         return plan_on_blas(shape, config, machine)
+    useful = _useful_devices(shape, config, machine)
+    plan = _plan_on_all(shape, config, useful, speed_factors or {}, force_devices)
+    left_out = [one for one in machine.devices if one not in useful.devices and plan.devices]
+    notes = tuple(f"{one.name} is left out, since it would add too little" for one in left_out)
+    return replace(plan, notes=notes) if notes else plan
 
+
+def _useful_devices(shape: Shape, config: Config, machine: Machine) -> Machine:
+    """Leave out slow devices that add too little. They shrink every tile, and take copy threads."""
+    rates = [device.rates.kernel_flops for device in machine.devices]
+    if min(rates) > _SLOW_SHARE * max(rates) or any(one.is_named for one in machine.devices):
+        return machine
+    faster = tuple(one for one in machine.devices if one.rates.kernel_flops > min(rates))
+    without = _useful_devices(shape, config, replace(machine, devices=faster))
+
+    def seconds(some: Machine) -> float:
+        copy_threads = copy_threads_for(config, some.threads, len(some.devices))
+        return best_tiling(_device_models(shape, config, some, copy_threads), config)[1]
+
+    least_gain = 1 + _WORTHWHILE_SHARE
+    most_gain = sum(rates) / sum(one.rates.kernel_flops for one in without.devices)
+    with suppress(ConfigError):  # a tile that suits the others may not fit the slow ones
+        if most_gain > least_gain and seconds(without) > least_gain * seconds(machine):
+            return machine
+    return without
+
+
+def _plan_on_all(
+    shape: Shape,
+    config: Config,
+    machine: Machine,
+    factors: Mapping[str, float],
+    force_devices: bool,
+) -> Plan:
     copy_threads = copy_threads_for(config, machine.threads, len(machine.devices))
     models = _device_models(shape, config, machine, copy_threads)
     # Devices are ruled out without a search where they could save no more than sharing costs.
@@ -74,7 +120,6 @@ def make_plan(
     if not force_devices and _blas_alone_wins(shape, config, machine, best_seconds):
         return plan_on_blas(shape, config, machine)
 
-    factors = speed_factors or {}
     # Efficiency is the devices' modelled speed together, divided by the speed of their kernels.
     efficiency = shape.flops / seconds / sum(d.rates.kernel_flops for d in machine.devices)
     speeds = [efficiency * d.rates.kernel_flops * factors.get(d.name, 1) for d in machine.devices]

@@ -105,7 +105,7 @@ class Record:
 
     def read_or_measure(
         self,
-        parse: Callable[[dict[str, Any]], T],
+        parse: Callable[[dict[str, Any]], T | None],
         measure: Callable[[], tuple[T, Mapping[str, Any] | None]],
     ) -> T:
         """Return the stored value, or else measure one, and store any content that comes with it.

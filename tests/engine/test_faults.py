@@ -251,7 +251,7 @@ def test_an_error_in_blas_says_what_is_finished(monkeypatch):
     ):
         engine.dgemm(1.0, np.ones((4, 2)), np.ones((2, 12)), 1.0, c, overwrite_c=True)
     assert c[0].tolist() == [2] * 4 + [0] * 8
-    assert [columns.start for _, columns in raised.value.untouched] == [4, 8]
+    assert [columns for _, columns in raised.value.untouched] == [slice(4, 12)]
     assert isinstance(raised.value.__cause__, MemoryError)
 
 

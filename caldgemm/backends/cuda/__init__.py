@@ -9,6 +9,7 @@ from caldgemm.system.lifecycle import RUNTIME
 
 DRIVER_LIBRARY = "libcuda.so.1"
 _EXTRAS = 12, 13  # the major versions of CUDA that have one
+_CAPABILITY_AND_UNITS = 75, 76, 16  # of CUdevice_attribute
 _FAST_NVRTC = 12, 9  # an older one has no cache, and serialises wgmma
 
 
@@ -19,6 +20,18 @@ def driver_version() -> tuple[int, int] | None:
     except DeviceError:
         return None
     return _installed_version() if may_load_cuda() else None
+
+
+def size_of_card(card: int) -> tuple[tuple[int, int], int] | None:
+    """Return the capability and compute units, at once, if some library has started the driver."""
+    if not driver_version():
+        return None
+    major, minor, units = values = [ctypes.c_int() for _ in _CAPABILITY_AND_UNITS]
+    read = ctypes.CDLL(DRIVER_LIBRARY).cuDeviceGetAttribute
+    for value, attribute in zip(values, _CAPABILITY_AND_UNITS, strict=True):
+        if read(ctypes.byref(value), attribute, card):
+            return None
+    return (major.value, minor.value), units.value
 
 
 def obstacle() -> str | None:
@@ -60,6 +73,7 @@ def _start() -> str | None:
     if (major := version[0]) < _EXTRAS[0]:
         return f"NVIDIA's driver runs CUDA {major}; install one for CUDA {_EXTRAS[0]} or later"
     advice = f"run `pip install 'caldgemm[cuda{min(major, _EXTRAS[-1])}]'`"
+    RUNTIME.end_if_exiting()
     try:
         from cuda.bindings import driver, nvrtc
 
@@ -69,6 +83,7 @@ def _start() -> str | None:
     if compiler_major > major:
         problem = f"NVRTC {compiler_major} is newer than the driver's CUDA {major}"
         return f"{problem}; uninstall nvidia-cuda-nvrtc, and {advice}"
+    RUNTIME.end_if_exiting()
     RUNTIME.drivers_started = True
     (status,) = driver.cuInit(0)
     return f"its driver does not start ({status.name})" if status else None
