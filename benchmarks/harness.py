@@ -15,6 +15,7 @@ from caldgemm.arrays import Matrix
 from caldgemm.cpu.elementwise import for_row_chunks
 from caldgemm.diagnostics.verification import QuickCheck, fill_random
 from caldgemm.diagnostics.workload import Workload
+from caldgemm.engine.set_up import awaiting_set_up
 from caldgemm.execution.problem import Operands
 
 _ARENA_ROW = 4096
@@ -100,9 +101,10 @@ class Referee:
             self._check.rebase(c)
         else:
             (c if c.flags.c_contiguous else c.T)[::_POISON_STRIDE] = np.nan
-        start = time.perf_counter()
-        result = run()
-        seconds = time.perf_counter() - start
+        with awaiting_set_up():
+            start = time.perf_counter()
+            result = run()
+            seconds = time.perf_counter() - start
         self.verify(name, result)
         return seconds
 
@@ -135,16 +137,18 @@ class Referee:
 def seconds_of(operation: Callable[[], object], repeats: int = 3) -> float:
     """The median, after a warm-up."""
     samples = []
-    for _ in range(repeats + 1):
-        start = time.perf_counter()
-        operation()
-        samples.append(time.perf_counter() - start)
+    with awaiting_set_up():
+        for _ in range(repeats + 1):
+            start = time.perf_counter()
+            operation()
+            samples.append(time.perf_counter() - start)
     return statistics.median(samples[1:])
 
 
 def run_script(main: Callable[[], int | None], without_gpu: str) -> NoReturn:
     try:
-        sys.exit(main())
+        with awaiting_set_up():
+            sys.exit(main())
     except (caldgemm.CaldgemmError, MemoryError) as error:
         advice = f"\nWithout a GPU, try {without_gpu}" * (not has_gpu())
         sys.exit(f"{Path(sys.argv[0]).name}: {error}{advice}")

@@ -24,6 +24,7 @@ from caldgemm.engine.on_card import CardCall, checked
 from caldgemm.engine.profiles import Profile
 from caldgemm.engine.resources import EngineResources
 from caldgemm.engine.scheduler import Scheduler
+from caldgemm.engine.set_up import awaiting_set_up
 from caldgemm.engine.submissions import DgemmFuture
 from caldgemm.execution.arguments import (
     DgemmCall,
@@ -297,7 +298,8 @@ class Engine:
         """
         log = CallLog()
         shape = imagined_shape(m, n, k, beta, trans_a, trans_b, pinned, order)
-        plan = self._resources.admit(self._resources.scheduler.plan, shape, log)
+        with awaiting_set_up():
+            plan = self._resources.admit(self._resources.scheduler.plan, shape, log)
         log.warn()
         return plan
 
@@ -425,7 +427,7 @@ class TrialEngine(Engine):
     """The tuner's engine, which takes a given profile in place of the stored one."""
 
     def __init__(self, config: Config, profile: Profile | None) -> None:
-        self._internals = Internals(profile=profile)
+        self._internals = Internals(profile=profile, always_waits=True)
         super().__init__(config)
 
 
