@@ -40,7 +40,7 @@ def main(arguments: Sequence[str]) -> int:
         description="List the devices with their filters, and say why any is skipped.",
     ).parse_args(arguments)
     # The variables are printed and flushed first, in case a broken driver ends the process.
-    in_force = [f"{name}={os.environ[name]}" for name in _VARIABLES if name in os.environ]
+    in_force = variables_in_force()
     print("Variables in force:", *in_force or ["none"], sep="\n  " if in_force else " ", flush=True)
     if not (devices := describe_devices()):
         from caldgemm.backends import opencl  # noqa: F401  (raises if pyopencl cannot be imported)
@@ -53,6 +53,10 @@ def main(arguments: Sequence[str]) -> int:
         chosen, status = f"The library's default fails: {error}", 1
     print(chosen, *_advice(devices), sep="\n\n")
     return status
+
+
+def variables_in_force() -> list[str]:
+    return [f"{name}={os.environ[name]}" for name in _VARIABLES if name in os.environ]
 
 
 def _entry(device: DeviceInfo) -> str:

@@ -1,7 +1,6 @@
 """Tiles on the CPU."""
 
 import time
-from collections.abc import Callable
 from itertools import product
 
 import numpy as np
@@ -26,7 +25,7 @@ from caldgemm.system.lifecycle import RUNTIME
 
 
 class BlasWorker:
-    """A worker that multiplies its tiles in place, one piece at a time, until `is_relieved`."""
+    """A worker that multiplies its tiles in place, one piece at a time."""
 
     def __init__(
         self,
@@ -35,10 +34,9 @@ class BlasWorker:
         queue: TileQueue,
         load: WorkerLoad,
         watch: Watch | None,
-        is_relieved: Callable[[], bool],
     ) -> None:
         self._problem, self._shape, self._watch = problem, shape, watch
-        self._queue, self._load, self._is_relieved = queue, load, is_relieved
+        self._queue, self._load = queue, load
         self._piece = piece_for(shape, load.plan.threads)
         self._flops = 0
         self._touched = False  # whether the current tile of C may have changed
@@ -46,7 +44,7 @@ class BlasWorker:
     def run(self) -> None:
         failure = None
         try:
-            while batch := self._queue.await_claim(self._load, gave_up=self._is_relieved):
+            while batch := self._queue.await_claim(self._load, gave_up=lambda: False):
                 for tile in batch:
                     self._compute(tile)
         except Exception as error:

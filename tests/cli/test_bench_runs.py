@@ -13,6 +13,7 @@ from support import ROOT, require_device, run_python
 from support.bench import SMALL, bench, on_pocl, refusal, tiles_by_kind
 from support.plugins import EXAMPLES, c_example
 
+import caldgemm
 from caldgemm import Engine
 from caldgemm.cli import bench_main, console
 from caldgemm.cli.bench import benchmark, stages
@@ -108,6 +109,14 @@ def test_degenerate_products_give_finite_figures(sizes, workers):
     line = f"{SMALL} {sizes} {workers} -e -7"
     assert not re.search(r"\b(nan|inf)\b", on_pocl(line).out)
     assert all(result["verified"] for result in on_pocl(f"{line} --json").results)
+
+
+@pytest.mark.parametrize("mode", ["", "-R 2 --sweep tile=32"])
+def test_json_names_the_release_and_the_driver(mode):
+    driver = next(one.driver for one in caldgemm.devices() if one.type == "cpu" and not one.skipped)
+    result = on_pocl(f"{SMALL} --json {mode}").result
+    assert (result["release"], result["driver"]) == (caldgemm.__version__, driver)
+    assert bench(f"-c {SMALL} --json {mode}").result["driver"] is None
 
 
 def test_json_keeps_stdout_to_itself(tmp_path):

@@ -185,7 +185,7 @@ class Benchmark:
         plan = next(reversed(outcome.watch.plans), None)  # an empty product has none
         console.notice(*outcome.report.notes)
         if options.json:
-            console.json(results.json_line(outcome, self._inputs.seed, options.stages))
+            console.json(results.json_line(outcome, config, self._inputs.seed, options.stages))
         if plan and options.debug:
             console.notice(f"plan: {json.dumps(plan.to_dict())}")
         if plan and plan.devices:

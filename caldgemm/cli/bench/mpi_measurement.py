@@ -10,7 +10,7 @@ from mpi4py import MPI
 
 from caldgemm.api import empty_for
 from caldgemm.arrays import DOUBLE_BYTES
-from caldgemm.cli.bench.results import JSON_VERSION
+from caldgemm.cli.bench.results import json_header
 from caldgemm.diagnostics.verification import UNVERIFIED_PLUGIN, fill_random
 from caldgemm.diagnostics.workload import Workload
 from caldgemm.execution.watch import Watch, watching
@@ -62,7 +62,7 @@ def measure(
     if grid.config.plugin is not None and not any(worker.tiles for worker in workers):
         median = replace(median, notes=(*median.notes, UNVERIFIED_PLUGIN))
     return {
-        "version": JSON_VERSION,
+        **json_header(grid.config),
         **asdict(work),
         "grid": list(grid.shape),
         "block": c.block[0],

@@ -4,13 +4,18 @@ import json
 import math
 import platform
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 
+from caldgemm import __version__
 from caldgemm.arrays import Matrix, runs_along_rows
+from caldgemm.backends.selection import chosen_devices
 from caldgemm.cli.bench.checks import Finding
 from caldgemm.cli.bench.settings import device_share
 from caldgemm.cli.bench.stages import billions_per_second, stage_totals
+from caldgemm.config import Config
 from caldgemm.diagnostics.workload import Workload
+from caldgemm.errors import CaldgemmError
 from caldgemm.execution.problem import Operands
 from caldgemm.execution.watch import Watch
 from caldgemm.planning.plan import Plan
@@ -45,9 +50,18 @@ class Outcome:
         return w.m * w.n * (2 * w.k + 2) * len(self.reports)
 
 
-def json_line(outcome: Outcome, seed: int | None, with_stages: bool) -> str:
+def json_header(config: Config) -> dict[str, object]:
+    """Return the keys that open every kind of line: what wrote it, and on which drivers."""
+    drivers: list[str] = []
+    with suppress(CaldgemmError):  # a sweep's point may have failed for want of its device
+        drivers = [device.driver for device in chosen_devices(config)]
+    driver = ", ".join(dict.fromkeys(drivers)) or None
+    return {"version": JSON_VERSION, "release": __version__, "driver": driver}
+
+
+def json_line(outcome: Outcome, config: Config, seed: int | None, with_stages: bool) -> str:
     report = outcome.report
-    result = {"version": JSON_VERSION, **asdict(outcome.workload), "seed": seed, **report.to_dict()}
+    result = {**json_header(config), **asdict(outcome.workload), "seed": seed, **report.to_dict()}
     result |= {"setup_seconds": outcome.setup_seconds, "verified": outcome.verified}
     if outcome.joules:
         result["joules"] = outcome.joules

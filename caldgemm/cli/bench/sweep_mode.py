@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from caldgemm.arrays import DOUBLE_BYTES
-from caldgemm.cli.bench.results import JSON_VERSION
+from caldgemm.cli.bench.results import json_header
 from caldgemm.config import Config
 from caldgemm.diagnostics.pictures import picture_format
 from caldgemm.diagnostics.workload import Workload
@@ -71,7 +71,7 @@ def run_sweep(
     }
     if json_lines:
         for point, measured in zip(points, result.points, strict=True):
-            line = {"version": JSON_VERSION, **asdict(point.workload)}
+            line = json_header(point.config) | asdict(point.workload)
             print(json.dumps(line | _as_json(measured, result, commands), allow_nan=False))
     else:
         print("\n".join(_summary(result, commands)))
