@@ -1,4 +1,5 @@
 import importlib
+import json
 import runpy
 import sys
 from pathlib import Path
@@ -9,6 +10,8 @@ import pytest
 import scipy.linalg
 from support import require_device
 from support.libraries import place_named
+
+from caldgemm.engine.scheduler import Scheduler
 
 HARNESS = Path(__file__).parents[1] / "benchmarks" / "harness.py"
 
@@ -23,6 +26,27 @@ def test_a_slow_warm_up_is_a_sample_only_where_nothing_is_set_up(options, sample
     seconds = iter([9.0, 3.0, 4.0])
     referee.time = lambda *_: next(seconds)
     assert referee.race({"an engine": None}, **options)["an engine"].samples == samples
+
+
+def test_the_model_benchmark_runs_each_rival_and_constant(monkeypatch, tmp_path, capsys):
+    monkeypatch.syspath_prepend(HARNESS.parent)
+    module, rows = importlib.import_module("cost_model"), tmp_path / "rows.json"
+    monkeypatch.setattr(module, "GRID", [(200, 200, 200, 0.0)])
+    ran, execute = set(), Scheduler._execute
+
+    def noting(scheduler, problem, plan, *rest):
+        ran.add(module.describe(plan))
+        return execute(scheduler, problem, plan, *rest)
+
+    monkeypatch.setattr(Scheduler, "_execute", noting)
+    line = f"cost_model.py --devices {require_device('cpu:0')} --seconds 0 --json {rows}"
+    monkeypatch.setattr(sys, "argv", line.split())
+    module.main()
+    found = json.loads(rows.read_text())
+    labels = {label for row in found for label in row["labels"]}
+    assert labels == {"chosen", "rival 1", "rival 2", "rival 3", *module.NEUTRAL}
+    assert {row["name"] for row in found} == ran
+    assert "Loss to the best rival, worst" in capsys.readouterr().out
 
 
 @pytest.fixture
