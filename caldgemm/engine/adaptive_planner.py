@@ -215,11 +215,19 @@ class AdaptivePlanner:
 
     def learn(self, plan: Plan, reports: Sequence[WorkerReport]) -> None:
         if not is_repeatable(self._config):
-            self._correct_host_rates(reports)
             if plan.shape.reads_c:
                 self._learn_add_rate(reports[0])
             if len(plan.workers) > 1 and not plan.shape.was_rejected:
                 self._learn_speeds(plan, reports)
+
+    def correct(self, seen: WorkerReport) -> None:
+        """Raise the host's measured rates that a worker has beaten."""
+        if self._host is None:
+            return
+        record, blas_threads = self._host
+        rates = calibration.recalled(record, HostRates)
+        if rates and (proven := corrections.host_rates(rates, seen, blas_threads)) != rates:
+            calibration.correct(record, proven)
 
     def _choose(
         self, shape: Shape, profile: Profile, devices_only: bool, devices: Sequence[DeviceFacts]
@@ -267,16 +275,6 @@ class AdaptivePlanner:
         short_call = rates.blas_flops_per_thread * blas_threads * _SHORT_CALL_SECONDS
         self.flop_floor = max(FLOP_FLOOR, short_call)
         return rates, blas_threads
-
-    def _correct_host_rates(self, reports: Sequence[WorkerReport]) -> None:
-        if self._host is None:
-            return
-        record, blas_threads = self._host
-        for seen in reports:
-            if seen.seconds and (rates := calibration.recalled(record, HostRates)):
-                proven = corrections.host_rates(rates, seen, blas_threads)
-                if proven != rates:
-                    calibration.correct(record, proven)
 
     def _learn_add_rate(self, report: WorkerReport) -> None:
         """Update the host's merge rate, so that a busy host is given less of C to merge."""

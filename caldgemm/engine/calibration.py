@@ -34,7 +34,7 @@ NOMINAL_HOST_RATES = HostRates(blas_flops_per_thread=30e9, copy_per_thread=5e9, 
 # The kernel's rates in these two are for one compute unit.
 _NOMINAL_CPU_RATES = DeviceRates(25e9, upload=8e9, download=8e9, duplex=10e9)
 _NOMINAL_GPU_RATES = DeviceRates(40e9, upload=25e9, download=25e9, duplex=40e9)
-# The most FP64 flops a second of one multiprocessor, by NVIDIA's generation. Others have two units.
+# The most FP64 flops a second of one multiprocessor, by NVIDIA's generation. Others have far less.
 _NVIDIA_FP64 = {(6, 0): 80e9, (7, 0): 85e9, (8, 0): 160e9, (9, 0): 400e9, (10, 0): 230e9}
 _OTHER_NVIDIA_FP64 = 10e9
 _NOMINAL_PACKED_ELEMENTS = 0.35e9  # a second, for one compute unit that emulates
@@ -48,7 +48,7 @@ _BLAS_SPIN_SECONDS = 0.2
 _COPY_ELEMENTS = 1 << 23
 _COPY_ROW = 4096
 _REPEATS = 3
-_PROVISIONAL_SECONDS, _KEPT_SECONDS = 3600, 7 * 24 * 3600
+_PROVISIONAL_SECONDS, KEPT_SECONDS = 3600, 7 * 24 * 3600
 
 _known: dict[Record, Any] = {}
 
@@ -76,13 +76,13 @@ def nominal_emulation_rates(device: Device, variant: EmulationVariant) -> Emulat
 
 def device_record(device: Device, kernel: KernelFacts) -> Record:
     key = (*device.key, str(device.compute_units), repr(kernel))
-    return Record("calibration", FORMAT_VERSION, key, _KEPT_SECONDS)
+    return Record("calibration", FORMAT_VERSION, key, KEPT_SECONDS)
 
 
 def host_record(threads: int, blas_threads: int) -> Record:
     key = ("host", platform.node(), np.__version__, str(threads), str(blas_threads))
     copier = "C" if compiled().library else "NumPy"
-    return Record("calibration", FORMAT_VERSION, (*key, copier), _KEPT_SECONDS)
+    return Record("calibration", FORMAT_VERSION, (*key, copier), KEPT_SECONDS)
 
 
 def remembered(record: Record, kind: type[Rates], measure: Callable[[], Rates]) -> Rates:

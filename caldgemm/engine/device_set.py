@@ -21,6 +21,7 @@ from caldgemm.interfaces.kernel import BuiltinPlugin, Plugin, StackingKernel
 from caldgemm.planning import corrections
 from caldgemm.planning.facts import DeviceFacts, DeviceRates
 from caldgemm.planning.plan import DevicePlan
+from caldgemm.planning.planner import WORTHWHILE_SHARE
 from caldgemm.report import WorkerReport
 from caldgemm.system.lifecycle import RUNTIME
 from caldgemm.system.locks import SignalSafeLock
@@ -139,9 +140,13 @@ class DeviceSet:
             emulator.forget_rates()  # they may be as far off, and no run would ever show it
 
     def pin_of(self, array: Matrix) -> object | None:
-        """Return the pin that every GPU here can copy this array through."""
-        gpus = [state.device for state in self.states() if state.device.type != "cpu"]
-        pins = [device.pin_covering(array) for device in gpus]
+        """Return the pin that every GPU that matters can copy this array through."""
+        gpus = [state for state in self.states() if state.device.type != "cpu"]
+        if not self._is_named:  # the planner would leave out the slowest
+            rates = {one: one.measured_rates.kernel_flops for one in gpus if one.measured_rates}
+            least = WORTHWHILE_SHARE * max(rates.values(), default=0.0)
+            gpus = [state for state in gpus if rates.get(state, least) >= least]
+        pins = [state.device.pin_covering(array) for state in gpus]
         return pins[0] if pins and all(pins) else None
 
     def release(self, arrays: Sequence[KeptArray]) -> None:

@@ -22,9 +22,9 @@ from caldgemm.engine.sampling import defies_emulation
 from caldgemm.engine.set_up import DEVICES, EMULATION, SOLVERS, SetUp, Step
 from caldgemm.errors import ConfigError, DeviceError, OutOfDeviceMemoryError
 from caldgemm.execution.device_state import DeviceState, RunResources
-from caldgemm.execution.device_worker import RejectedStepError
 from caldgemm.execution.kept import KeptArray
 from caldgemm.execution.problem import Problem
+from caldgemm.execution.tile_queue import RejectedStepError
 from caldgemm.execution.watch import current_watch
 from caldgemm.planning.blas_pieces import PIECE_FLOPS_PER_THREAD
 from caldgemm.planning.facts import DeviceFacts, Shape
@@ -85,6 +85,11 @@ class Preparation:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None:
             self._background.start(self._put_off)
+
+    @property
+    def has_put_off(self) -> bool:
+        """Whether a later call may get a better plan."""
+        return bool(self._put_off)
 
     def plan_meanwhile(self, problem: Problem) -> Plan | None:
         """Plan for BLAS to work until the devices are ready, if the call is not to wait."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
+from itertools import zip_longest
 
 from caldgemm.config import Config, is_repeatable
 from caldgemm.engine.adaptive_planner import AdaptivePlanner, layout_of, shape_of
@@ -184,9 +185,11 @@ class Scheduler:
         if queue.failures:
             return False
         if plan.is_short:
-            self._last_short = {} if kept else {layout: plan}
+            self._last_short = {} if kept or preparation.has_put_off else {layout: plan}
         elif not ((watch := current_watch()) and watch.is_warm_up):
-            self._learn(plan, states, reports)
+            self.planner.learn(plan, reports)
+            if not kept:  # whose upload comes before a worker's clock starts
+                self._correct_rates(plan, states, reports)
         return True
 
     def _until_ready(
@@ -197,15 +200,18 @@ class Scheduler:
         _, queue, (worker,) = self._execute(problem, plan, {}, preparation, log, runs, is_ready)
         log.workers.append(worker.report())
         self._take_failures(plan, [], queue, preparation)
-        return not queue.has_unclaimed()
+        return queue.is_finished
 
-    def _learn(
+    def _correct_rates(
         self, plan: Plan, states: Sequence[DeviceState], reports: Sequence[WorkerReport]
     ) -> None:
-        self.planner.learn(plan, reports)
-        for state, device, seen in zip(states, plan.devices, reports, strict=False):
-            if seen.seconds and not is_repeatable(self._config):
-                self.device_set.correct(state, device, seen)
+        if is_repeatable(self._config):
+            return
+        for seen, state, device in zip_longest(reports, states, plan.devices):
+            if seen.seconds:
+                self.planner.correct(seen)
+                if state and device:
+                    self.device_set.correct(state, device, seen)
 
     def _reside(
         self,
@@ -271,7 +277,7 @@ class Scheduler:
         preparation: Preparation,
         log: CallLog,
         runs: list[Run],
-        is_blas_relieved: Callable[[], bool] = lambda: False,
+        is_outdated: Callable[[], bool] = lambda: False,
     ) -> tuple[list[DeviceState], TileQueue, list[Worker]]:
         ready: ReadyDevices = {}
         queue, watch = None, current_watch()
@@ -279,9 +285,10 @@ class Scheduler:
             with self._devices_free if plan.devices else nullcontext():
                 with log.setting_up():
                     ready = preparation.allocate(plan, list(kept.values()))
-                states, queue = list(ready), TileQueue(plan, watch.progress if watch else None)
+                states = list(ready)
+                queue = TileQueue(plan, watch.progress if watch else None, is_outdated)
                 runs.append(Run(problem, plan, queue.incomplete))
-                workers = self._workers(problem, plan, ready, queue, kept, is_blas_relieved)
+                workers = self._workers(problem, plan, ready, queue, kept)
                 self._running.add(queue)
                 if self._aborted:
                     queue.cancel()
@@ -306,7 +313,6 @@ class Scheduler:
         ready: ReadyDevices,
         queue: TileQueue,
         kept: KeptOperands,
-        is_blas_relieved: Callable[[], bool],
     ) -> dict[Worker, ThreadPool | None]:
         """Make the workers, each with its thread, or with None for the calling one."""
         if (watch := current_watch()) is not None:
@@ -321,7 +327,7 @@ class Scheduler:
         if not (load := queue.loads[-1]).plan.device:
             # BLAS alone needs no thread: Ctrl-C arrives between its pieces.
             pool = self._started_blas_thread() if ready else None
-            workers[BlasWorker(problem, plan.shape, queue, load, watch, is_blas_relieved)] = pool
+            workers[BlasWorker(problem, plan.shape, queue, load, watch)] = pool
         return workers
 
     def _started_blas_thread(self) -> ThreadPool | None:

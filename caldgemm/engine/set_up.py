@@ -8,7 +8,7 @@ import platform
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from caldgemm.config import Config, forces_planning, is_repeatable
 from caldgemm.engine import calibration
 from caldgemm.errors import ThreadStartError
 from caldgemm.planning import unused_settings
-from caldgemm.system.cache import Record
+from caldgemm.system.cache import Record, UnreadableRecordError
 from caldgemm.system.lifecycle import RUNTIME
 from caldgemm.system.threads import start
 
@@ -63,7 +63,10 @@ def note_taken(step: Step) -> None:
 def expected_seconds(step: Step) -> float:
     if step in _taken:
         return _REPEAT_SECONDS
-    return step.warm_seconds if _record(step).path.exists() else step.cold_seconds
+    with suppress(UnreadableRecordError):
+        if _record(step).read(bool):
+            return step.warm_seconds
+    return step.cold_seconds
 
 
 class SetUp:
@@ -128,4 +131,4 @@ def _demands_devices(config: Config) -> bool:
 
 
 def _record(step: Step) -> Record:
-    return Record("set-up", 1, (step.name, platform.node()))
+    return Record("set-up", 1, (step.name, platform.node()), calibration.KEPT_SECONDS)

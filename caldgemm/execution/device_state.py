@@ -147,13 +147,7 @@ class DeviceState:
 
     def in_place_kernels(self, height: int = 0) -> InPlaceKernels:
         """Return them. If they are new, they come with the leaf for an LU of this height."""
-        with self._building:
-            if self.built_in_place_kernels is None:
-                kernels = RUNTIME.without_fork(InPlaceKernels, context_of(self.target))
-                if height:
-                    kernels.leaf_for(height)
-                self.built_in_place_kernels = kernels
-        return self.built_in_place_kernels
+        return self.built_in_place_kernels or RUNTIME.without_fork(self._build_in_place, height)
 
     def link(self, serial: bool = False, timed: bool = False) -> Link:
         if (serial, timed) not in self._links:
@@ -243,6 +237,15 @@ class DeviceState:
     def free_buffers(self) -> None:
         self._free_pools()
         self._links.clear()
+
+    def _build_in_place(self, height: int) -> InPlaceKernels:
+        with self._building:
+            if self.built_in_place_kernels is None:
+                kernels = InPlaceKernels(context_of(self.target))
+                if height:
+                    kernels.leaf_for(height)
+                self.built_in_place_kernels = kernels
+            return self.built_in_place_kernels
 
     def _allocate(self, plan: Workspace, copy_threads: int, timed: bool) -> RunResources:
         self._vacate()

@@ -17,11 +17,11 @@ from functools import partial
 from typing import NamedTuple, cast
 
 from caldgemm.arrays import Matrix
-from caldgemm.errors import DeviceError, OutOfDeviceMemoryError
+from caldgemm.errors import OutOfDeviceMemoryError
 from caldgemm.execution.device_state import RunResources
 from caldgemm.execution.kept import KeptCopy
 from caldgemm.execution.problem import Problem
-from caldgemm.execution.tile_queue import TileQueue
+from caldgemm.execution.tile_queue import RejectedStepError, TileQueue
 from caldgemm.execution.transfers import Transfers, Upload, Writeback
 from caldgemm.execution.watch import Recorder, Watch
 from caldgemm.execution.windows import panel_window, tile_window
@@ -39,10 +39,6 @@ from caldgemm.report import WorkerReport
 
 # An emulated step's certificate is noticed only after the uploads that were enqueued before it.
 _STEPS_UPLOADING = 2
-
-
-class RejectedStepError(DeviceError):
-    """A sound device leaves the run, so that the rest can be planned with BLAS beside it."""
 
 
 class _OpenTile(NamedTuple):

@@ -31,13 +31,25 @@ _LAST_WAIT_SECONDS = 1.0
 _Origin = tuple[int, int, int]
 
 
-class TileQueue:
-    """The dispatcher behind a lock, with a record of the writes to C."""
+class RejectedStepError(DeviceError):
+    """A sound device ends the run, so that the rest is planned for data that is not emulated."""
 
-    def __init__(self, plan: Plan, progress: Callable[[int], None] | None = None) -> None:
+
+class TileQueue:
+    """The dispatcher behind a lock, with a record of the writes to C.
+
+    Once `is_outdated`, it gives out no more tiles, and what is left can get a better plan.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        progress: Callable[[int], None] | None = None,
+        is_outdated: Callable[[], bool] = lambda: False,
+    ) -> None:
         self._dispatcher = Dispatcher(plan)
         self._plan = plan
-        self._progress = progress
+        self._progress, self._is_outdated = progress, is_outdated
         # Blocks enter the bare lock, since Ctrl-C while entering a Condition leaves it held.
         self._lock = SignalSafeLock()
         self._changed = threading.Condition(self._lock)
@@ -61,7 +73,13 @@ class TileQueue:
                     (damaged if tile.origin in is_right else unfinished).append(tile)
         return joined(self._plan.tiling, unfinished) if is_right else unfinished, damaged
 
+    @property
+    def is_finished(self) -> bool:
+        return self._dispatcher.finished
+
     def has_unclaimed(self) -> bool:
+        if self._is_outdated():
+            return False
         return bool(self._dispatcher.orphans) or any(load.waiting for load in self.loads)
 
     def claim(self, load: WorkerLoad) -> Batch | None:
@@ -103,6 +121,8 @@ class TileQueue:
                 self.failures.append((load, failure))
                 # Only a device's failure can be made good by the others.
                 self.cancelled |= not isinstance(failure, DeviceError)
+            if isinstance(failure, RejectedStepError):
+                self._is_outdated = lambda: True
             self._changed.notify_all()
             if not any(one.active for one in self.loads):
                 self.ended.set()
@@ -134,7 +154,9 @@ class TileQueue:
             raise interruption
 
     def _claim(self, load: WorkerLoad) -> Batch | None:
-        batch = None if self.cancelled else self._dispatcher.claim(load, time.perf_counter())
+        if self.cancelled or self._is_outdated():
+            return None
+        batch = self._dispatcher.claim(load, time.perf_counter())
         if batch and len(self.loads) > 1:
             self._changed.notify_all()
         return batch

@@ -28,8 +28,7 @@ def faster_plan(
             if shape.was_rejected:
                 return plan_on(list(map(_at_native_speed, devices, emulating)))
             if _saves_enough(plan := plan_on(emulating), native.seconds):
-                misses_blas = native.dynamic and native.has_blas and not plan.has_blas
-                return replace(plan, ends_at_rejection=True) if misses_blas else plan
+                return replace(plan, ends_at_rejection=native.has_blas and native.dynamic)
         except ConfigError as error:  # its panels do not fit the budget or the user's tile
             reason = str(error)
     if native.devices and any(device.emulating for device in devices):

@@ -110,7 +110,7 @@ class Plan:
     tiling: Tiling
     workers: tuple[WorkerPlan, ...]
     dynamic: bool = False
-    ends_at_rejection: bool = False  # since BLAS, which it leaves out, would then be a help
+    ends_at_rejection: bool = False  # since BLAS should then do much more of it
     notes: tuple[str, ...] = ()
     speed_factors: tuple[tuple[str, float], ...] = ()  # learnt ones that it assumes, by worker
 

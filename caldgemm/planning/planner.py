@@ -22,7 +22,7 @@ from caldgemm.report import BLAS_NAME
 _OFFLOAD_MARGIN = 0.5
 _OFFLOAD_MARGIN_SECONDS = 0.02
 # BLAS or a slow device joins only if it adds this much speed: each also takes from the others.
-_WORTHWHILE_SHARE = 0.05
+WORTHWHILE_SHARE = 0.05
 _SLOW_SHARE = 0.5  # of the fastest device's rate
 _SHARING_SECONDS = 0.002
 _MAX_COPY_THREADS = 32
@@ -83,7 +83,7 @@ def _useful_devices(shape: Shape, config: Config, machine: Machine) -> Machine:
         copy_threads = copy_threads_for(config, some.threads, len(some.devices))
         return best_tiling(_device_models(shape, config, some, copy_threads), config)[1]
 
-    least_gain = 1 + _WORTHWHILE_SHARE
+    least_gain = 1 + WORTHWHILE_SHARE
     most_gain = sum(rates) / sum(one.rates.kernel_flops for one in without.devices)
     with suppress(ConfigError):  # a tile that suits the others may not fit the slow ones
         if most_gain > least_gain and seconds(without) > least_gain * seconds(machine):
@@ -109,12 +109,12 @@ def _plan_on_all(
 
     threads = config.blas_threads or _spare_threads(machine, models, seconds)
     blas_flops = shape.flops / blas_seconds(shape, machine.rates, max(1, threads))
-    adds_speed = threads > 0 and blas_flops * seconds > _WORTHWHILE_SHARE * shape.flops
+    adds_speed = threads > 0 and blas_flops * seconds > WORTHWHILE_SHARE * shape.flops
     with_blas = _blas_is_wanted(config, machine)
     best_seconds = seconds
     if with_blas is not False and (adds_speed or config.gpu_ratio not in (None, 1)):
         shared_tiling, shared_seconds = best_tiling(models, config, blas_flops, max(1, threads))
-        saves_time = shared_seconds < (1 - _WORTHWHILE_SHARE) * seconds - _SHARING_SECONDS
+        saves_time = shared_seconds < (1 - WORTHWHILE_SHARE) * seconds - _SHARING_SECONDS
         if with_blas := with_blas or saves_time:
             tiling, best_seconds = shared_tiling, shared_seconds
     if not force_devices and _blas_alone_wins(shape, config, machine, best_seconds):

@@ -10,7 +10,7 @@ from caldgemm.system.lifecycle import RUNTIME
 DRIVER_LIBRARY = "libcuda.so.1"
 _EXTRAS = 12, 13  # the major versions of CUDA that have one
 _CAPABILITY_AND_UNITS = 75, 76, 16  # of CUdevice_attribute
-_FAST_NVRTC = 12, 9  # an older one has no cache, and serialises wgmma
+_FAST_NVRTC = 12, 9  # an older one serialises wgmma
 
 
 def driver_version() -> tuple[int, int] | None:
