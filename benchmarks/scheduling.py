@@ -140,6 +140,7 @@ def _imagined_machine(speeds: list[float]) -> Machine:
             rates=DeviceRates(speed, upload=1e15, download=1e15, duplex=1e15),
             budget_bytes=80 << 30,
             max_allocation_bytes=20 << 30,
+            is_named=True,  # so that even the slowest takes part
         )
         for number, speed in enumerate(speeds)
     )
