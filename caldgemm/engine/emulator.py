@@ -36,7 +36,7 @@ class Emulator:
         self._measured: EmulationRates | None = None
         self._has_recalled = False
         self.failure: str | None = None  # why no variant is left
-        self.is_measuring = False  # and so has the device to itself
+        self.is_measuring = False  # in the background, so that calls keep off the device
 
     def facts(self, native: DeviceFacts, measured: bool) -> DeviceFacts | None:
         """Describe the device as it emulates, without building anything."""
@@ -72,7 +72,11 @@ class Emulator:
         for variant in self._variants[:1] if state.emulating_kernel is None else []:
             with suppress(DeviceError):  # `prepare` meets it again, and deals with it
                 RUNTIME.without_fork(variant.build_unchecked, state.target, state.kernel())
-        self.prepare(measured=True)
+        try:
+            self.is_measuring = self._needs_rates(measured=True)
+            self.prepare(measured=True)
+        finally:
+            self.is_measuring = False
 
     def correct(self, plan: DevicePlan, seen: WorkerReport) -> None:
         if (rates := self._measured) and self._variants:
@@ -101,11 +105,7 @@ class Emulator:
             state.free_buffers()  # measuring may take the whole budget
             setup = state.link(), state.emulating_kernel, state.budget_bytes
             measure = partial(calibration.measure_emulation, *setup)
-            try:
-                self.is_measuring = True
-                self._measured = calibration.remembered(record, EmulationRates, measure)
-            finally:
-                self.is_measuring = False
+            self._measured = calibration.remembered(record, EmulationRates, measure)
         if measured:
             set_up.note_taken(set_up.EMULATION)
 

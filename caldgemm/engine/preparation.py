@@ -39,8 +39,7 @@ P = TypeVar("P", bound=ResidentPlan)
 # The devices that a plan uses, in the order of its workers, and what each has made ready.
 ReadyDevices = dict[DeviceState, RunResources]
 
-
-# BLAS could work while a product waits. The product waits if BLAS would do under this share of it.
+# A product waits for the devices if BLAS would get through less than this share of it meanwhile.
 _SLIGHT_SHARE = 0.25
 _CARD_GAIN = 0.5  # the share of a library's time that we hope to save, before anything is measured
 
