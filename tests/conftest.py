@@ -5,6 +5,7 @@ import signal
 import sys
 import tempfile
 from collections import Counter
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -49,6 +50,15 @@ def pytest_unconfigure(config):
         remedies.append("the GPU driver that `caldgemm devices` names")
     if remedies:
         terminal.line(f"To run more of them: {', and '.join(remedies)}.")
+
+
+@pytest.fixture(autouse=True)
+def awaited_set_up(request):
+    """Calls wait for their devices, so that none is set up behind the back of a later test."""
+    from caldgemm.engine.set_up import awaiting_set_up
+
+    with nullcontext() if getattr(request.module, "SETS_UP_BESIDE", False) else awaiting_set_up():
+        yield
 
 
 @pytest.fixture(scope="session", params=["cpu:0", "gpu:0"])
