@@ -87,7 +87,8 @@ class Scheduler:
             return retrying(partial(preparation.plan_solver, system))
 
     def plan_on_card(self, card: int, work: CardWork, log: CallLog) -> ResidentPlan | None:
-        return retrying(partial(self._preparation(log, card).plan_on_card, work))
+        with self._preparation(log, card) as preparation:
+            return retrying(partial(preparation.plan_on_card, work))
 
     def build(self, log: CallLog) -> None:
         """Build the kernels now, and make the buffers that `preallocate` asks for."""

@@ -101,6 +101,7 @@ def test_a_default_product_uses_the_card_when_opencl_has_no_driver(tmp_path):
         from support import *
 
         a, b = integers(4096, 4096), integers(4096, 4096, 1)
+        caldgemm.api.default_engine().reserve(4096, 4096, 4096)
         np.testing.assert_array_equal(caldgemm.matmul(a, b)[::97], a[::97] @ b)
         worker = caldgemm.api.default_engine().last_report.workers[0]
         assert worker.backend == "cuda" and worker.flops

@@ -16,13 +16,13 @@ from caldgemm import Config, Engine
 from caldgemm.engine import adaptive_planner, calibration
 from caldgemm.engine.call_log import CallLog
 from caldgemm.engine.engine import device_states_of
-from caldgemm.engine.preparation import retrying
 from caldgemm.engine.set_up import awaiting_set_up
 from caldgemm.planning.on_card import CardProduct
 from caldgemm.planning.resident import Tiles
 from caldgemm.planning.solvers import System
 from caldgemm.report import WorkerReport
 
+SETS_UP_BESIDE = True
 LARGE = (32768,) * 3
 
 
@@ -254,8 +254,7 @@ def test_work_on_a_card_stays_with_its_library_unless_it_wins_the_wait_back(
         scheduler = scheduler_of(engine)
 
         def is_taken():
-            with scheduler._preparation(CallLog(), card=0) as preparation:
-                plan = retrying(partial(preparation.plan_on_card, work))
+            plan = scheduler.plan_on_card(0, work, CallLog())
             settle(engine)
             return plan is not None
 
@@ -271,5 +270,5 @@ def test_a_guessed_rate_sets_no_floor_for_a_card(install, monkeypatch):
     work = CardProduct(Tiles(2048, 2048, 2048), is_triangle=False)
     with Engine(Config(device_memory=200 << 20)) as engine:
         scheduler = scheduler_of(engine)
-        retrying(partial(scheduler._preparation(CallLog(), card=0).plan_on_card, work))
+        scheduler.plan_on_card(0, work, CallLog())
         assert not scheduler.planner.is_small(work.flops, card=0)

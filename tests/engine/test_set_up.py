@@ -18,6 +18,8 @@ from caldgemm.errors import ThreadStartError
 from caldgemm.execution.watch import Watch, watching
 from caldgemm.families.defaults import Builtin
 
+SETS_UP_BESIDE = True
+
 
 @pytest.fixture
 def gate(monkeypatch, tmp_path):
