@@ -69,6 +69,7 @@ class KernelImage:
 
 
 def _folders() -> Iterator[Path]:
+    """Yield the folders that can be trusted, up to the first that can be written."""
     for find in code_folder, private_temporary_folder:
         try:
             make_folder(folder := Path(os.path.realpath(find())))
@@ -77,3 +78,5 @@ def _folders() -> Iterator[Path]:
             _log.info("passing over a folder for kernels: %s", error)
         else:
             yield folder
+            if os.access(folder, os.W_OK):
+                return

@@ -50,11 +50,11 @@ def compiler(request, monkeypatch, cache):
     return build, counting(monkeypatch, programs, "build_program")
 
 
-def test_each_kernel_is_compiled_once(compiler):
+def test_each_kernel_is_compiled_once(compiler, cache):
     build, compiled = compiler
     for value in 1, 2, 1, 2:
         build(value)
-    assert len(compiled) == 2
+    assert len(compiled) == 2 and list(cache.parent.iterdir()) == [cache]
 
 
 @pytest.mark.parametrize("harm", ["cut", "open to others"])
