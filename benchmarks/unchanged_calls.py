@@ -25,6 +25,7 @@ CASES: dict[str, Callable[[Any, Any, Any], Any]] = {
     "numpy.matmul": lambda a, definite, b: a @ definite,
 }
 _PARTS = 16
+_SET_UP_SECONDS = 3  # for what the first calls have left to the background
 
 
 def operands(size: int) -> tuple[Any, Any, Any]:
@@ -50,4 +51,9 @@ def measure(case: str, a: Any, definite: Any, b: Any) -> tuple[float, list[float
 if __name__ == "__main__":
     size, calls, *cases = sys.argv[1:]
     data = operands(int(size))
-    print(json.dumps({case: [measure(case, *data) for _ in range(int(calls))] for case in cases}))
+    samples = {case: [measure(case, *data)] for case in cases}
+    if int(calls) > 1:
+        time.sleep(_SET_UP_SECONDS)
+    for case in cases:
+        samples[case] += [measure(case, *data) for _ in range(int(calls) - 1)]
+    print(json.dumps(samples))

@@ -8,7 +8,8 @@ from functools import partial
 from typing import Any, NoReturn
 
 from caldgemm.arrays import INT32_MAX
-from caldgemm.backends.selection import chosen_devices
+from caldgemm.backends.discovery import may_have_gpu
+from caldgemm.backends.selection import chosen_devices, names_devices
 from caldgemm.config import Config
 from caldgemm.dropin import python_calls
 from caldgemm.dropin.request import Outcome, Request
@@ -21,13 +22,17 @@ from caldgemm.report import Report
 from caldgemm.routines import lapack
 from caldgemm.routines.call import Call, run
 
+_NO_GPU = "there is no GPU to offload to; see `caldgemm devices`"
+
 
 class Offloader:
     def __init__(self, settings: Mapping[str, Any], disable: Callable[[str], None]) -> None:
         self._disable = disable
         self._devices = SharedDevices(Config(**settings))
-        if not chosen_devices(self._devices.config):
-            raise DeviceError("there is no GPU to offload to; see `caldgemm devices`")
+        config = self._devices.config
+        # A GPU's drivers start beside the work, so only a later call can find that they offer none.
+        if (names_devices(config) or not may_have_gpu()) and not chosen_devices(config):
+            raise DeviceError(_NO_GPU)
 
     def serve(self, address: int) -> bool:
         """Return whether the call is done. If not, or if this raises, it can start afresh."""
@@ -53,6 +58,8 @@ class Offloader:
             nonlocal is_done
             is_done = answer(call)
             request.outcome = _offloaded(request) if is_done else Outcome.NO_GAIN
+            if call.lacks_devices:
+                self._disable(_NO_GPU)
 
         with self._devices.engine() as engine:
             try:

@@ -40,6 +40,12 @@ class Call:
         self.cores = scheduler.planner.cores
         self._arguments: list[Argument] = []  # those that can be lost
 
+    @property
+    def lacks_devices(self) -> bool:
+        """Whether the drivers have started, and offer no device that works."""
+        device_set = self._scheduler.device_set
+        return device_set.is_ready() and not device_set.states()
+
     def pays_to_multiply(self, problem: Problem) -> bool:
         """Say whether a device would take part in a product. Settings that cannot work raise."""
         with self._log.setting_up():

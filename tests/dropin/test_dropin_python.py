@@ -235,3 +235,20 @@ def test_the_stats_say_how_much_was_emulated():
     code = "import numpy as np; a = np.ones((64, 64)); assert (a @ a == 64).all()"
     result = run_script([*on_opencl(64), "--emulation", "on"], code)
     assert "caldgemm: 100% of the offloaded flops were emulated on INT8" in result.stderr
+
+
+def test_no_call_waits_for_drivers_that_then_offer_no_gpu():
+    script = """
+        import threading, numpy as np
+        from caldgemm.dropin import offload
+        offload.may_have_gpu = lambda: True
+        offload.chosen_devices = None
+        a = np.ones((800, 800))
+        for _ in range(2):
+            assert (a @ a.copy() == 800).all()
+            for thread in threading.enumerate():
+                if thread.name == "caldgemm-set-up":
+                    thread.join()
+    """
+    result = run_script([], script, env={"CALDGEMM_DRIVERS": "none"})
+    assert counts(result) == [(0, 2)] and ["no GPU" in one for one in warnings(result)] == [True]
