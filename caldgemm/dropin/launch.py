@@ -6,6 +6,7 @@ import os
 import sys
 import sysconfig
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import caldgemm
@@ -34,6 +35,7 @@ def preloading_environment(config: Config, min_size: int | None, stats: bool) ->
     others = [path for path in preloads if not Path(path).name.startswith(SHIM.file_prefix)]
     # A sanitizer's runtime must stay first, but a BLAS before the shim would get every call.
     place = next((i for i, path in enumerate(others) if _is_blas(path)), len(others))
+    shim = replace(SHIM, options=(*SHIM.options, "-DWITH_STATS")) if stats else SHIM
     settings = {
         "config": {name: getattr(config, name) for name in _SETTINGS},
         "package": caldgemm.__file__,
@@ -41,7 +43,7 @@ def preloading_environment(config: Config, min_size: int | None, stats: bool) ->
         "abi": sysconfig.get_config_var("SOABI"),
     }
     return environment | {
-        "LD_PRELOAD": ":".join([*others[:place], str(SHIM.built()), *others[place:]]),
+        "LD_PRELOAD": ":".join([*others[:place], str(shim.built()), *others[place:]]),
         "ASAN_OPTIONS": f"{_ASAN_OPTIONS}:{environment.get('ASAN_OPTIONS', '')}",
         "PYTHONPATH": _with_startup(environment.get("PYTHONPATH")),
         "CALDGEMM_RUN_MIN_SIZE": str(min_size or 0),

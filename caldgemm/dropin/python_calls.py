@@ -58,7 +58,7 @@ def _finish(python_call: PythonCall, call: Call) -> Callable[[], Any]:
     if isinstance(result, _OutOfRange):
         return partial(function, result.matrix)
     if overwrites_b:
-        (formed := arguments.arguments["b"])[:] = result
+        (formed := arguments.arguments["b"][:])[:] = result
     else:
         formed = _formed_like(model, result, call)
     return lambda: formed

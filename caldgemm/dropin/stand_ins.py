@@ -5,6 +5,7 @@ The import hook runs this file by its path, so it imports only what NumPy has im
 
 import ctypes
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from types import FunctionType, ModuleType
@@ -74,6 +75,8 @@ def _replacement(package: str, function: Any, routine: str) -> Function:
         _stand_in(package, function._implementation, routine),
     )
     vars(dispatcher).update(vars(function))
+    overrides = sys.modules.get("numpy._core.overrides") or sys.modules["numpy.core.overrides"]
+    vars(overrides).get("ARRAY_FUNCTIONS", set()).add(dispatcher)
     return dispatcher
 
 
@@ -84,11 +87,12 @@ def _stand_in(package: str, function: Function, routine: str) -> Function:
     shim.caldgemm_offer.argtypes = ctypes.py_object, ctypes.c_char_p, *[ctypes.c_ssize_t] * 3
     least_order = max(2, shim.caldgemm_least_order())  # the libraries treat scalars apart
     first_name = getattr(function, "__wrapped__", function).__code__.co_varnames[0]
+    takes_factors = routine in ("dgetrs", "dpotrs")
 
     @functools.wraps(function)
     def stand_in(*args: Any, **kwargs: Any) -> Any:
         a: Any = args[0] if args else kwargs.get(first_name)
-        a = a[0] if type(a) is tuple and a else a
+        a = a[0] if takes_factors and type(a) is tuple and a else a
         if type(a) not in PLAIN_ARRAYS or a.ndim != 2 or len(a) < least_order or a.dtype != "d":
             return function(*args, **kwargs)
         b: Any = args[1] if len(args) > 1 else kwargs.get("b")
@@ -98,6 +102,7 @@ def _stand_in(package: str, function: Function, routine: str) -> Function:
         shim.caldgemm_offer(call, b"dposv" if is_dposv else routine.encode(), *a.shape, right_sides)
         return call.finish()
 
+    vars(stand_in)["__signature__"] = inspect.signature(function)
     assert isinstance(stand_in, FunctionType)
     stand_in.__code__ = stand_in.__code__.replace(co_filename=_UNSEEN_FILE)
     return stand_in

@@ -84,9 +84,15 @@ class DeviceSite:
         return pivots.astype(np.int64), diagonal
 
     def potrf(self, block: "DeviceBlock") -> int:
+        self.blas.finish()
+        earlier_flops = self.blas.flops
         factoring.potrf(self.blas, block)
         failed = np.flatnonzero(~(self.diagonal(block.matrix[:, : block.arrived]) > 0))
-        return int(failed[0]) + 1 if failed.size else 0
+        if not failed.size:
+            return 0
+        info = int(failed[0]) + 1
+        self.blas.flops = earlier_flops + info**3 // 3  # what came after that minor was in vain
+        return info
 
     def diagonal(self, a: DeviceMatrix) -> Matrix:
         gathered = self._diagonal[:, : min(a.shape)]

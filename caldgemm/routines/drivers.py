@@ -94,7 +94,12 @@ class Driver:
                 raise error.__cause__ or error from None
             passes.mirror_lower(inverse, self._cores)
         else:  # X A = I, as in LAPACK
+            is_symmetric = structure != "general" or (
+                assume_a is None and passes.is_symmetric(matrix, self._cores)
+            )
             self._by_lu(matrix, structure, lower, in_place, Argument("x", None, inverse.T), True)
+            if is_symmetric:
+                passes.symmetrise(inverse, self._cores)
         if not in_place:
             return inverse
         self._call.will_overwrite("a", matrix)

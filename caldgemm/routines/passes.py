@@ -22,19 +22,32 @@ _BAND_ROWS = 248
 
 
 def copy(
-    target: Matrix, source: Matrix, cores: Collection[int], triangle: Triangle | None = None
+    target: Matrix,
+    source: Matrix,
+    cores: Collection[int],
+    triangle: Triangle | None = None,
+    beta: float = 0.0,
 ) -> None:
-    """Copy all of a matrix or one triangle. Unlike NumPy, the copiers transpose at full speed."""
+    """Set target = source + beta target, or a triangle. The copiers transpose at full speed."""
     if not runs_along_rows(target):
         target, source, triangle = target.T, source.T, triangle and triangle.transposed()
     (height, width), destination = target.shape, Destination(target, triangle)
     with closing(Copiers(topology.thread_budget(cores), cores)) as copiers:
         for rows in cuts(height, max(1, _PIECE_ELEMENTS // max(1, width))):
-            copiers.merge(destination[rows, slice(0, width)], source[rows], 0.0)
+            copiers.merge(destination[rows, slice(0, width)], source[rows], beta)
 
 
 def mirror_lower(a: Matrix, cores: Collection[int]) -> None:
     copy(a, a.T, cores, _ABOVE_DIAGONAL)
+
+
+def symmetrise(a: Matrix, cores: Collection[int]) -> None:
+    """Average the triangles. Mirroring one would spoil an ill-conditioned inverse's residual."""
+    diagonal = a.diagonal().copy()
+    scale(a, 0.5, cores)
+    copy(a, a.T, cores, _ABOVE_DIAGONAL.transposed(), beta=1.0)
+    np.fill_diagonal(a, diagonal)
+    mirror_lower(a, cores)
 
 
 def clear_upper(a: Matrix, cores: Collection[int]) -> None:

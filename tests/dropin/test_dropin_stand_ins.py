@@ -160,3 +160,18 @@ def test_the_programs_function_takes_over_from_a_failed_device():
     """
     result = run_script(on_opencl(64), script)
     assert from_python(result) == 0 and "the device fell over" in warnings(result)[0]
+
+
+def test_a_tuple_of_matrices_is_a_stack_and_a_symmetric_inverse_stays_symmetric():
+    script = """
+        import inspect, numpy as np, scipy.linalg as sl
+        from numpy.testing.overrides import allows_array_function_override
+        g = np.random.default_rng(0).standard_normal((64, 64))
+        assert np.linalg.inv((g, g)).shape == (2, 64, 64)
+        assert sl.issymmetric(inverse := sl.inv(g + g.T))
+        assert np.allclose(inverse @ (g + g.T), np.eye(64))
+        assert inspect.getfullargspec(sl.det).args[0] == "a"
+        assert allows_array_function_override(np.linalg.solve)
+    """
+    result = run_script(on_opencl(64), script)
+    assert from_python(result) == 1 and warnings(result) == []

@@ -1,10 +1,11 @@
 """What `caldgemm run --stats` says was missed, and why."""
 
 import re
+import subprocess
 import sys
 
 import pytest
-from support import require_device
+from support import ROOT, require_device
 from support.dropin import (
     FROM_PYTHON,
     NO_GAIN,
@@ -19,6 +20,7 @@ from support.dropin import (
 )
 
 NOT_OURS = "on the CPU: caldgemm does not offload this routine"
+HANDED_BACK = "tried or weighed, and then handed back to NumPy or SciPy"
 
 
 def flops(result, routine):
@@ -102,7 +104,7 @@ def test_a_call_that_comes_back_to_blas_is_not_offloaded():
     """
     result = run_script(["--min-size", 64, "--devices", require_device("cpu:0")], script)
     expected = {("dgemm", TOO_SMALL): 1, ("dgemm", NO_GAIN): 2, ("dgetrf", NO_GAIN): 1}
-    assert outcomes(result) == expected
+    assert outcomes(result) == expected | {("dgetrf", HANDED_BACK): 1}
     assert counts(result) == [(0, 3)] and "devices did" not in result.stderr
 
 
@@ -131,3 +133,23 @@ def test_each_call_of_a_pools_workers_is_reported_once(tmp_path, method, end):
         on_opencl(64), "sh", "-c", '"$@"; true', "sh", sys.executable, program, method, end
     )
     assert outcomes(result) == {("dgemm", "offloaded"): 6}
+
+
+def test_a_failed_attempt_adds_its_time_and_not_its_flops():
+    script = """
+        import contextlib, numpy as np, scipy.linalg as sl
+        a = np.eye(200) + 1
+        a[2, 2] = 0.1
+        sl.solve(a, np.ones(200))
+        with contextlib.suppress(np.linalg.LinAlgError):
+            np.linalg.cholesky(a)
+    """
+    result = run_script(on_opencl(64), script)
+    assert 2 / 3 < flops(result, "dgesv")[0] / 200**3 < 0.9
+    assert outcomes(result)["dpotrf", HANDED_BACK] == 1 and counts(result, "dpotrf") == [(1, 1)]
+
+
+def test_without_statistics_the_routines_that_are_only_timed_do_not_exist():
+    script = "import ctypes; assert not hasattr(ctypes.CDLL(None), 'sgemm_')"
+    command = "-m", "caldgemm", "run", "--", sys.executable, "-c", script
+    subprocess.run([sys.executable, *command], cwd=ROOT, check=True)

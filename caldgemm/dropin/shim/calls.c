@@ -254,7 +254,7 @@ EXPORT double caldgemm_least_order(void)
 }
 
 /* Return whether the engine has answered a call, which is judged and counted as this routine's.
- * If not, it is counted when it reaches LAPACK. */
+ * If not, only its time so far counts, and the call itself does when it reaches LAPACK. */
 EXPORT bool caldgemm_offer(void *python_call, const char *name, intptr_t m, intptr_t n,
                            intptr_t nrhs)
 {
@@ -264,8 +264,12 @@ EXPORT bool caldgemm_offer(void *python_call, const char *name, intptr_t m, intp
     double start = start_timing();
     Request request = {name, {.m = m, .n = n, .nrhs = nrhs}, .python_call = python_call};
     request.work = (*routine)->work(&request.arguments);
-    bool done = !is_engine_thread && is_large(&request.work) && offload(&request);
-    if (done && stats_process)
+    if (is_engine_thread || !is_large(&request.work))
+        return false;
+    bool done = offload(&request);
+    if (!done)
+        request.outcome = HANDED_BACK;
+    if (stats_process)
         count(*routine, &request, start);
     return done;
 }

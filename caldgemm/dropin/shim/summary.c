@@ -15,6 +15,7 @@ static const char *const OUTCOMES[OUTCOME_COUNT] = {
     [NO_ENGINE] = "on the CPU: offloading had failed, as the warning says",
     [LOADER_HELD] = "on the CPU: a library was being loaded or unloaded",
     [ONLY_WATCHED] = "on the CPU: caldgemm does not offload this routine",
+    [HANDED_BACK] = "tried or weighed, and then handed back to NumPy or SciPy",
 };
 
 typedef struct {

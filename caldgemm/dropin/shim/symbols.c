@@ -128,6 +128,9 @@ ROUTINES(BLAS, LAPACK)
 
 /* --- Routines that are only timed --- */
 
+/* A program may test whether a name exists, so these are exported only for the statistics. */
+#ifdef WITH_STATS
+
 /* Whatever its parameters are, a routine gets as many words as the longest has, which is zheevr
  * with its strings' lengths, and the registers of CBLAS's alpha and beta. */
 #define LOW_WORDS (w0, w1, w2, w3, w4, w5, w6, w7, w8, w9, w10, w11, w12)
@@ -159,6 +162,9 @@ __attribute__((noinline)) static int watch(Symbol *symbol, const void *caller, A
         static Symbol symbol = {#name, &routine##_routine, 0, NULL, NULL};                         \
         return watch(&symbol, CALLER, ANY_ARGUMENTS);                                              \
     }
+#else
+#define WATCHED(name, routine)
+#endif
 
 #define WATCHED_LAPACK(routine)                                                                    \
     static Routine routine##_routine = {.name = #routine, .index = routine##_index};               \
