@@ -50,7 +50,7 @@ _COPY_ROW = 4096
 _REPEATS = 3
 _PROVISIONAL_SECONDS, KEPT_SECONDS = 3600, 7 * 24 * 3600
 
-_known: dict[Record, Any] = {}
+_known: dict[Record, tuple[Any, float]] = {}  # with the time from which the file decides again
 
 
 def nominal_device_rates(device: Device, kernel: Kernel) -> DeviceRates:
@@ -96,23 +96,23 @@ def remembered(record: Record, kind: type[Rates], measure: Callable[[], Rates]) 
                 is_confirmed = high < corrections.MARGIN * low
         return rates, asdict(rates) if is_confirmed else _provisional(rates)
 
-    if record not in _known:
-        _known[record] = record.read_or_measure(partial(_in_force, kind), measure_with_content)
-    known: Rates = _known[record]
-    return known
+    known: Rates | None = _known_now(record)
+    read = partial(_in_force, kind)
+    return known or _learn(record, record.read_or_measure(read, measure_with_content))
 
 
 def recalled(record: Record, kind: type[Rates]) -> Rates | None:
     """Return the rates if they are known without measuring."""
     with suppress(UnreadableRecordError):
-        if record not in _known and (stored := record.read(partial(_in_force, kind))):
-            _known[record] = stored
-    return _known.get(record)
+        if not _known_now(record) and (stored := record.read(partial(_in_force, kind))):
+            _learn(record, stored)
+    known: Rates | None = _known_now(record)
+    return known
 
 
 def correct(record: Record, rates: Rates) -> None:
     """Replace the known and the stored rates by those that a real call has proven."""
-    _known[record] = rates
+    _learn(record, rates)
     with suppress(UnreadableRecordError, OSError):
         record.read(partial(_parse, type(rates)))  # an unreadable file is left alone
         record.write(_provisional(rates))
@@ -219,6 +219,16 @@ def _best_seconds(operation: Callable[[], object]) -> float:
 def _noise(size: int) -> Matrix:
     """Return a matrix that is random enough to draw real power, and quick to make."""
     return np.resize(np.random.default_rng(0).standard_normal(65521), (size, size))
+
+
+def _known_now(record: Record) -> Any:
+    rates, until = _known.get(record, (None, 0.0))
+    return rates if time.time() < until else None
+
+
+def _learn(record: Record, rates: Rates) -> Rates:
+    _known[record] = rates, time.time() + _PROVISIONAL_SECONDS
+    return rates
 
 
 def _provisional(rates: Rates) -> dict[str, Any]:

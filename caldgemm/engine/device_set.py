@@ -7,7 +7,13 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 
 from caldgemm.arrays import Matrix
-from caldgemm.backends.selection import chosen_devices, default_backend, names_devices
+from caldgemm.backends.loading import named_drivers
+from caldgemm.backends.selection import (
+    chosen_devices,
+    default_backend,
+    default_filter,
+    names_devices,
+)
 from caldgemm.config import Config, may_emulate, needs_device
 from caldgemm.cpu import copiers
 from caldgemm.engine import calibration, set_up
@@ -63,12 +69,13 @@ class DeviceSet:
         return all(one.built_kernel and not _needs_rates(one) for one in self.states())
 
     def must_be_awaited(self) -> bool:
-        """Open any devices that are named, so that a wrong name raises. Tell if one is a CPU.
+        """Open the devices on this thread, if that can raise or warn. Tell if one is a CPU.
 
         Whoever names an OpenCL CPU device wants to see it run.
         """
         config = self._config
-        if names_devices(config) or (config.backend or default_backend()) == "cuda":
+        is_named = config.devices is not None or default_filter() is not None or named_drivers()
+        if is_named or RUNTIME.drivers_lost or (config.backend or default_backend()) == "cuda":
             return any(state.device.type == "cpu" for state in self.states())
         return False
 
@@ -96,6 +103,9 @@ class DeviceSet:
         state.look_for_free_memory()
         device, budget = state.device, state.budget_bytes
         kernel = state.built_kernel or _load_on_feeder(state, state.kernel)
+        if state.measured_rates and self._config.plugin is None:
+            record = calibration.device_record(device, kernel.facts)
+            state.measured_rates = calibration.recalled(record, DeviceRates)  # they may expire
         if measured and _needs_rates(state):
             state.measured_rates = _load_on_feeder(state, partial(self._calibrate, state, budget))
             set_up.note_taken(set_up.DEVICES)

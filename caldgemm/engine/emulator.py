@@ -43,7 +43,7 @@ class Emulator:
         if not (variants := self._variants):
             return None
         variant = variants[0]
-        if measured and not self._has_recalled:
+        if measured and (self._measured or not self._has_recalled):  # they may expire
             self._measured = calibration.recalled(self._record(variant), EmulationRates)
             self._has_recalled = True
         rates = self._measured if measured else None

@@ -150,8 +150,8 @@ class Scheduler:
             if is_damaged:
                 raise DeviceError("; ".join(log.warnings))
         except Exception as error:
-            if isinstance(error, TooManyTilesError) and problem.count > 1 and not runs:
-                return False
+            if isinstance(error, TooManyTilesError) and problem.count > 1:
+                return False  # a stack's beta is 0, so what BLAS has begun can be done again
             if (told := error_for(error, problem, runs)) is error:
                 raise
             raise told from error

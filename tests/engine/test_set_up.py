@@ -4,7 +4,9 @@ import json
 import os
 import signal
 import threading
+import time
 import warnings
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from support.posing import settle
 
 from caldgemm import CaldgemmWarning, Config, ConfigError, DeviceError, Engine, linalg
 from caldgemm.engine import calibration, device_set, set_up
+from caldgemm.engine.engine import device_states_of
 from caldgemm.engine.set_up import awaiting_set_up
 from caldgemm.errors import ThreadStartError
 from caldgemm.execution.watch import Watch, watching
@@ -385,3 +388,41 @@ def test_a_build_keeps_the_warning_filters_that_the_program_sets_meanwhile(gate,
         before = list(warnings.filters)
         programs.build_program(device_set.chosen_devices(Config())[0].target(), "// unique")
         assert warnings.filters[1:] == before
+
+
+def test_a_stack_too_long_for_one_plan_is_handed_over(gate, monkeypatch):
+    monkeypatch.setattr("caldgemm.planning.search.MAX_TILES", 10)
+    a = integers(60 * 21, 20).reshape(60, 21, 20)[:, :20]
+    with Engine(Config(blas_threads=1)) as engine:
+        with watching(Watch(progress=lambda flops: gate.is_set() or gate.set() or settle(engine))):
+            np.testing.assert_array_equal(engine.matmul(a, a.copy()), a @ a)
+        assert kinds(engine) == ["blas", "opencl"]
+
+
+def test_a_process_that_lives_on_measures_provisional_rates_again(gate, monkeypatch):
+    gate.set()
+    with Engine() as engine:
+        for hours, flops in (0, 1e12), (3, 1e13):
+            posing.measure(monkeypatch, native=flops, emulated=1.0)
+            monkeypatch.setattr(time, "time", Mock(return_value=time.time() + 3600 * hours))
+            engine.plan(100, 100, 100)
+            assert device_states_of(engine)[0].measured_rates.kernel_flops == flops
+
+
+def test_the_drivers_leave_what_the_program_sets_while_they_start():
+    run_python("""
+        import faulthandler, os, signal
+        from caldgemm.backends.opencl.drivers import _environment
+        from caldgemm.system.signals import keeping_handlers
+        with _environment({"HWLOC_PLUGINS_PATH": None}), keeping_handlers():
+            faulthandler.register(signal.SIGUSR1)
+            os.environ["HWLOC_PLUGINS_PATH"] = "mine"
+        signal.raise_signal(signal.SIGUSR1)
+        assert os.environ["HWLOC_PLUGINS_PATH"] == "mine"
+    """)
+
+
+def test_a_wrong_driver_is_an_error_of_the_first_call():
+    code = "import numpy as np, caldgemm; caldgemm.matmul(*np.ones((2, 800, 800)))"
+    child = run_python(code, env={"CALDGEMM_DRIVERS": "bogus"}, check=False)
+    assert "ConfigError" in child.stderr

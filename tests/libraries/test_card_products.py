@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from support import integers, operands
+from support import integers, operands, run_python
 from support.faults import Saboteur
 from support.libraries import place_named, was_ours
 
@@ -271,3 +271,18 @@ def test_an_operand_is_cast_only_after_its_producer_has_ended(monkeypatch):
     with place.engine() as engine:
         for multiply in engine.matmul, lambda x, y: engine.dgemm(1.0, x, y):
             assert_array_equal(place.get(multiply(x.zero_(), y)), a @ b)
+
+
+def test_set_up_leaves_the_capture_of_a_graph_alone(monkeypatch):
+    place_named("torch", monkeypatch)
+    run_python("""
+        import caldgemm, torch
+        a = torch.ones(2048, 2048, dtype=torch.float64, device="cuda")
+        caldgemm.matmul(a, a)
+        set_up = caldgemm.api.default_engine()._resources.scheduler.set_up
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            c = caldgemm.matmul(a, a)
+            set_up._thread.join()
+        graph.replay()
+        assert (c == 2048).all()
+    """)

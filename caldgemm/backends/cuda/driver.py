@@ -28,9 +28,10 @@ _STICKY_ERRORS = """ASSERT CONTAINED ECC_UNCORRECTABLE EXTERNAL_DEVICE HARDWARE_
     LAUNCH_TIMEOUT MISALIGNED_ADDRESS MPS_CLIENT_TERMINATED TENSOR_MEMORY_LEAK"""
 # Threads that serve one device and run no code of the caller's, so their context can stay.
 _DEVICE_THREADS = tuple(
-    f"caldgemm-{job}" for job in ("feed", "retire", "finish", "upload", "download")
+    f"caldgemm-{job}" for job in ("feed", "retire", "finish", "upload", "download", "set-up")
 )
 _NOT_READY = cu.CUresult.CUDA_ERROR_NOT_READY
+_RELAXED_CAPTURE = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 _UNIFIED = cu.CUmemorytype.CU_MEMORYTYPE_UNIFIED
 
 
@@ -84,6 +85,8 @@ def in_context(method: Callable[Concatenate[Owner, P], T]) -> Callable[Concatena
             call(cu.cuCtxSetCurrent, ours.handle)
             _thread.context = ours
             may_stay = not outer and threading.current_thread().name.startswith(_DEVICE_THREADS)
+            if may_stay:  # or else its calls would spoil a graph that the program is capturing
+                cu.cuThreadExchangeStreamCaptureMode(_RELAXED_CAPTURE)
             return method(owner, *arguments, **options)
         finally:
             if not may_stay:
@@ -100,6 +103,7 @@ class Primary:
         self.handle, self.is_lost = call(cu.cuDevicePrimaryCtxRetain, card), False
         self._identity = int(call(cu.cuCtxGetId, self.handle))
         self.spare_events: dict[bool, list[Any]] = {False: [], True: []}  # by whether they time
+        self.streams: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary()
 
     @property
     def primary(self) -> Primary:
@@ -109,6 +113,12 @@ class Primary:
         if not self.is_lost:
             self.is_lost = True
             _log.warning("a GPU is set aside, since its CUDA context %s", reason)
+
+    def finish(self) -> None:
+        """Wait for our own streams. Waiting for all would spoil the capture of a graph."""
+        for reference in self.streams.valuerefs():
+            if (stream := reference()) is not None:
+                call(cu.cuStreamSynchronize, stream.handle)
 
     def require_unchanged(self) -> None:
         """Raise if another library has reset the context, which leaves our handles dangling."""
@@ -219,7 +229,8 @@ class Stream:
         priority = call(cu.cuCtxGetStreamPriorityRange) if urgent else 0
         flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
         self.handle = call(cu.cuStreamCreateWithPriority, flags, priority)
-        primary.release_with(self, cu.cuStreamDestroy, self.handle)
+        primary.release_with(self, _destroy, self.handle)
+        primary.streams[id(self)] = self
         self.lock = SignalSafeLock()  # keeps a command and its events together
 
     def wait_for(self, events: Iterable[Event]) -> None:
@@ -260,3 +271,8 @@ class Stream:
     @in_context
     def finish(self) -> None:
         call(cu.cuStreamSynchronize, self.handle)
+
+
+def _destroy(stream: Any) -> None:
+    cu.cuStreamSynchronize(stream)  # `Primary.finish` no longer knows it
+    cu.cuStreamDestroy(stream)

@@ -72,6 +72,6 @@ class Memory:
         call(cu.cuMemPoolSetAttribute, self._pool, _POOL.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, never)
 
     def _free_to_pool(self, address: int) -> None:
-        call(cu.cuCtxSynchronize)
+        self.primary.finish()
         call(cu.cuMemFreeAsync, address, self._stream.handle)
         self._stream.finish()  # only then may the driver pass it on

@@ -183,4 +183,5 @@ def _environment(overrides: Mapping[str, str | None]) -> Iterator[None]:
     try:
         yield
     finally:
-        apply(before)
+        # The program's own threads may have set one meanwhile.
+        apply({name: before[name] for name in before if os.environ.get(name) == overrides[name]})
