@@ -18,8 +18,9 @@ from caldgemm.engine import set_up
 from caldgemm.engine.adaptive_planner import AdaptivePlanner, shape_of
 from caldgemm.engine.call_log import CallLog
 from caldgemm.engine.device_set import DeviceSet
+from caldgemm.engine.patience import Patience
 from caldgemm.engine.sampling import defies_emulation
-from caldgemm.engine.set_up import DEVICES, EMULATION, SOLVERS, SetUp, Step
+from caldgemm.engine.set_up import EMULATION, SOLVERS, SetUp, Step
 from caldgemm.errors import ConfigError, DeviceError, OutOfDeviceMemoryError
 from caldgemm.execution.device_state import DeviceState, RunResources
 from caldgemm.execution.kept import KeptArray
@@ -73,8 +74,7 @@ class Preparation:
     ) -> None:
         self._device_set, self._planner, self._log = device_set, planner, log
         self._may_use_blas, self._card = may_use_blas, card
-        self._background, self._must_wait = background, background.is_awaited
-        self._put_off: dict[Step, Callable[[], object]] = {}
+        self.patience = Patience(device_set, background, log)
         self._was_rejected = False
         self.may_keep = True  # until the call needs the kept arrays' memory
 
@@ -83,24 +83,18 @@ class Preparation:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None:
-            self._background.start(self._put_off)
-
-    @property
-    def has_put_off(self) -> bool:
-        """Whether a later call may get a better plan."""
-        return bool(self._put_off)
+            self.patience.start_put_off()
 
     def plan_meanwhile(self, problem: Problem) -> Plan | None:
         """Plan for BLAS to work until the devices are ready, if the call is not to wait."""
-        planner = self._planner
-        if self._must_wait or planner.is_small(problem.flops) or self._device_set.is_ready():
+        planner, patience = self._planner, self.patience
+        if planner.is_small(problem.flops) or patience.has_devices(
+            lambda: _SLIGHT_SHARE * planner.seconds_on_host(shape_of(problem))
+        ):
             return None
-        shape = shape_of(problem)
-        if self._has_devices(lambda: _SLIGHT_SHARE * planner.seconds_on_host(shape)):
-            return None
-        if shape.flops > PIECE_FLOPS_PER_THREAD * planner.threads:  # so some could be handed over
-            self._background.start(self._put_off)
-        return planner.plan_meanwhile(shape, self._background.is_running)
+        if problem.flops > PIECE_FLOPS_PER_THREAD * planner.threads:  # some could be handed over
+            patience.start_put_off()
+        return planner.plan_meanwhile(shape_of(problem), patience.is_setting_up)
 
     def build(self, flops: int | None = None) -> list[DeviceFacts]:
         """Build the kernels of the devices that work, and calibrate for this much work."""
@@ -116,7 +110,7 @@ class Preparation:
         planner, profile = self._planner, self._device_set.profile
         if not shape.flops or (planner.is_small(shape.flops) and not devices_only):
             return planner.plan(shape, [], profile)
-        if not self._has_devices(partial(planner.seconds_on_host, shape)):
+        if not self.patience.has_devices(partial(planner.seconds_on_host, shape)):
             return planner.plan(shape, [], profile)
         devices = self.build(shape.flops)
         measured = self._measure_host(shape, devices)
@@ -145,8 +139,8 @@ class Preparation:
         if planner.is_small(system.flops):
             return None
         on_host = partial(planner.seconds_on_host, system)
-        if not self._has_devices(on_host, SOLVERS):
-            self._put_off[SOLVERS] = partial(self._build_in_place, system)
+        if not self.patience.has_devices(on_host, SOLVERS):
+            self.patience.put_off(SOLVERS, partial(self._build_in_place, system))
             return None
         devices = self.build(system.flops)
         self._measure_host(system, devices)
@@ -156,7 +150,7 @@ class Preparation:
     def plan_on_card(self, work: CardWork) -> ResidentPlan | None:
         assert self._card is not None
         in_library = partial(self._planner.seconds_on_card, work, self._card)
-        if not self._has_devices(lambda: _CARD_GAIN * in_library(None), EMULATION, SOLVERS):
+        if not self.patience.has_devices(lambda: _CARD_GAIN * in_library(None), EMULATION, SOLVERS):
             return None
         if not (self._healthy() or self._log.lost):
             self._log.notes.append(f"card {self._card} is not among this engine's CUDA devices")
@@ -233,30 +227,13 @@ class Preparation:
                 raise
             raise StalePlanError from None
 
-    def _waits_for(self, seconds_to_win: Callable[[], float], *steps: Step) -> bool:
-        return self._is_awaited() or seconds_to_win() > sum(map(set_up.expected_seconds, steps))
-
-    def _is_awaited(self) -> bool:
-        return self._must_wait or self._device_set.must_be_awaited()
-
-    def _has_devices(self, seconds_to_win: Callable[[], float], *later: Step) -> bool:
-        """Tell whether the devices are ready, or are worth the wait for them and these steps."""
-        device_set = self._device_set
-        if self._must_wait or device_set.is_ready():
-            return True
-        step = EMULATION if device_set.is_measuring else DEVICES
-        # Asking opens the devices that a filter names, and it may name none.
-        if self._waits_for(seconds_to_win, step, *later) or device_set.is_ready():
-            return True
-        self._put_off[DEVICES] = device_set.prepare_beside
-        self._log.notes.append("the call did not wait for any device to be set up")
-        return False
-
     def _measure_host(self, work: Shape | System, devices: Sequence[DeviceFacts]) -> bool:
         """Measure the host if that is due, and tell whether the work is planned on measurements."""
         planner = self._planner
         if measured := bool(devices) and planner.wants_measured_rates(work.flops, len(devices)):
-            planner.measure_host(math.inf if self._is_awaited() else planner.seconds_on_host(work))
+            planner.measure_host(
+                math.inf if self.patience.must_wait() else planner.seconds_on_host(work)
+            )
         return measured
 
     def _plan_resident(
@@ -279,10 +256,10 @@ class Preparation:
             gain = seconds_elsewhere(best) - best.seconds
             self._set_up_emulators(unready, measured, gain, *[SOLVERS] * lacks_kernels)
         if lacks_kernels and not (
-            plan and self._waits_for(lambda: seconds_elsewhere(plan) - plan.seconds, SOLVERS)
+            plan
+            and self.patience.waits_for(lambda: seconds_elsewhere(plan) - plan.seconds, SOLVERS)
         ):
-            self._put_off = {SOLVERS: partial(self._build_in_place, work), **self._put_off}
-            self._log.notes.append("the call did not wait for the solvers' kernels to be set up")
+            self.patience.put_off(SOLVERS, partial(self._build_in_place, work))
             return None
         if plan is not None and len(devices) > 1:
             self._log.notes.append(
@@ -307,7 +284,7 @@ class Preparation:
     ) -> None:
         """Build and measure their kernels and start again, or else leave that to the background."""
         emulators = self._device_set.emulators
-        if self._waits_for(lambda: seconds_to_win, EMULATION, *later):
+        if self.patience.waits_for(lambda: seconds_to_win, EMULATION, *later):
             with self.guarding(states[0], states[0].budget_bytes, is_optional=True):
                 emulators[states[0]].prepare(measured)
             raise StalePlanError
@@ -316,8 +293,7 @@ class Preparation:
             for state in states:
                 emulators[state].prepare_beside()
 
-        self._put_off[EMULATION] = prepare_beside
-        self._log.notes.append("the call did not wait for the emulating kernel to be set up")
+        self.patience.put_off(EMULATION, prepare_beside)
 
     def _allocate_on(
         self, state: DeviceState, plan: Workspace, copy_threads: int, kept: Sequence[KeptArray]

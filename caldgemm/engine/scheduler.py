@@ -186,7 +186,7 @@ class Scheduler:
         if queue.failures:
             return False
         if plan.is_short:
-            self._last_short = {} if kept or preparation.has_put_off else {layout: plan}
+            self._last_short = {} if kept or preparation.patience.has_put_off else {layout: plan}
         elif not ((watch := current_watch()) and watch.is_warm_up):
             self.planner.learn(plan, reports)
             if not kept:  # whose upload comes before a worker's clock starts

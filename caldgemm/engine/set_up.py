@@ -1,4 +1,4 @@
-"""Whether a call waits for a step of set-up, and the thread that takes the steps that none awaits.
+"""The steps of set-up, how long each takes, and the thread that takes those that no call awaits.
 
 A call waits only if it expects to win the wait back. Otherwise it uses what is ready.
 """

@@ -113,6 +113,7 @@ def test_degenerate_products_give_finite_figures(sizes, workers):
 
 @pytest.mark.parametrize("mode", ["", "-R 2 --sweep tile=32"])
 def test_json_names_the_release_and_the_driver(mode):
+    require_device("cpu:0")
     driver = next(one.driver for one in caldgemm.devices() if one.type == "cpu" and not one.skipped)
     result = on_pocl(f"{SMALL} --json {mode}").result
     assert (result["release"], result["driver"]) == (caldgemm.__version__, driver)

@@ -9,7 +9,7 @@ import warnings
 import numpy as np
 import pytest
 import scipy.linalg
-from support import opencl_engine
+from support import opencl_engine, require_device
 from support.faults import Saboteur
 from support.solvers import definite, device_flops, random
 
@@ -80,6 +80,7 @@ def test_determinants_survive_the_scalings_that_the_references_do(device):
 def test_a_read_only_array_is_never_overwritten(settings):
     a, b = np.asfortranarray(definite(50)), np.asfortranarray(random(50, 3))
     a.flags.writeable = b.flags.writeable = False
+    require_device(settings["devices"])
     with Engine(Config(**settings)) as engine:
         linalg.lu_factor(a, overwrite_a=True, engine=engine)
         linalg.cholesky(a, overwrite_a=True, engine=engine)
