@@ -5,18 +5,18 @@ import json
 import math
 import signal
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 
 from caldgemm import __version__
 from caldgemm.arrays import DOUBLE_BYTES
 from caldgemm.cli.console import Console
+from caldgemm.cli.engine_options import add_emulation_and_memory
 from caldgemm.config import BACKENDS, EMULATION_WORDS, Config
 from caldgemm.device_filter import parse_filter
 from caldgemm.diagnostics import linpack
 from caldgemm.engine.engine import Engine, device_states_of
 from caldgemm.errors import CaldgemmError, ConfigError
 from caldgemm.execution.watch import Watch, watching
-from caldgemm.tuning.axes import parse_bytes
 
 JSON_VERSION = 1
 _DEVICE_SETTINGS = "backend", "emulation", "device_memory"
@@ -149,19 +149,7 @@ def _parser() -> argparse.ArgumentParser:
         help="such as gpu, nvidia:gpu:0, cpu or none (default: the fastest GPU, or else LAPACK)",
     )
     parser.add_argument("--backend", choices=BACKENDS, help="default: CUDA where both reach a card")
-    parser.add_argument(
-        "--emulation",
-        choices=EMULATION_WORDS,
-        default="auto",
-        metavar="auto|on|off",
-        help="certified INT8 emulation: where it is faster, wherever it is certified, or never",
-    )
-    parser.add_argument(
-        "--device-memory",
-        type=byte_count,
-        metavar="BYTES",
-        help="the most memory to use on the device, as in 24GiB",
-    )
+    add_emulation_and_memory(parser, "the most memory to use on the device, as in 24GiB")
     return parser
 
 
@@ -169,10 +157,3 @@ def _order(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"must be a positive integer, not {text!r}")
     return int(text)
-
-
-def byte_count(text: str) -> int:
-    with suppress(ValueError, OverflowError):
-        if count := parse_bytes(text):
-            return count
-    raise argparse.ArgumentTypeError(f"must be a size such as 512MiB or 4GB, not {text!r}")

@@ -6,6 +6,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from caldgemm.cli.engine_options import add_emulation_and_memory
 from caldgemm.config import EMULATION_WORDS, Config, with_environment
 from caldgemm.dropin.launch import preloading_environment
 from caldgemm.errors import ConfigError
@@ -75,28 +76,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--no-blas", action="store_true", help="run all of each offloaded call on devices"
     )
-    parser.add_argument(
-        "--emulation",
-        choices=EMULATION_WORDS,
-        default="auto",
-        metavar="auto|on|off",
-        help="certified INT8 emulation: where it is faster, wherever it is certified, or never",
-    )
-    parser.add_argument(
-        "--device-memory",
-        type=_bytes,
-        metavar="BYTES",
-        help="the most that a process uses on each device, as in 8GiB (default: a fair share)",
+    add_emulation_and_memory(
+        parser, "the most that a process uses on each device, as in 8GiB (default: a fair share)"
     )
     parser.add_argument(
         "--stats", action="store_true", help="print what was offloaded, what was not, and why"
     )
-
-
-def _bytes(text: str) -> int:
-    from caldgemm.cli.linpack_command import byte_count  # slow to import, and the program waits
-
-    return byte_count(text)
 
 
 def _size(text: str) -> int:
