@@ -1,5 +1,6 @@
 """The package's files: versioned JSON and temporary folders."""
 
+import encodings.utf_8_sig  # noqa: F401  (or a call would import it, perhaps during a fork)
 import hashlib
 import json
 import logging
