@@ -112,9 +112,13 @@ def as_stored(array: Matrix, row_major: bool) -> Matrix | None:
 
 
 def byte_span(array: Matrix) -> tuple[int, int]:
-    """Return the array's lowest address, and the one after its highest."""
-    low = high = array.__array_interface__["data"][0]
-    for length, stride in zip(array.shape, array.strides, strict=True):
+    return span_from(array.__array_interface__["data"][0], array.strides, array)
+
+
+def span_from(address: int, strides: tuple[int, ...], array: Any) -> tuple[int, int]:
+    """Return the lowest address of an array with this layout, and the one after its highest."""
+    low = high = address
+    for length, stride in zip(array.shape, strides, strict=True):
         low += min(0, (length - 1) * stride)
         high += max(0, (length - 1) * stride)
     return low, high + array.itemsize

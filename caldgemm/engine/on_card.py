@@ -79,9 +79,7 @@ class CardCall:
         work = CardProduct(Tiles(*shape, len(b)), is_gram)
         if self.pays(work, a, b) and (out is None or not overlaps_itself(self._layout(out))):
             c = library.empty(shape, a.dtype) if out is None else out
-            a, b = library.apart_from(
-                c, a, b
-            )  # for good, since the library may have to start again
+            a, b = library.apart_from(c, a, b)  # the library may have to start again from these
             if self._multiply(work, 1.0, a, b, 0.0, c, "lower" if is_gram else None, is_gram):
                 return c
             out = c

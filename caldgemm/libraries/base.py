@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from caldgemm.arrays import DOUBLE_BYTES, Matrix
+from caldgemm.arrays import DOUBLE_BYTES, Matrix, span_from
 from caldgemm.interfaces.device import Device
 from caldgemm.interfaces.matrix import DeviceMatrix
 
@@ -108,7 +108,7 @@ class Library(ABC):
                 )
 
     def suits_numpy(self, value: object) -> bool:
-        """Say whether NumPy could take an argument's place, with nothing lost."""
+        """On the host, say whether NumPy could take an argument's place, with nothing lost."""
         return False
 
     def require_here(self, name: str, result: object) -> None:
@@ -171,20 +171,16 @@ class Library(ABC):
 
     def apart_from(self, result: Array, *operands: Array) -> list[Array]:
         """Return the operands, copied where writing the result could change them."""
+        low, high = self.span(result)
 
         def may_overlap(operand: Array) -> bool:
-            (low, high), (start, end) = self.span(result), self.span(operand)
+            start, end = self.span(operand)
             return start < high and low < end
 
         return [self.copy(one) if may_overlap(one) else one for one in operands]
 
     def span(self, array: Array) -> tuple[int, int]:
-        """Return the array's lowest address, and the one after its highest."""
-        low, strides = self.layout(array)
-        high = low + array.itemsize
-        for length, stride in zip(array.shape, strides, strict=True):
-            low, high = low + min(0, (length - 1) * stride), high + max(0, (length - 1) * stride)
-        return low, high
+        return span_from(*self.layout(array), array)
 
     def copy(self, array: Array, dtype: Any = None) -> Array:
         """Return a row-major copy."""
@@ -215,7 +211,7 @@ class CardMatrix:
     def on(self, device: Device) -> DeviceMatrix:
         """View a float64 matrix."""
         address, strides = self.library.layout(self.array)
-        low, high = self.library.span(self.array)
+        low, high = span_from(address, strides, self)
         (rows, columns), start = self.shape, low - low % _BUFFER_ALIGNMENT
         down, across, offset = (step // DOUBLE_BYTES for step in (*strides, address - start))
         # The stride of a single row or column can be anything.

@@ -57,8 +57,8 @@ class Adapter(Library):
         return bool(array.data_ptr()) and not is_capturing  # a gradient of zeros has no memory
 
     def suits_numpy(self, value: object) -> bool:
-        if not (self.is_host and isinstance(value, torch.Tensor)):
-            return self.is_host
+        if not isinstance(value, torch.Tensor):
+            return True
         has_type = str(value.dtype) == f"torch.{self.numpy_type(value)}"
         return has_type and self.is_plain(value) and not self.needs_gradient(value)
 
