@@ -21,7 +21,7 @@ def main() -> None:
     import torch
 
     wanted_bytes = int(_SHARE_FOR_PYTORCH * torch.cuda.mem_get_info()[1])
-    workload = Workload(m=n, n=n, k=n, beta=0.0)
+    workload = Workload(m=n, n=n, k=n, alpha=1.0, beta=0.0)
     operands = Arena([workload], pinned=False, fill=fill_normal).operands(workload)
     referee, arrays = Referee(operands), (operands.a, operands.b, operands.c)
 
