@@ -160,89 +160,85 @@ __kernel GROUPS_AT_ONCE(INSTRUCTION == PLAIN ? 2 : 3, ITEMS) void multiply(
 
 // --- substitute: b = inverse(t) * b, for a lower triangular t of order at most ITEMS ---
 //
-// A work-group has `width` columns of b, and each item one row of those. In turn, each item
-// finishes its row and shows it to those below.
+// A work-group has SLICE columns of b, and each item every eighth row of one of those. Rows are
+// finished a slice at a time. Every item solves that slice of its column for itself, which takes
+// less time than a barrier for each row would.
 
 #define TILE_PITCH (SLICE + 1)
 
-INLINE void substitute_columns(WINDOW(b), WINDOW(t), int order, int columns, int is_unit,
-                               const int width, __local double* tile, __local double* solved) {
-  const int row = get_local_id(0), left = get_group_id(0) * width;
-  columns = min(columns, left + width);
-  double x[SLICE], held[SLICE];
-  const double pivot = is_unit || row >= order ? 1 : AT(t, row, row), reciprocal = 1 / pivot;
-  const bool may_multiply = fabs(pivot) >= 0x1p-1022 && fabs(pivot) <= 0x1p1022;
-  read_slice(held, SLICE, PASS(b), 0, left, order, columns);
-  show_slice(tile, TILE_PITCH, held, SLICE, b_down, b_across);
+INLINE void solve_slice(double* x, __local const double* t, __local const double* reciprocals,
+                        const bool may_multiply) {
+  UNROLL for (int j = 0; j < SLICE; j++) {
+    x[j] = may_multiply ? x[j] * reciprocals[j] : x[j] / t[j * TILE_PITCH + j];
+    UNROLL for (int i = 0; i < SLICE; i++)
+      if (i > j) x[i] -= t[i * TILE_PITCH + j] * x[j];
+  }
+}
+
+KERNEL substitute(WINDOW(b), WINDOW(t), int order, int columns, int is_unit) {
+  LOCAL_ARRAY double tile[ITEMS * TILE_PITCH], next_rows[SLICE * SLICE];
+  LOCAL_ARRAY double reciprocals[ITEMS];  // of the diagonal, or 0 where that is out of range
+  const int item = get_local_id(0), part = item / SLICE, column = item % SLICE;
+  const int left = get_group_id(0) * SLICE;
+  double x[ITEMS / 8], held[SLICE];  // x starts at the slice that is next
+  const double pivot = is_unit || item >= order ? 1 : AT(t, item, item);
+  read_slice(x, ITEMS / 8, PASS(b), 0, left, order, columns);
   read_slice(held, SLICE, PASS(t), 0, 0, order, order);
-  barrier(CLK_LOCAL_MEM_FENCE);
-  UNROLL for (int c = 0; c < width; c++) x[c] = tile[row * TILE_PITCH + c];
+  reciprocals[item] = fabs(pivot) >= 0x1p-1022 && fabs(pivot) <= 0x1p1022 ? 1 / pivot : 0;
+  show_slice(tile, TILE_PITCH, x, ITEMS / 8, b_down, b_across);
+  barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
+  UNROLL for (int i = 0; i < ITEMS / 8; i++) x[i] = tile[(8 * i + part) * TILE_PITCH + column];
 
   for (int first = 0; first < order; first += SLICE) {
     barrier(CLK_LOCAL_MEM_FENCE);
     show_slice(tile, TILE_PITCH, held, SLICE, t_down, t_across);
-    read_slice(held, SLICE, PASS(t), 0, first + SLICE, order, order);
-    for (int j = first; j < first + SLICE; j++) {
-      __local double* const shown = solved + j % 2 * SLICE;
-      if (row == j) {
-        if (!may_multiply) {
-          UNROLL for (int c = 0; c < width; c++) x[c] /= pivot;
-        } else if (!is_unit) {
-          UNROLL for (int c = 0; c < width; c++) x[c] *= reciprocal;
-        }
-        UNROLL for (int c = 0; c < width; c++) shown[c] = x[c];
-      }
-      barrier(CLK_LOCAL_MEM_FENCE);
-      if (row > j) {
-        const double factor = tile[row * TILE_PITCH + j % SLICE];
-        UNROLL for (int c = 0; c < width; c++) x[c] -= factor * shown[c];
-      }
+    UNROLL for (int i = 0; i < 2; i++) next_rows[i * ITEMS + item] = x[i];
+    barrier(CLK_LOCAL_MEM_FENCE);
+    read_slice(held, SLICE, PASS(t), first + SLICE, first + SLICE, order, order);
+
+    double solved[SLICE];
+    bool may_multiply = true;
+    UNROLL for (int i = 0; i < SLICE; i++) {
+      solved[i] = next_rows[i * SLICE + column];
+      may_multiply &= reciprocals[first + i] != 0;
     }
-  }
+    if (may_multiply)  // one branch for the slice, so that no load waits behind another
+      solve_slice(solved, tile, reciprocals + first, true);
+    else
+      solve_slice(solved, tile, reciprocals + first, false);
+    UNROLL for (int j = 0; j < SLICE; j++)
+      if (j % 8 == part && first + j < order && left + column < columns)
+        AT(b, first + j, left + column) = solved[j];
 
-  UNROLL for (int c = 0; c < width; c++) tile[row * TILE_PITCH + c] = x[c];
-  barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
-  const place_t own = share_of_slice(b_down, b_across);
-  UNROLL for (int i = 0; i < ITEMS; i += 8)
-    if (own.row + i < order && left + own.column < columns)
-      AT(b, own.row + i, left + own.column) = tile[(own.row + i) * TILE_PITCH + own.column];
+    UNROLL for (int pair = 2; pair < ITEMS / 8; pair += 2)
+      if (first + 8 * pair < order)
+        UNROLL for (int i = pair; i < pair + 2; i++) {
+          x[i - 2] = x[i];
+          UNROLL for (int j = 0; j < SLICE; j++)
+            x[i - 2] -= tile[(8 * i + part) * TILE_PITCH + j] * solved[j];
+        }
+  }
 }
-
-#define SUBSTITUTE(width)                                                               \
-  KERNEL substitute_##width(WINDOW(b), WINDOW(t), int order, int columns, int is_unit) { \
-    LOCAL_ARRAY double tile[ITEMS * TILE_PITCH], solved[2 * SLICE];                     \
-    substitute_columns(PASS(b), PASS(t), order, columns, is_unit, width, tile, solved); \
-  }
-
-SUBSTITUTE(16)
-SUBSTITUTE(2)  // which ends sooner, if there are multiprocessors enough
 
 // --- cholesky: a = L L' in the lower triangle, of order at most 64, in one work-group ---
 //
-// A pivot that is not positive stays as it is, so the host finds LAPACK's info on the diagonal.
-
-#define L(row, column) triangle[(row) * ((row) + 1) / 2 + (column)]
+// An item holds what is left of one row. A pivot that is not positive stays as it is, so the host
+// finds LAPACK's info on the diagonal.
 
 KERNEL cholesky(WINDOW(a), int order) {
-  LOCAL_ARRAY double triangle[64 * 65 / 2];
-  const int item = get_local_id(0), column = item % 64;
-  _Pragma("unroll 8") for (int row = item / 64; row < order; row += 2)
-    if (column <= row) L(row, column) = AT(a, row, column);
+  LOCAL_ARRAY double root, column[ITEMS];
+  const int row = get_local_id(0);
+  double x[64];
+  UNROLL for (int c = 0; c < 64; c++) x[c] = c <= row && row < order ? AT(a, row, c) : 0;
   for (int j = 0; j < order; j++) {
+    if (row == j) root = x[0] > 0 ? sqrt(x[0]) : x[0];
     barrier(CLK_LOCAL_MEM_FENCE);
-    const bool is_below = j <= item && item < order;
-    double sum = 0;
-    if (is_below) {
-      _Pragma("unroll 4") for (int p = 0; p < j; p++) sum += L(item, p) * L(j, p);
-      sum = L(item, j) - sum;
-      if (item == j) L(j, j) = sum > 0 ? sqrt(sum) : sum;
-    }
+    double own = 0;
+    if (j <= row && row < order) AT(a, row, j) = own = row == j ? root : x[0] / root;
+    column[row] = own;
     barrier(CLK_LOCAL_MEM_FENCE);
-    if (is_below && item != j) L(item, j) = sum / L(j, j);
+    UNROLL for (int c = 1; c < 64; c++) x[c - 1] = x[c] - own * column[j + c];
   }
-  barrier(CLK_LOCAL_MEM_FENCE);
-  for (int row = item / 64; row < order; row += 2)
-    if (column <= row) AT(a, row, column) = L(row, column);
 }
 
 // --- swap_rows: swap each row from `first` up to `end` with its pivot, in turn or in reverse ---

@@ -38,11 +38,13 @@ INLINE place_t locate_tile(place_t block, int i) {
   return corner;
 }
 
-// A job is one block of one plane. `counter` is 0 before and after.
+// A job is one block of one plane. `counter` is 0 before and after. A block is left out if every
+// column - row in it is above `diagonal`.
 RESERVE_LOCAL_CHUNKS(products, LOCAL_CHUNKS)
 KERNEL(GROUP_ITEMS) products(__global uint4* restrict c, __global const uint4* restrict a,
                              __global const uint4* restrict b, int rows, int columns, int depth,
-                             int moduli, int planes_per_modulus, __global uint* counter) {
+                             int diagonal, int moduli, int planes_per_modulus,
+                             __global uint* counter) {
   LOCAL_CHUNK_ARRAY(memory, LOCAL_CHUNKS);
   const int blocks = rows / STRIP * (columns / BLOCK_COLUMNS);
   const int jobs = moduli * planes_per_modulus * blocks;
@@ -54,7 +56,8 @@ KERNEL(GROUP_ITEMS) products(__global uint4* restrict c, __global const uint4* r
     __global const uint4* a_strip = a + ((size_t)plane * rows + block.row) * (depth / 16);
     __global const uint4* b_strip = b + ((size_t)plane * columns + block.column) * (depth / 16);
     uint sums[SUMS];
-    if (multiply_block(sums, a_strip, b_strip, depth / STEP, memory, &steps_done)) {
+    const bool is_wanted = block.column - (block.row + STRIP - 1) <= diagonal;
+    if (is_wanted && multiply_block(sums, a_strip, b_strip, depth / STEP, memory, &steps_done)) {
       UNROLL for (int first = 0; first < SUMS; first += 16) {
         chunk_t bytes = {{0}};
         UNROLL for (int i = 0; i < 16; i++)

@@ -130,10 +130,12 @@ KERNEL(ITEMS) reconstruct(C_PARAMETERS, __global const uint* restrict planes,
                           __global const row_t* restrict a, __global const row_t* restrict b,
                           int columns, int choice, double alpha) {
   const size_t id = get_global_id(0);
+  const place_t place = locate_word(id, columns);
+  if (place.column - (place.row + 8) > diagonal) return;
   // Every load comes before the arithmetic, so that all are in flight together.
   uint bytes[MOST_MODULI] = {0};
   UNROLL for (int l = 0; l < MOST_MODULI; l++)
     if (l < FEWEST_MODULI || l < FEWEST_MODULI + choice)
       bytes[l] = planes[l * get_global_size(0) + id];
-  update_word(C_ARGUMENTS, bytes, a, b, locate_word(id, columns), choice, alpha);
+  update_word(C_ARGUMENTS, bytes, a, b, place, choice, alpha);
 }

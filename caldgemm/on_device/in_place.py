@@ -22,8 +22,7 @@ _ARGUMENT_TYPES: dict[str, list[Any]] = {
     "merge": 2 * _WINDOW + 3 * _INT + _DOUBLE,
     "add_magnitudes": 2 * _WINDOW + 4 * _INT,
     "multiply": 3 * _WINDOW + 4 * _INT + 2 * _DOUBLE,
-    "substitute_16": 2 * _WINDOW + 3 * _INT,
-    "substitute_2": 2 * _WINDOW + 3 * _INT,
+    "substitute": 2 * _WINDOW + 3 * _INT,
     "cholesky": _WINDOW + _INT,
     "swap_rows": 2 * _WINDOW + 4 * _INT,
 }
@@ -92,9 +91,8 @@ class InPlaceKernels:
         order, columns = b.shape
         if not lower:  # an upper triangle is a lower one, counted from the far corner
             t, b = t.upside_down.T.upside_down.T, b.upside_down
-        width = 2 if columns <= 4 * self._context.device.compute_units else 16
         arguments = *_window(b), *_window(t), order, columns, int(unit)
-        return self._launch(f"substitute_{width}", ceil_div(columns, width), *arguments)
+        return self._launch("substitute", ceil_div(columns, 16), *arguments)
 
     def cholesky(self, a: DeviceMatrix) -> Launch:
         return self._launch("cholesky", 1, *_window(a), len(a))

@@ -18,10 +18,9 @@ from caldgemm.planning.walks import Slots
 
 # Packing, launching and merging outweigh what a packed kernel gains on less than this.
 _LEAST_PACKED_EDGES = {"cpu": 32, "gpu": 1024}
-_IN_PLACE_EFFICIENCY = 0.75  # against the packed kernel
+_IN_PLACE_EFFICIENCY = 0.7  # against the packed kernel
 _MERGE_DEPTH = 256  # adding a tile to C, in steps of k of a native kernel
-_MERGE_COST = 0.45  # the same for each element, against packing one for emulation
-_CERTIFICATE_SECONDS = 300e-6  # the device is idle while the host reads one
+_CERTIFICATE_SECONDS = 150e-6  # the device is idle while the host reads one
 _LONGEST_EDGE, _LONGEST_STEP_SECONDS = 16384, 0.25
 
 
@@ -150,28 +149,41 @@ def largest_tiles(
 def _quickest_cut(
     product: Tiles, most: Tiles, device: DeviceFacts, is_triangle: bool
 ) -> tuple[float, Tiles]:
-    """Return the seconds and the tiles. A triangle's narrower tiles compute less above it."""
-    cuts = []
-    for parts in (1, 2, 4, 8) if is_triangle else (1,):
-        narrower = most._replace(columns=min(most.columns, ceil_div(product.columns, parts)))
-        tiles = _evened(product, narrower, device)
-        above = (product.columns - tiles.columns) // 2 * is_triangle
-        computed = product._replace(rows=product.rows - above)
-        cuts.append((_packed_seconds(computed, tiles, device), tiles))
-    return min(cuts)
+    """Return the seconds and the tiles.
+
+    Less is computed above a triangle in narrower tiles, and nothing in steps that are emulated
+    without Strassen's algorithm.
+    """
+    limits = [most]
+    if is_triangle:
+        limits += [
+            most._replace(columns=min(most.columns, ceil_div(product.columns, parts)))
+            for parts in (2, 4, 8)
+        ]
+        if device.emulation:
+            limits.append(
+                most._replace(depth=min(most.depth, device.emulation.residues.strassen_depth))
+            )
+    cuts = (_evened(product, limit, device) for limit in limits)
+    return min((_packed_seconds(product, tiles, device, is_triangle), tiles) for tiles in cuts)
 
 
-def _packed_seconds(product: Tiles, tiles: Tiles, device: DeviceFacts) -> float:
+def _packed_seconds(
+    product: Tiles, tiles: Tiles, device: DeviceFacts, is_triangle: bool = False
+) -> float:
     """Estimate a product in which each panel of B meets all of A's in turn."""
-    (m, n, k), kernel = product, device.kernel
-    down, across, slices = map(ceil_div, product, tiles)
+    (m, n, k), kernel, emulation = product, device.kernel, device.emulation
+    m -= (n - tiles.columns) // 2 * is_triangle  # each column of tiles starts at the diagonal
+    down, across, slices = map(ceil_div, (m, n, k), tiles)
     area = round_up(m, kernel.row_multiple) * round_up(n, kernel.column_multiple)
-    if device.emulation is None:
+    if emulation is None:
         return 2 * area * (k + slices * _MERGE_DEPTH) / device.rates.kernel_flops
-    rates = device.emulation.rates_at(tiles.depth)
+    if is_triangle and not emulation.residues.uses_strassen(tiles.depth):
+        area -= n * tiles.columns // 2
+    rates = emulation.rates_at(tiles.depth)
     seconds = 2 * area * (k + slices * rates.depth_overhead) / rates.kernel_flops
-    seconds += k * (m * (across if down > 1 else 1) + n) / rates.packed_elements
-    seconds += slices * area * _MERGE_COST / device.emulation.rates.packed_elements
+    packings_of_a = across if down > 1 or is_triangle else 1
+    seconds += k * (m * packings_of_a + n) / rates.packed_elements
     return seconds + down * across * slices * _CERTIFICATE_SECONDS
 
 

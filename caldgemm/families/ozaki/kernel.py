@@ -14,7 +14,7 @@ from caldgemm.families.ozaki.panel import PanelMemory
 from caldgemm.families.packing import DEPTH_CONTIGUOUS, Packer
 from caldgemm.interfaces.context import Program, Queue
 from caldgemm.interfaces.device import Buffer, Event, Events
-from caldgemm.interfaces.emulation import Residues, Update, UpdatingProduct
+from caldgemm.interfaces.emulation import EVERYWHERE, Residues, Update, UpdatingProduct
 from caldgemm.interfaces.kernel import (
     BuiltinKernel,
     Kernel,
@@ -79,7 +79,7 @@ class OzakiKernel(BuiltinKernel):
             function(panels, name, [*_UPDATE, *[None] * 3, *[_INT] * integers, _DOUBLE])
             for name, integers in (("reconstruct", 2), ("strassen_reconstruct", 3))
         )
-        self._products = function(blocks, "products", [*[None] * 3, *[_INT] * 5, None])
+        self._products = function(blocks, "products", [*[None] * 3, *[_INT] * 6, None])
         self._summarise = function(blocks, "summarise", [None, _INT])
         self._screen = function(blocks, "screen", [None, _INT, None, None, _INT, _INT, _FLOAT])
         self._certify = function(blocks, "certify", [None, _INT, *[None] * 4, *[_INT] * 3, _FLOAT])
@@ -138,12 +138,12 @@ class OzakiKernel(BuiltinKernel):
                 self._convert(queue, panel, moduli, wait_for)
         if not moduli:
             return self._native.multiply(queue, replace(product, a=_form(a), b=_form(b)), wait_for)
-        self.integer_products(queue, a, b, moduli, scratch, wait_for)
         if isinstance(product, UpdatingProduct):
             c, beta, diagonal = product.update
         else:
             tile = DeviceMatrix.in_rows(product.c, (a.extent, b.extent))
             c, beta, diagonal = Update(tile, product.beta)
+        self.integer_products(queue, a, b, moduli, scratch, wait_for, diagonal)
         update = c.buffer, c.offset, *c.strides, *c.shape, diagonal, beta
         buffers = *update, scratch, _memory(a).rows, _memory(b).rows
         scalars = b.extent, COUNTS.index(moduli), product.alpha
@@ -166,15 +166,18 @@ class OzakiKernel(BuiltinKernel):
         moduli: int,
         scratch: Buffer,
         wait_for: Events,
+        diagonal: int = EVERYWHERE,
     ) -> Event:
         """Multiply the residues of two converted panels, and leave residues in `scratch`."""
-        parts, planes = (2, 7) if self.residues.uses_strassen(a.depth) else (1, 1)
+        parts, planes = 1, 1
+        if self.residues.uses_strassen(a.depth):  # whose products mix both sides of a diagonal
+            parts, planes, diagonal = 2, 7, EVERYWHERE
         groups = moduli * planes * self.block.count(a, b) // parts**2
         if self.block.persistent:
             groups = min(groups, self._groups_at_once)
         buffers = scratch, _memory(a).form, _memory(b).form
         sizes = (length // parts for length in (a.extent, b.extent, a.depth))
-        arguments = *buffers, *sizes, moduli, planes, self._job_counter
+        arguments = *buffers, *sizes, diagonal, moduli, planes, self._job_counter
         return self._products(
             queue, *self.block.launch_range(groups), *arguments, wait_for=wait_for
         )
