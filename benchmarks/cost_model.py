@@ -42,20 +42,12 @@ GRID = [  # m, n, k and beta, each on plain arrays and on pinned ones
 ]
 # Each correcting constant of caldgemm.planning, and the value at which it has no effect.
 NEUTRAL = {
-    "emulation._STAGED_MARGIN": 0.0,
     "emulation._LEAST_SAVING": 0.0,
-    "planner._OFFLOAD_MARGIN": 0.0,
-    "planner._COPY_EFFICIENCY": 1.0,
-    "planner._SHARING_SECONDS": 0.0,
     "search._LINK_WEIGHT": 0.0,
-    "model._EXPOSED_PYTHON_SHARE": 0.0,
     "model._SHORT_RUN_COST": 1.0,
     "model.SHORT_ROW_COST": 1.0,
     "model.ROW_BYTES": 0,
-    "model.DEPTH_OVERHEAD": 0,
-    "routes._MERGE_TAIL_SECONDS": 0.0,
     "routes._EXPOSED_SHARE": 0.0,
-    "routes._HOST_WEIGHT": 0.0,
 }
 CHOSEN = "chosen"
 _LEAST_TURNS, _MOST_TURNS = 2, 9

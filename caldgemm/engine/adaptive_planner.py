@@ -41,7 +41,7 @@ from caldgemm.system.lifecycle import RUNTIME
 # Below this, about 800 cubed, no device has won by enough to be worth starting a driver for.
 FLOP_FLOOR = 10**9
 # Waking a device's threads can take longer than a BLAS call of this length, on a busy host.
-_SHORT_CALL_SECONDS = 0.012
+_SHORT_CALL_SECONDS = 0.004
 # Speeds are rounded to steps of this ratio, so that a steady workload keeps its plan.
 _SPEED_STEP = 1.03
 _ADD_RATE_STEP = 1.25

@@ -5,13 +5,10 @@ from dataclasses import replace
 
 from caldgemm.errors import ConfigError
 from caldgemm.planning.facts import DeviceFacts, Shape
-from caldgemm.planning.model import DEPTH_OVERHEAD
 from caldgemm.planning.plan import Plan
 
 # Emulation takes more memory, and some data is rejected, so it must save this share of the time.
-_LEAST_SAVING = 0.05
-# The model flatters a short emulated call that is staged: on an H100, 8192³ by a fifth, or 6 ms.
-_STAGED_MARGIN, _STAGED_MARGIN_SECONDS = 0.2, 0.006
+_LEAST_SAVING = 0.03
 
 
 def faster_plan(
@@ -44,16 +41,12 @@ def _at_native_speed(native: DeviceFacts, emulating: DeviceFacts) -> DeviceFacts
     """Expect every step to be rejected. If they pass after all, the device steals BLAS's tiles."""
     if (emulation := emulating.emulation) is None:
         return native
-    rates = replace(emulation.rates, kernel_flops=native.rates.kernel_flops)
-    emulation = replace(emulation, rates=replace(rates, depth_overhead=DEPTH_OVERHEAD))
-    return replace(emulating, rates=native.rates, emulation=emulation)
+    rates = replace(emulation.rates, kernel_flops=native.rates.kernel_flops, depth_overhead=0.0)
+    return replace(emulating, rates=native.rates, emulation=replace(emulation, rates=rates))
 
 
 def _saves_enough(plan: Plan, native_seconds: float) -> bool:
-    least = _LEAST_SAVING * native_seconds
-    if any(device.routes.stages for device in plan.devices):
-        least = max(least, min(_STAGED_MARGIN * native_seconds, _STAGED_MARGIN_SECONDS))
-    return native_seconds - plan.seconds > least
+    return plan.seconds < (1 - _LEAST_SAVING) * native_seconds
 
 
 def _faster_kernel(shape: Shape, device: DeviceFacts) -> DeviceFacts:

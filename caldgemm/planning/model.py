@@ -23,7 +23,6 @@ _STAGED_ROW_BYTES = 500
 # Copy engines lose from a tenth to a third of their speed on short rows that lie far apart.
 SHORT_ROW_BYTES = 24 << 10
 SHORT_ROW_COST = 1.2
-DEPTH_OVERHEAD = 64  # a launch's reading and writing of C, in steps of k
 # A run within these limits needs no hand-offs. Ctrl-C waits for it, and it stages all at once.
 SHORT_RUN_SECONDS, SHORT_RUN_BYTES = 0.02, 256 << 20
 _SHORT_RUN_COST = 0.4  # its Python work, as a share of a device worker's
@@ -32,7 +31,6 @@ _LEAST_COMMANDS = 6  # one tile takes two uploads, two packs, a kernel and a dow
 _EMULATED_LAUNCHES = 4  # take the place of one native launch, to pack or to multiply
 _USUAL_MODULI = 15  # an emulated step multiplies each block once for each
 _LEAST_HANDOVERS = 3  # staging hands A, B and C to the copy threads
-_EXPOSED_PYTHON_SHARE = 0.05  # of Python's work is not hidden behind the device's
 # Every plan for a triangle loads the host alike, so even then its pipeline's time counts this much.
 _TRIANGLE_PIPELINE_WEIGHT = 0.3
 _BLAS_PACKING_COST = 32  # BLAS packs an element in the time of this many multiply-adds
@@ -139,7 +137,7 @@ class Pipeline:
         k = _padded(shape.k, tiling.k_tile, kernel.depth_multiple)
         emulation = device.emulation and device.emulation.rates_at(sizes.depth)
         kernel_flops = emulation.kernel_flops if emulation else device.rates.kernel_flops
-        k += round(emulation.depth_overhead if emulation else DEPTH_OVERHEAD) * tiling.slices
+        k += round(emulation.depth_overhead) * tiling.slices if emulation else 0
         full_speed = 2 * m * n * k / (rows * columns * tiling.slices) / kernel_flops
         group = tiling.count / tiling.groups
         full_speed *= group
@@ -180,10 +178,12 @@ class Pipeline:
         host = (staged_bytes + tiles * self._c_merged) / model.copy_rate
         python = self._python_seconds(phases, tiles, region.slices)
         if model.overlap:
-            busiest = max(written, link + self._lone_step, host + self._lone_step, python)
+            # A short run's one thread takes part in every copy.
+            on_host = host + python if model.may_be_short else max(host + self._lone_step, python)
+            busiest = max(written, link + self._lone_step, on_host)
             if model.shape.triangle:
                 busiest -= _TRIANGLE_PIPELINE_WEIGHT * (busiest - max(written, python))
-            seconds = busiest + self._stalls(walk, region, slots) + _EXPOSED_PYTHON_SHARE * python
+            seconds = busiest + self._stalls(walk, region, slots)
         else:
             seconds = kernel + sum(one_way) + host + python
         return Estimate(CALL_SECONDS + seconds, kernel, link, host)
@@ -246,7 +246,7 @@ class Pipeline:
         commands = launches * (tiles * slices + a + b) + a + b + tiles * (1 + bool(self._c_up))
         handovers = staged + tiles * bool(self._c_merged)
         if self._model.may_be_short:
-            return _SHORT_RUN_COST * STEP_SECONDS * (commands + 2 * handovers)
+            return _SHORT_RUN_COST * STEP_SECONDS * (commands + handovers)
         return commands * STEP_SECONDS + handovers * STAGED_SECONDS
 
     def _stalls(self, walk: Walk, region: Region, slots: Slots) -> float:

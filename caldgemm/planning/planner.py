@@ -18,16 +18,11 @@ from caldgemm.planning.search import best_tiling, check_size
 from caldgemm.planning.tiling import Tile, Tiling
 from caldgemm.report import BLAS_NAME
 
-# The model is rough for short calls, where BLAS is the safe choice: devices must win by this much.
-_OFFLOAD_MARGIN = 0.5
-_OFFLOAD_MARGIN_SECONDS = 0.02
 # BLAS or a slow device joins only if it adds this much speed: each also takes from the others.
 WORTHWHILE_SHARE = 0.05
 _SLOW_SHARE = 0.5  # of the fastest device's rate
-_SHARING_SECONDS = 0.002
+_BRIEF_SECONDS = 0.002  # too short for BLAS and a device to gain by sharing
 _MAX_COPY_THREADS = 32
-# Staging shares the memory bus with the link, which calibration does not.
-_COPY_EFFICIENCY = 0.8
 
 
 def plan_on_blas(shape: Shape, config: Config, machine: Machine) -> Plan:
@@ -100,9 +95,9 @@ def _plan_on_all(
 ) -> Plan:
     copy_threads = copy_threads_for(config, machine.threads, len(machine.devices))
     models = _device_models(shape, config, machine, copy_threads)
-    # Devices are ruled out without a search where they could save no more than sharing costs.
+    # A search takes longer than a brief product, so that rules the devices out by a bound.
     quickest = min(map(least_seconds, models)) / len(models)
-    is_brief = not force_devices and quickest < _SHARING_SECONDS
+    is_brief = not force_devices and quickest < _BRIEF_SECONDS
     if is_brief and _blas_alone_wins(shape, config, machine, quickest):
         return plan_on_blas(shape, config, machine)
     tiling, seconds = best_tiling(models, config)
@@ -114,7 +109,7 @@ def _plan_on_all(
     best_seconds = seconds
     if with_blas is not False and (adds_speed or config.gpu_ratio not in (None, 1)):
         shared_tiling, shared_seconds = best_tiling(models, config, blas_flops, max(1, threads))
-        saves_time = shared_seconds < (1 - WORTHWHILE_SHARE) * seconds - _SHARING_SECONDS
+        saves_time = shared_seconds < (1 - WORTHWHILE_SHARE) * seconds
         if with_blas := with_blas or saves_time:
             tiling, best_seconds = shared_tiling, shared_seconds
     if not force_devices and _blas_alone_wins(shape, config, machine, best_seconds):
@@ -158,7 +153,7 @@ def _blas_alone_wins(shape: Shape, config: Config, machine: Machine, seconds: fl
     if needs_device(config) or any(device.is_cpu for device in machine.devices):
         return False
     alone = blas_seconds(shape, machine.rates, config.blas_threads or machine.blas_threads)
-    return alone < seconds + min(_OFFLOAD_MARGIN * seconds, _OFFLOAD_MARGIN_SECONDS)
+    return alone < seconds
 
 
 def _blas_is_wanted(config: Config, machine: Machine) -> bool | None:
@@ -181,7 +176,7 @@ def _device_models(
     shape: Shape, config: Config, machine: Machine, copy_threads: int
 ) -> tuple[DeviceModel, ...]:
     count = len(machine.devices)
-    copy_rate = _COPY_EFFICIENCY * machine.rates.copy(copy_threads * count) / count
+    copy_rate = machine.rates.copy(copy_threads * count) / count
     merge_rate = copy_rate / (machine.rates.add_cost if shape.reads_c else 1 + shape.is_mirrored)
     seen_rate = min(merge_rate, machine.seen_add_rate or merge_rate)
     overlap = config.overlap is not False

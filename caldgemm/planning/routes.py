@@ -7,9 +7,7 @@ from caldgemm.arrays import DOUBLE_BYTES
 from caldgemm.config import Config, Output
 from caldgemm.planning.facts import DeviceFacts, Shape, Storage
 
-_MERGE_TAIL_SECONDS = 0.005
 _EXPOSED_SHARE = 0.1  # of the link's time is added, since stages never overlap perfectly
-_HOST_WEIGHT = 0.5  # host time counts this much of link time: an idle core is worth a little
 
 
 @dataclass(frozen=True)
@@ -73,10 +71,9 @@ def choose_routes(shape: Shape, config: Config, device: DeviceFacts, copy_rate: 
         up = a_bytes + b_bytes + (1 - host_share) * c_bytes
         link = max(up / rates.upload, c_bytes / rates.download, (up + c_bytes) / rates.duplex)
         host = (staged_bytes + host_share * c_bytes) / copy_rate
-        # Uploads come first, so merging starts late, and its last tiles trail the link.
+        # Uploads come first, so merging starts late.
         merged_by = (a_bytes + b_bytes) / rates.upload + host_share * c_bytes / copy_rate
-        trailing = _MERGE_TAIL_SECONDS if host_share else 0.0
-        busiest = max(shape.flops / rates.kernel_flops, link, host, merged_by) + trailing
-        return busiest + _EXPOSED_SHARE * (link + _HOST_WEIGHT * host)
+        busiest = max(shape.flops / rates.kernel_flops, link, host, merged_by)
+        return busiest + _EXPOSED_SHARE * link
 
     return routes(host_share=min((0.0, 0.25, 0.5, 0.75, 1.0), key=seconds))

@@ -39,16 +39,12 @@ def test_a_product_is_emulated_only_where_that_is_faster(device, sizes, emulates
     assert bool(plan.notes) is not emulates
 
 
+@pytest.mark.parametrize("pinned", [True, False])
 @pytest.mark.parametrize(
-    ("device", "edge", "pinned", "emulates"),
-    [
-        (H100_ON_AN_IDLE_LINK, 8192, True, True),
-        (H100_ON_AN_IDLE_LINK, 8192, False, False),
-        (H100_ON_AN_IDLE_LINK, 16384, False, True),
-        (GAMING_CARD, 1536, False, True),  # it saves under 6 ms, but that is most of its time
-    ],
+    ("device", "edge", "emulates"),
+    [(H100_ON_AN_IDLE_LINK, 4096, False), (H100_ON_AN_IDLE_LINK, 8192, True), (GAMING_CARD, 1536, True)],
 )
-def test_a_short_staged_product_must_save_more(device, edge, pinned, emulates):
+def test_a_quick_host_lets_shorter_products_be_emulated(device, edge, pinned, emulates):
     host = HostRates(blas_flops_per_thread=60e9, copy_per_thread=9e9, copy_total=95e9)
     plan = planned(shape(edge, edge, edge, pinned=pinned), device, host=host)
     assert plan.devices[0].emulates is emulates
