@@ -26,7 +26,8 @@ class OpenCLContext(Context):
     def build(
         self, source: str, defines: Mapping[str, object], dialect: Dialect | None = None
     ) -> cl.Program:
-        options = [f"-D{name}={value}" for name, value in defines.items()]
+        # PoCL would print its warnings, such as that of a loop which it has not unrolled.
+        options = ["-w", *(f"-D{name}={value}" for name, value in defines.items())]
         if dialect == "sm_90a":
             return programs.build_for_sm_90a(self._target, source, options)
         options += [f"-cl-std={dialect}"] if dialect else []
