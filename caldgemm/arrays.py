@@ -53,7 +53,7 @@ def cuts(length: int, step: int, start: int = 0) -> Iterator[slice]:
 
 def runs_along_rows(matrix: Matrix) -> bool:
     """Tell whether neighbours in a row lie closer in memory than neighbours in a column."""
-    down, across = (abs(stride) for stride in matrix.strides)
+    down, across = map(abs, matrix.strides)
     if 1 in matrix.shape:
         return across == matrix.itemsize if matrix.shape[0] == 1 else down != matrix.itemsize
     return across <= down
@@ -119,8 +119,10 @@ def span_from(address: int, strides: tuple[int, ...], array: Any) -> tuple[int, 
     """Return the lowest address of an array with this layout, and the one after its highest."""
     low = high = address
     for length, stride in zip(array.shape, strides, strict=True):
-        low += min(0, (length - 1) * stride)
-        high += max(0, (length - 1) * stride)
+        if (reach := (length - 1) * stride) < 0:
+            low += reach
+        else:
+            high += reach
     return low, high + array.itemsize
 
 

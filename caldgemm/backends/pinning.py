@@ -54,8 +54,10 @@ def pin_covering(array: Matrix, scope: Scope, lock: Lock | None = None) -> Pin |
     """Return the one pin that holds the whole array. No direct copy may cross from pin to pin."""
     low, high = byte_span(array)
     with RUNTIME.lock:
-        covering = [pin for pin in _pins if pin.low <= low and high <= pin.high]
-        return next((pin for pin in covering if pin.serves(scope, lock)), None)
+        for pin in list(_pins):
+            if pin.low <= low and high <= pin.high and pin.serves(scope, lock):
+                return pin
+    return None
 
 
 def pin_arrays(arrays: Iterable[Matrix], scope: Scope, lock: Lock) -> list[Pin]:

@@ -149,15 +149,15 @@ class DeviceSet:
         if emulator and not plan.emulates and proven.kernel_flops > rates.kernel_flops:
             emulator.forget_rates()  # they may be as far off, and no run would ever show it
 
-    def pin_of(self, array: Matrix) -> object | None:
-        """Return the pin that every GPU that matters can copy this array through."""
+    def pins_of(self, *arrays: Matrix) -> list[object]:
+        """Return the pin that every GPU that matters can copy each array through, or None."""
         gpus = [state for state in self.states() if state.device.type != "cpu"]
-        if not self._is_named:  # the planner would leave out the slowest
+        if len(gpus) > 1 and not self._is_named:  # the planner would leave out the slowest
             rates = {one: one.measured_rates.kernel_flops for one in gpus if one.measured_rates}
             least = WORTHWHILE_SHARE * max(rates.values(), default=0.0)
             gpus = [state for state in gpus if rates.get(state, least) >= least]
-        pins = [state.device.pin_covering(array) for state in gpus]
-        return pins[0] if pins and all(pins) else None
+        found = [[state.device.pin_covering(array) for state in gpus] for array in arrays]
+        return [pins[0] if pins and all(pins) else None for pins in found]
 
     def release(self, arrays: Sequence[KeptArray]) -> None:
         for kept in arrays:

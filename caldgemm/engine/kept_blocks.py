@@ -68,8 +68,10 @@ class KeptBlocks:
 
     def holding(self, operand: Matrix, keeper: object) -> KeptArray | None:
         """Return the keeper's oldest array that holds the operand."""
-        holders = (one for one in self._near(operand) if one.keeper is keeper)
-        return next((one for one in holders if one.holds(operand)), None)
+        for kept in self._near(operand):
+            if kept.keeper is keeper and kept.holds(operand):
+                return kept
+        return None
 
     def note_write(self, written: object) -> None:
         """Outdate every device's copy of what we have just written, through any view."""

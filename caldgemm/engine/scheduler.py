@@ -261,13 +261,13 @@ class Scheduler:
         """Return the pins of A, B and C, and the kept arrays that hold the operands."""
         if self.planner.is_small(problem.flops):  # no device is to be opened for it
             return [None] * 3, {}
-        pins = [self.device_set.pin_of(array) for array in (problem.a, problem.b, problem.c)]
+        pins = self.device_set.pins_of(problem.a, problem.b, problem.c)
         kept = self.device_set.kept_arrays(problem) if may_keep else {}
         if problem.is_complex:
             kept.pop("b", None)  # the device needs it expanded
         for side, one in kept.items():  # all of it goes up, by its operand's route
             index = "ab".index(side)
-            pins[index] = pins[index] and self.device_set.pin_of(one.rows)
+            pins[index] = pins[index] and self.device_set.pins_of(one.rows)[0]
         return pins, kept
 
     def _execute(

@@ -40,12 +40,7 @@ class BufferPools:
     def __init__(self) -> None:
         self._held: dict[_Pool, list[_Held]] = {}
         self._peak_need_bytes = 0
-        self.allocations = 0
-
-    @property
-    def held_bytes(self) -> int:
-        pools = list(self._held.values())  # the feeder thread may release them meanwhile
-        return sum(held.size_bytes for pool in pools for held in pool)
+        self.allocations = self.held_bytes = 0
 
     def provide(
         self, link: Link, kernel: AnyKernel, plan: Workspace, budget_bytes: int
@@ -62,6 +57,7 @@ class BufferPools:
 
     def release(self) -> None:
         self._held.clear()
+        self.held_bytes = 0
 
     def _reusable(self, key: _Pool, need: _Need) -> list[_Held]:
         fitting = (held for held in self._held.get(key, ()) if held.serves(need))
@@ -75,6 +71,7 @@ class BufferPools:
         self._peak_need_bytes = max(self._peak_need_bytes, needed_bytes)
         if self.held_bytes + missing_bytes > min(budget, _MAX_POOL_GROWTH * self._peak_need_bytes):
             self._held = {key: list(in_use) for key, in_use in chosen.items()}
+            self.held_bytes = sum(held.size_bytes for pool in chosen.values() for held in pool)
         if self.held_bytes + missing_bytes > budget:
             self.release()
             chosen.update({key: [] for key in needs})
@@ -84,6 +81,7 @@ class BufferPools:
                 while len(chosen[key]) < need.count:
                     held = _Held(need.allocate(), need.size, need.size_bytes)
                     self.allocations += 1
+                    self.held_bytes += held.size_bytes
                     chosen[key].append(held)
                     self._held.setdefault(key, []).append(held)
                     fresh.append(held.memory)

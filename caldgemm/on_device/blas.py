@@ -17,7 +17,7 @@ class DeviceBlas:
         self, link: Link, kernel: AnyKernel, buffers: Buffers, record: Record = lambda *_: None
     ) -> None:
         self.link, self._record = link, record
-        self.multiplier = Multiplier[Step](link, kernel, buffers, record)
+        self.multiplier: Multiplier[Step] = Multiplier(link, kernel, buffers, record)
         self.tile: Any = None  # what a timeline calls the next commands
         self._uploads: dict[int, Event] = {}  # the last into each buffer, by its id
         self._version = 0

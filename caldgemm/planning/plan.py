@@ -1,6 +1,7 @@
 """Everything that the executor needs to know, as frozen data."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from caldgemm.interfaces.kernel import KernelFacts
@@ -114,7 +115,7 @@ class Plan:
     notes: tuple[str, ...] = ()
     speed_factors: tuple[tuple[str, float], ...] = ()  # learnt ones that it assumes, by worker
 
-    @property
+    @cached_property
     def devices(self) -> list[DevicePlan]:
         return [worker.device for worker in self.workers if worker.device]
 
@@ -126,7 +127,7 @@ class Plan:
     def emulates(self) -> bool:
         return any(device.emulates for device in self.devices)
 
-    @property
+    @cached_property
     def is_short(self) -> bool:
         return len(self.workers) == 1 and any(device.is_short for device in self.devices)
 

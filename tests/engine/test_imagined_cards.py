@@ -73,7 +73,7 @@ def test_only_a_card_that_matters_needs_a_pin_on_an_array(install, monkeypatch, 
     monkeypatch.setattr(cards.ImaginedDevice, "pin_covering", lambda card, _: card.capability)
     with Engine() as engine:
         engine.plan(*LARGE)
-        assert bool(scheduler_of(engine).device_set.pin_of(None)) is is_pinned
+        assert bool(scheduler_of(engine).device_set.pins_of(None)[0]) is is_pinned
 
 
 @pytest.mark.parametrize("pair", [("RTX 4090", "RTX 3090"), ("RX 6900 XT", "RX 7900 XTX")])
