@@ -104,9 +104,10 @@ INLINE place_t share_of_slice(long down, long across) {
 INLINE void read_slice(double* held, int count, WINDOW(m), int top, int left, int rows,
                        int columns) {
   const place_t own = share_of_slice(m_down, m_across);
-  __global const double* const first = &AT(m, top + own.row, left + own.column);
+  __global const double* next = &AT(m, top + own.row, left + own.column);
   const int rows_left = left + own.column < columns ? rows - top - own.row : 0;
-  UNROLL for (int i = 0; i < count; i++) held[i] = 8 * i < rows_left ? first[8 * i * m_down] : 0;
+  UNROLL for (int i = 0; i < count; i++, next += 8 * m_down)  // an index takes 64-bit products
+    held[i] = 8 * i < rows_left ? *next : 0;
 }
 
 INLINE void show_slice(__local double* slice, int pitch, const double* held, int count, long down,
@@ -146,77 +147,94 @@ __kernel GROUPS_AT_ONCE(INSTRUCTION == PLAIN ? 2 : 3, ITEMS) void multiply(
     barrier(CLK_LOCAL_MEM_FENCE);
   }
 
-#define ROW(e) (top + warp_top + 16 * i + g + (e) / 2 % 2 * 8)
-#define COLUMN(e) (left + warp_left + 2 * q + (e) / 4 * 8 + (e) % 2)
-#define IS_IN_C(e) (ROW(e) < rows && COLUMN(e) < columns && COLUMN(e) - ROW(e) <= diagonal)
+  // Half of the loads come before their stores, so that they are in flight together.
+  const int first_row = top + warp_top + g, first_column = left + warp_left + 2 * q;
   UNROLL for (int i = 0; i < 2; i++) {
-    double old[16];
-    UNROLL for (int e = 0; e < 16; e++)
-      old[e] = beta != 0 && IS_IN_C(e) ? AT(c, ROW(e), COLUMN(e)) : 0;
-    UNROLL for (int e = 0; e < 16; e++)
-      if (IS_IN_C(e)) AT(c, ROW(e), COLUMN(e)) = alpha * sum[i][e / 4][e % 4] + beta * old[e];
+    __global double* places[4][4];
+    double old[4][4];
+    bool is_in_c[4][4];
+    UNROLL for (int j = 0; j < 4; j++)
+      UNROLL for (int e = 0; e < 4; e++) {
+        const int row = first_row + 16 * i + e / 2 * 8, column = first_column + 8 * j + e % 2;
+        places[j][e] = j ? places[j - 1][e] + 8 * c_across : &AT(c, row, column);
+        is_in_c[j][e] = column < (row < rows ? min(columns, row + diagonal + 1) : 0);
+        old[j][e] = beta != 0 && is_in_c[j][e] ? *places[j][e] : 0;
+      }
+    UNROLL for (int j = 0; j < 4; j++)
+      UNROLL for (int e = 0; e < 4; e++)
+        if (is_in_c[j][e]) *places[j][e] = alpha * sum[i][j][e] + beta * old[j][e];
   }
 }
 
 // --- substitute: b = inverse(t) * b, for a lower triangular t of order at most ITEMS ---
 //
-// A work-group has SLICE columns of b, and each item every eighth row of one of those. Rows are
-// finished a slice at a time. Every item solves that slice of its column for itself, which takes
-// less time than a barrier for each row would.
+// A work-group has 2 * SLICE columns of b, and each item every eighth row of two of those. Rows are
+// finished a slice at a time: one item solves each column's slice, and then all update their rows.
 
 #define TILE_PITCH (SLICE + 1)
+#define SOLVED(half, row, column) solved[((half) * SLICE + (row)) * TILE_PITCH + (column)]
 
-INLINE void solve_slice(double* x, __local const double* t, __local const double* reciprocals,
-                        const bool may_multiply) {
+INLINE void solve_slice(__local double* column, __local const double* t,
+                        __local const double* reciprocals, const bool may_multiply) {
+  double x[SLICE];
+  UNROLL for (int i = 0; i < SLICE; i++) x[i] = column[i * TILE_PITCH];
   UNROLL for (int j = 0; j < SLICE; j++) {
     x[j] = may_multiply ? x[j] * reciprocals[j] : x[j] / t[j * TILE_PITCH + j];
     UNROLL for (int i = 0; i < SLICE; i++)
       if (i > j) x[i] -= t[i * TILE_PITCH + j] * x[j];
   }
+  UNROLL for (int i = 0; i < SLICE; i++) column[i * TILE_PITCH] = x[i];
 }
 
 KERNEL substitute(WINDOW(b), WINDOW(t), int order, int columns, int is_unit) {
-  LOCAL_ARRAY double tile[ITEMS * TILE_PITCH], next_rows[SLICE * SLICE];
-  LOCAL_ARRAY double reciprocals[ITEMS];  // of the diagonal, or 0 where that is out of range
+  LOCAL_ARRAY double tile[ITEMS * TILE_PITCH], solved[2 * SLICE * TILE_PITCH], reciprocals[ITEMS];
+  LOCAL_ARRAY int must_divide;  // since a reciprocal is out of range
   const int item = get_local_id(0), part = item / SLICE, column = item % SLICE;
-  const int left = get_group_id(0) * SLICE;
-  double x[ITEMS / 8], held[SLICE];  // x starts at the slice that is next
+  const int left = get_group_id(0) * 2 * SLICE;
+  double x[2][ITEMS / 8], held[ITEMS / 8];  // x starts at the slice that is next
   const double pivot = is_unit || item >= order ? 1 : AT(t, item, item);
-  read_slice(x, ITEMS / 8, PASS(b), 0, left, order, columns);
-  read_slice(held, SLICE, PASS(t), 0, 0, order, order);
-  reciprocals[item] = fabs(pivot) >= 0x1p-1022 && fabs(pivot) <= 0x1p1022 ? 1 / pivot : 0;
-  show_slice(tile, TILE_PITCH, x, ITEMS / 8, b_down, b_across);
-  barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
-  UNROLL for (int i = 0; i < ITEMS / 8; i++) x[i] = tile[(8 * i + part) * TILE_PITCH + column];
+  UNROLL for (int h = 0; h < 2; h++)
+    read_slice(x[h], ITEMS / 8, PASS(b), 0, left + h * SLICE, order, columns);
+  read_slice(held, ITEMS / 8, PASS(t), 0, 0, order, order);
+  if (!item) must_divide = 0;
+  UNROLL for (int h = 0; h < 2; h++) {
+    show_slice(tile, TILE_PITCH, x[h], ITEMS / 8, b_down, b_across);
+    barrier(CLK_LOCAL_MEM_FENCE);
+    UNROLL for (int i = 0; i < ITEMS / 8; i++) x[h][i] = tile[(8 * i + part) * TILE_PITCH + column];
+    barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
+  }
+  reciprocals[item] = 1 / pivot;
+  if (!(fabs(pivot) >= 0x1p-1022 && fabs(pivot) <= 0x1p1022)) atomic_max(&must_divide, 1);
 
   for (int first = 0; first < order; first += SLICE) {
+    show_slice(tile, TILE_PITCH, held, ITEMS / 8, t_down, t_across);
+    UNROLL for (int h = 0; h < 2; h++)
+      UNROLL for (int i = 0; i < 2; i++) SOLVED(h, 8 * i + part, column) = x[h][i];
     barrier(CLK_LOCAL_MEM_FENCE);
-    show_slice(tile, TILE_PITCH, held, SLICE, t_down, t_across);
-    UNROLL for (int i = 0; i < 2; i++) next_rows[i * ITEMS + item] = x[i];
-    barrier(CLK_LOCAL_MEM_FENCE);
-    read_slice(held, SLICE, PASS(t), first + SLICE, first + SLICE, order, order);
-
-    double solved[SLICE];
-    bool may_multiply = true;
-    UNROLL for (int i = 0; i < SLICE; i++) {
-      solved[i] = next_rows[i * SLICE + column];
-      may_multiply &= reciprocals[first + i] != 0;
+    if (item < 2 * SLICE) {  // one branch for the whole slice, so that no load waits behind another
+      if (must_divide)
+        solve_slice(&SOLVED(part, 0, column), tile, reciprocals + first, false);
+      else
+        solve_slice(&SOLVED(part, 0, column), tile, reciprocals + first, true);
     }
-    if (may_multiply)  // one branch for the slice, so that no load waits behind another
-      solve_slice(solved, tile, reciprocals + first, true);
-    else
-      solve_slice(solved, tile, reciprocals + first, false);
-    UNROLL for (int j = 0; j < SLICE; j++)
-      if (j % 8 == part && first + j < order && left + column < columns)
-        AT(b, first + j, left + column) = solved[j];
+    barrier(CLK_LOCAL_MEM_FENCE);
+    read_slice(held, ITEMS / 8, PASS(t), first + SLICE, first + SLICE, order, order);
 
-    UNROLL for (int pair = 2; pair < ITEMS / 8; pair += 2)
-      if (first + 8 * pair < order)
-        UNROLL for (int i = pair; i < pair + 2; i++) {
-          x[i - 2] = x[i];
-          UNROLL for (int j = 0; j < SLICE; j++)
-            x[i - 2] -= tile[(8 * i + part) * TILE_PITCH + j] * solved[j];
-        }
+    const place_t own = share_of_slice(b_down, b_across);
+    UNROLL for (int h = 0; h < 2; h++)
+      for (int row = own.row; row < own.row + SLICE; row += 8)
+        if (first + row < order && left + h * SLICE + own.column < columns)
+          AT(b, first + row, left + h * SLICE + own.column) = SOLVED(h, row, own.column);
+
+    UNROLL for (int top = 0; top < ITEMS / 8 - 2; top += 4)
+      if (first + SLICE + 8 * top < order)
+        UNROLL for (int j = 0; j < SLICE; j++)
+          UNROLL for (int i = top; i < top + 4; i++)
+            UNROLL for (int h = 0; h < 2; h++)
+              if (i < ITEMS / 8 - 2)
+                x[h][i] = x[h][j ? i : i + 2] -
+                          tile[(SLICE + 8 * i + part) * TILE_PITCH + j] * SOLVED(h, j, column);
+    barrier(CLK_LOCAL_MEM_FENCE);
   }
 }
 
@@ -229,7 +247,8 @@ KERNEL cholesky(WINDOW(a), int order) {
   LOCAL_ARRAY double root, column[ITEMS];
   const int row = get_local_id(0);
   double x[64];
-  UNROLL for (int c = 0; c < 64; c++) x[c] = c <= row && row < order ? AT(a, row, c) : 0;
+  __global const double* next = &AT(a, row, 0);
+  UNROLL for (int c = 0; c < 64; c++, next += a_across) x[c] = c <= row && row < order ? *next : 0;
   for (int j = 0; j < order; j++) {
     if (row == j) root = x[0] > 0 ? sqrt(x[0]) : x[0];
     barrier(CLK_LOCAL_MEM_FENCE);
@@ -237,7 +256,9 @@ KERNEL cholesky(WINDOW(a), int order) {
     if (j <= row && row < order) AT(a, row, j) = own = row == j ? root : x[0] / root;
     column[row] = own;
     barrier(CLK_LOCAL_MEM_FENCE);
-    UNROLL for (int c = 1; c < 64; c++) x[c - 1] = x[c] - own * column[j + c];
+    UNROLL for (int first = 1; first < 64; first += 21)
+      if (j + first < order)
+        UNROLL for (int c = first; c < first + 21; c++) x[c - 1] = x[c] - own * column[j + c];
   }
 }
 
