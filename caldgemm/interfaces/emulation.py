@@ -1,5 +1,6 @@
 """What the engine knows of a kernel that emulates FP64 on integer units."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -44,6 +45,10 @@ class Certificate(Protocol):
 
     @property
     def event(self) -> Any: ...
+
+    @property
+    def conversions(self) -> Sequence[Any]:
+        """The events of what the device does to the panels meanwhile, which the step needs."""
 
     @property
     def reason(self) -> str | None:

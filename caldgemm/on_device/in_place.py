@@ -92,7 +92,7 @@ class InPlaceKernels:
         if not lower:  # an upper triangle is a lower one, counted from the far corner
             t, b = t.upside_down.T.upside_down.T, b.upside_down
         arguments = *_window(b), *_window(t), order, columns, int(unit)
-        return self._launch("substitute", ceil_div(columns, 16), *arguments)
+        return self._launch("substitute", ceil_div(columns, 32), *arguments)
 
     def cholesky(self, a: DeviceMatrix) -> Launch:
         return self._launch("cholesky", 1, *_window(a), len(a))

@@ -128,6 +128,7 @@ class Multiplier(Generic[S]):
         if self._scratch:
             kernel = cast(EmulatingKernel, self._kernel)
             step.certificate = self._link.certify(kernel, step.a.panel, step.b.panel)
+            step.events += step.certificate.conversions
         self.unlaunched.append(step)
 
     def launch(self) -> None:
@@ -144,7 +145,7 @@ class Multiplier(Generic[S]):
             kernel, scratch = cast(EmulatingKernel, self._kernel), self._scratch[0]
             if step.update is not None:
                 product = UpdatingProduct(**vars(product), update=step.update)
-            needed = self.after(needed)
+            needed = self.after([*needed, *certificate.conversions])
             event = link.multiply_certified(kernel, product, certificate, scratch, needed)
         self._record("emulate" if step.is_emulated else "multiply", step.tile, event, step.flops)
         a.slot.readers[lane] = b.slot.readers[lane] = event

@@ -20,7 +20,7 @@ from caldgemm.planning.walks import Slots
 _LEAST_PACKED_EDGES = {"cpu": 32, "gpu": 1024}
 _IN_PLACE_EFFICIENCY = 0.7  # against the packed kernel
 _MERGE_DEPTH = 256  # adding a tile to C, in steps of k of a native kernel
-_CERTIFICATE_SECONDS = 150e-6  # the device is idle while the host reads one
+_CERTIFICATE_SECONDS = 150e-6  # of the host's reading one, which a short step cannot hide
 _LONGEST_EDGE, _LONGEST_STEP_SECONDS = 16384, 0.25
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from caldgemm.families.ozaki.moduli import COUNTS
 from caldgemm.interfaces.context import Context
-from caldgemm.interfaces.device import Event
+from caldgemm.interfaces.device import Event, Events
 
 _REASONS = {
     "TOO_WIDE": "its entries vary too widely to prove the error bound",
@@ -30,8 +30,8 @@ class _Verdict(NamedTuple):
 class Certificate:
     """The verdict on one step. Reading it waits for `event`, and then for a copy."""
 
-    def __init__(self, event: Event, slot: int, verdicts: "Verdicts") -> None:
-        self.event, self.slot = event, slot
+    def __init__(self, event: Event, conversions: Events, slot: int, verdicts: "Verdicts") -> None:
+        self.event, self.conversions, self.slot = event, conversions, slot
         self._verdicts = verdicts
 
     @property
@@ -75,9 +75,9 @@ class Verdicts:
             self._fetch(previous)
         return slot
 
-    def issue(self, slot: int, event: Event) -> Certificate:
+    def issue(self, slot: int, event: Event, conversions: Events) -> Certificate:
         """Return the certificate that the command behind `event` writes to this slot."""
-        certificate = self._unfetched[slot] = Certificate(event, slot, self)
+        certificate = self._unfetched[slot] = Certificate(event, conversions, slot, self)
         return certificate
 
     def take(self, certificate: Certificate) -> _Verdict:

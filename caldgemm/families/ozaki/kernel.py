@@ -94,19 +94,22 @@ class OzakiKernel(BuiltinKernel):
     def pack(
         self, queue: Queue, side: Side, raw: RawPanel, panel: Panel, wait_for: Events
     ) -> Event:
-        """Make the copy, the statistics, the levels, and the form that the last step needed."""
+        """Make the copy, the statistics and the levels."""
         memory = _memory(panel)
         memory.side, memory.raw_depth = side, DeviceMatrix.of(raw).shape[1]
+        memory.moduli = None
         self._copy(queue, raw, replace(panel, memory=memory.copy), wait_for)
         buffers = memory.copy, memory.form, memory.levels, memory.rows
         depths = panel.depth, memory.raw_depth
         self._statistics(queue, (panel.extent * ITEMS,), (ITEMS,), *buffers, *depths)
         size = round_up(panel.extent, ITEMS)
-        self._summarise(queue, (size,), (ITEMS,), memory.rows, panel.extent)
-        return self._convert(queue, panel, self._last_moduli, ())
+        return self._summarise(queue, (size,), (ITEMS,), memory.rows, panel.extent)
 
     def certify(self, queue: Queue, a: Panel, b: Panel, wait_for: Events) -> Certificate:
-        """Start the verdict on the product of two panels, whose packing is in `wait_for`."""
+        """Start the verdict on the product of two panels, whose packing is in `wait_for`.
+
+        While the host reads it, new panels get the form that the last step needed.
+        """
         x, y = _memory(a), _memory(b)
         slot = self._verdicts.next_slot()
         common = self._verdicts.buffer, slot, x.rows, y.rows
@@ -120,7 +123,9 @@ class OzakiKernel(BuiltinKernel):
             groups = ceil_div(groups, _REJECTING_SHARE)
         arguments = *common, x.levels, y.levels, *extents, a.depth, two_over_depth
         event = self._certify(queue, *self.block.launch_range(groups), *arguments)
-        return self._verdicts.issue(slot, event)
+        new = (panel for panel in (a, b) if _memory(panel).moduli is None)
+        conversions = [self._convert(queue, panel, self._last_moduli, ()) for panel in new]
+        return self._verdicts.issue(slot, event, conversions)
 
     def multiply_certified(
         self,
@@ -130,7 +135,7 @@ class OzakiKernel(BuiltinKernel):
         scratch: Buffer,
         wait_for: Events,
     ) -> Event:
-        """Run the step as its certificate says."""
+        """Run the step as its certificate says. Its conversions must be in `wait_for`."""
         a, b, moduli = product.a, product.b, certificate.moduli
         self._last_moduli = moduli
         for panel in (a, b):

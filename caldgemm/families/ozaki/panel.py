@@ -21,7 +21,7 @@ class PanelMemory(RegionedMemory):
 
     side: Side
     raw_depth: int  # without padding
-    moduli: int  # of the form; 0 is the native layout
+    moduli: int | None  # of the form, if there is one; 0 is the native layout
 
     def __init__(self, context: Context, residues: Residues, extent: int, depth: int) -> None:
         elements, form_bytes = extent * depth, residues.element_bytes(depth)
