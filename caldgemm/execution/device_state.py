@@ -1,6 +1,7 @@
 """An engine's kernels, queues, buffers, staging memory and threads on one device."""
 
 import math
+import mmap
 import threading
 import time
 from collections.abc import Iterable, Sequence
@@ -37,7 +38,7 @@ _SHORTAGE_SECONDS = 60.0
 _GPU_MEMORY_SHARE = 0.85
 _FREE_MEMORY_SHARE = 0.9
 _IDLE_SECONDS = 2.0
-_LARGE_SHARE = 1 / 32  # of a device's memory; making fewer buffers again is a cost that shows
+_LARGE_SHARE = 1 / 16  # of a device's memory; making fewer buffers again is a cost that shows
 _KEPT_SHARE = 0.75  # of the budget; the rest is left for the products' own buffers
 # Memory that is really the host's also has to hold the caller's matrices.
 _SHARED_MEMORY_BYTES = 1 << 30
@@ -326,7 +327,9 @@ class DeviceState:
             self._staging = np.empty(0)
             with topology.running_on(self._allocation_core):
                 self._staging = self.pinned(count * elements)
-                self._staging.fill(0)
+                self._staging[:: mmap.PAGESIZE // DOUBLE_BYTES] = (
+                    0  # in case no lock has made the pages
+                )
             self._other_allocations += 1
         return list(self._staging[: count * elements].reshape(count, elements))
 

@@ -27,6 +27,7 @@ _LONGEST_EDGE = 4096
 _DEEPEST_PANEL_ELEMENTS = 1 << 26
 _ASPECTS = (1, 2, 4)
 _WIDE_ASPECTS = (4, 8)
+_SHORT_STRIPS = 4  # with more, a short run waits for Python
 _EDGES_TRIED = 9
 _DEPTHS_TRIED = 5
 # Longer kernels delay the next call after Ctrl-C, and trip a display's watchdog.
@@ -245,7 +246,7 @@ def _tile_shapes(models: Sequence[DeviceModel], config: Config) -> Iterator[tupl
         row_multiple = column_multiple = math.lcm(row_multiple, column_multiple)
     seen = set()
     if models[0].may_be_short and not preferred:  # strips of whole rows copy fastest
-        yield from ((_even(shape.m, shape.m // parts, row_multiple), shape.n) for parts in (4, 8))
+        yield _even(shape.m, shape.m // _SHORT_STRIPS, row_multiple), shape.n
     for most_rows, most_columns in limits:
         if not preferred:  # where C is thin one way, a tile grows the other way and keeps its area
             taller = most_columns // max(shape.n, _THIN_EDGE)

@@ -42,7 +42,11 @@ def test_a_product_is_emulated_only_where_that_is_faster(device, sizes, emulates
 @pytest.mark.parametrize("pinned", [True, False])
 @pytest.mark.parametrize(
     ("device", "edge", "emulates"),
-    [(H100_ON_AN_IDLE_LINK, 4096, False), (H100_ON_AN_IDLE_LINK, 8192, True), (GAMING_CARD, 1536, True)],
+    [
+        (H100_ON_AN_IDLE_LINK, 4096, False),
+        (H100_ON_AN_IDLE_LINK, 8192, True),
+        (GAMING_CARD, 1536, True),
+    ],
 )
 def test_a_quick_host_lets_shorter_products_be_emulated(device, edge, pinned, emulates):
     host = HostRates(blas_flops_per_thread=60e9, copy_per_thread=9e9, copy_total=95e9)
