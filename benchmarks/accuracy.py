@@ -1,88 +1,78 @@
 """The errors of emulated products, beside those of the native kernel and CPU BLAS.
 
-It fails if emulation's root mean square error is above both 1.5 times the native kernel's and
-1.5 eps, or if an LU's residual is above 1.5 times the native kernel's.
+A product's cell is the root mean square error in eps·|A|·|B|, and in brackets the largest.
 """
 
-import argparse
 import multiprocessing
-import sys
+from collections.abc import Iterator
 
 import numpy as np
-from accuracy_cases import Reference, cases
-from accuracy_lu import lu_residual
-from harness import print_header, print_row, run_script
 
-import caldgemm
+from benchmarks.accuracy_cases import Reference, cases
+from benchmarks.accuracy_lu import lu_residual
+from benchmarks.harness import rows
+from benchmarks.harness.bench import Bench
+from benchmarks.harness.rows import Cell, Row, row
+from benchmarks.harness.timing import BenchmarkError
+from caldgemm import Config, Engine
 from caldgemm.arrays import Matrix
-from caldgemm.backends.selection import select
 from caldgemm.families.defaults import Builtin
 from caldgemm.families.ozaki import candidates
-from caldgemm.on_device.trial import TrialProduct
+from caldgemm.on_device.trial import TrialProduct, open_alone
+from caldgemm.system import topology
 
-_TOLERANCE = 1.5
-_PROCESSES = 8  # for the exact products, which take about a second each
-_CONTENDERS = ["Emulated", "Native kernel", "CPU BLAS"]
+DEPTH, EXTENT, LU_ORDER = 4096, 32, 8192
+TOLERANCE = 1.5  # times the native kernel's error, or for a product times eps if that is more
 
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="gpu:0", help="a device filter")
-    parser.add_argument("--depth", type=int, default=4096, help="k, and half the LU's order")
-    arguments = parser.parse_args()
-    misses = _compare_products(arguments.device, arguments.depth)
-    misses += _compare_lu(arguments.device, 2 * arguments.depth)
-    for name in misses:
-        print(f"Emulation is less accurate than the native kernel: {name}", file=sys.stderr)
-    return int(bool(misses))
+_CONTENDERS = "Emulated", "Native kernel", "CPU BLAS"
+_LEAST_LU_ORDER = 64
 
 
-def _compare_products(device_filter: str, depth: int) -> list[str]:
-    """Print a row for each kind of data, and return the names of those that miss the target."""
-    device, operands = select(device_filter)[0], cases(depth)
-    with multiprocessing.get_context("spawn").Pool(_PROCESSES) as pool:
+def measure(bench: Bench) -> Iterator[Row]:
+    """Emulation's errors on many kinds of data, and in an LU."""
+    measured = [*_products(bench), _lu(bench)]
+    yield from measured
+    # Unlike a speed target, this one holds at any scale.
+    if worse := [
+        one.cells["Data"].text for one in measured if one.cells["Emulated"].is_met is False
+    ]:
+        raise BenchmarkError(f"emulation is less accurate than the native kernel: {worse}")
+
+
+def _products(bench: Bench) -> Iterator[Row]:
+    operands = cases(bench.edge(DEPTH), bench.edge(EXTENT))
+    processes = topology.thread_budget(topology.allowed_cores())
+    with multiprocessing.get_context("spawn").Pool(processes) as pool:  # about a second for each
         references = pool.starmap(Reference, operands.values(), chunksize=1)
-    target = device.target()
-    native = Builtin().build(target)
-    kernel, link = candidates(device)[0].build(target, native), device.link(target)
-
-    print(f"{device.name}: {kernel.facts.name} beside {native.facts.name}, k = {depth}")
-    print("Errors are in eps·|A|·|B|: the root mean square, and in brackets the largest.")
-    print_header(["Data", "Moduli", *_CONTENDERS])
-    misses = []
+    link, native = open_alone(bench.device, Builtin())
+    kernel = candidates(bench.device)[0].build(bench.device.target(), native)
     for (name, (a, b)), reference in zip(operands.items(), references, strict=True):
-        step = TrialProduct(link, kernel, a, b)
-        product = TrialProduct(link, native, a, b)
+        step, product = (TrialProduct(link, one, a, b) for one in (kernel, native))
         moduli = step.certificate.moduli
         errors = [reference.errors(result) for result in (step.result(), product.result(), a @ b)]
         if not np.max(errors) <= (a.shape[1] + 2) / 2:
-            raise SystemExit(f"{name}: an error of {np.max(errors):.3g} is beyond DGEMM's bound")
-        emulated, *others = (f"{_rms(one):.2g} ({one.max():.2g})" for one in errors)
-        print_row([name, moduli or "-", emulated if moduli else "falls back", *others])
-        if moduli and _rms(errors[0]) > _TOLERANCE * max(_rms(errors[1]), 1):
-            misses.append(name)
-    return misses
+            raise BenchmarkError(f"{name}: an error of {np.max(errors):.3g} is past DGEMM's bound")
+        cells = dict(zip(_CONTENDERS, map(_error_cell, errors), strict=True))
+        most = TOLERANCE * max(_rms(errors[1]), 1)
+        cells["Emulated"] = cells["Emulated"].at_most(most) if moduli else Cell("falls back")
+        kernels = [kernel.facts.name, native.facts.name]
+        yield row("Errors", {"Data": name, "Moduli": moduli or "-", **cells}, details=kernels)
 
 
-def _compare_lu(device_filter: str, order: int) -> list[str]:
-    """Print the row of an LU, and return its name if it misses the target."""
-    residuals = []
-    for config in (
-        caldgemm.Config(devices=device_filter, use_blas=False, emulation=True),
-        caldgemm.Config(devices=device_filter, use_blas=False, emulation=False),
-        caldgemm.Config(devices="none"),
-    ):
-        with caldgemm.Engine(config) as engine:
+def _lu(bench: Bench) -> Row:
+    order, residuals = max(_LEAST_LU_ORDER, bench.edge(LU_ORDER)), []
+    on_device = [bench.config(use_blas=False, emulation=one) for one in (True, False)]
+    for config in (*on_device, Config(devices="none")):
+        with Engine(config) as engine:
             residuals.append(lu_residual(engine, order))
-    name = f"recursive LU, n = {order}"
-    print_header(["HPL's residual", *_CONTENDERS])
-    print_row([name, *(f"{residual:.2g}" for residual in residuals)])
-    return [] if residuals[0] <= _TOLERANCE * residuals[1] else [name]
+    cells = {name: rows.number(x, ".2g") for name, x in zip(_CONTENDERS, residuals, strict=True)}
+    cells["Emulated"] = cells["Emulated"].at_most(TOLERANCE * residuals[1])
+    return row("HPL's residual", {"Data": f"recursive LU, n = {order}", **cells})
+
+
+def _error_cell(errors: Matrix) -> Cell:
+    return Cell(f"{_rms(errors):.2g} ({errors.max():.2g})", _rms(errors))
 
 
 def _rms(errors: Matrix) -> float:
     return float(np.sqrt(np.mean(errors**2)))
-
-
-if __name__ == "__main__":
-    run_script(main, "--device cpu:0")

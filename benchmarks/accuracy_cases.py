@@ -1,4 +1,4 @@
-"""These are kinds of data that test an emulated product, and its error in exact arithmetic."""
+"""Kinds of data that test an emulated product, and its error in exact arithmetic."""
 
 import math
 from fractions import Fraction
@@ -94,7 +94,7 @@ def exact_product(a: Matrix, b: Matrix) -> NDArray[Any]:
 
 
 class Reference:
-    """This is alpha·A·B + beta·C in exact arithmetic, against which results are measured."""
+    """alpha·A·B + beta·C in exact arithmetic, against which results are measured."""
 
     def __init__(
         self, a: Matrix, b: Matrix, alpha: float = 1.0, beta: float = 0.0, c: Matrix | None = None

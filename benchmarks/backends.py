@@ -1,85 +1,55 @@
-"""This times CUDA against OpenCL from host to host. They take turns, and each run is verified."""
+"""The two back ends on one card, in TFLOP/s from plain arrays."""
 
-import argparse
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, nullcontext
-from dataclasses import replace
+from collections.abc import Callable, Iterator
 from functools import partial
 
-from harness import Arena, Referee, Timing, against, multiply, print_header, print_row, run_script
-from host_to_host import memory_of, product
-
-import caldgemm
-from caldgemm.arrays import Matrix
-from caldgemm.backends.selection import select
+from benchmarks import solvers
+from benchmarks.harness import rows
+from benchmarks.harness.bench import Bench
+from benchmarks.harness.operands import Arena, ProductReferee, cube, multiply
+from benchmarks.harness.rows import Row, row
+from benchmarks.harness.timing import BenchmarkError, Referee
+from caldgemm import DeviceError, Engine
+from caldgemm.backends.selection import chosen_devices
 from caldgemm.config import BACKENDS
-from caldgemm.diagnostics.workload import Workload
-from caldgemm.execution.device_state import memory_budget
 
-_TARGET = 0.97
-
-
-def workloads(scale: int) -> dict[str, Workload]:
-    cubes = {str(size): product(size, size, size, scale) for size in (2048, 16384, 32768)}
-    return cubes | {"update": replace(product(32768, 32768, 1920, scale), alpha=-1.0, beta=1.0)}
+PRODUCT = cube(16384)
+SOLVE_ORDER, SOLVE_TARGET = 32768, 0.5
 
 
-def take_turns(
-    referee: Referee, runs: Mapping[str, Callable[[], Matrix]], seconds: float
-) -> dict[str, Timing]:
-    """After a warm-up each, run them in turn until each has two samples and has had its time."""
-    for name, run in runs.items():
-        referee.time(name, run)
-    timings = {name: Timing(referee.operands.flops) for name in runs}
-    while any(len(one.samples) < 2 or sum(one.samples) < seconds for one in timings.values()):
-        for name, run in runs.items():
-            timings[name].samples.append(referee.time(name, run))
-    return timings
+def measure(bench: Bench) -> Iterator[Row]:
+    """A product and a solve on OpenCL, beside CUDA."""
+    operands = Arena(bench, [PRODUCT], pinned=False).operands(PRODUCT)
+    job, referee = partial(multiply, operands), ProductReferee(operands)
+    yield _compare(bench, f"{PRODUCT.m}³", job, referee, operands.flops, None)
+    case = solvers.Case("solve", bench.edge(SOLVE_ORDER))
+    name = f"`solve` at {SOLVE_ORDER}"
+    yield _compare(bench, name, case.with_caldgemm, case, case.flops, SOLVE_TARGET)
 
 
-def compare(
-    name: str, workload: Workload, arena: Arena, config: caldgemm.Config, seconds: float
-) -> None:
-    operands = arena.operands(workload)
-    with ExitStack() as stack:
-        engines = {
-            str(backend): stack.enter_context(caldgemm.Engine(replace(config, backend=backend)))
-            for backend in BACKENDS
-        }
-        runs = {backend: partial(multiply, engine, operands) for backend, engine in engines.items()}
-        timings = take_turns(Referee(operands), runs, seconds)
-        for backend, engine in engines.items():
-            assert engine.last_report is not None
-            worker = engine.last_report.workers[0]
-            if worker.backend != backend or not worker.flops:
-                raise SystemExit(f"{name} did not run on {backend}: {engine.last_report}")
-    opencl, cuda = timings["opencl"], timings["cuda"]
-    ratio = against(opencl.seconds / cuda.seconds, _TARGET)
-    print_row([name, memory_of(workload), opencl, cuda, ratio])
+def _compare(
+    bench: Bench,
+    name: str,
+    job: Callable[[Engine], object],
+    referee: Referee,
+    flops: float,
+    target: float | None,
+) -> Row:
+    engines = {one: bench.on_engine(job, backend=one) for one in _working_backends(bench)}
+    timings = bench.race(engines, referee, solvers.PACE)
+    for backend, engine in engines.items():
+        if not any(one.backend == backend and one.flops for one in engine.report.workers):
+            raise BenchmarkError(f"{name} did not run on {backend}: {engine.report}")
+    opencl, cuda = timings.get("opencl"), timings.get("cuda")
+    rates = {"OpenCL": rows.teraflops(flops, opencl), "CUDA": rows.teraflops(flops, cuda)}
+    gain = rows.speed_up(opencl, cuda).at_least(target)
+    return row("Back ends", {"Case": name, **rates, "OpenCL to CUDA": gain})
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(workloads(1))}; default: all")
-    parser.add_argument("--device", default="nvidia:gpu:0", help="a device filter")
-    parser.add_argument("--scale", type=int, default=1, help="divides every size")
-    parser.add_argument("--seconds", type=float, default=1.5, help="of products, for each figure")
-    options = parser.parse_args()
-    known = workloads(options.scale)
-    if unknown := set(options.cases) - known.keys():
-        parser.error(f"there is no case {', '.join(sorted(unknown))}")
-    chosen = {name: known[name] for name in options.cases or known}
-    # Both engines hold their buffers at once, so each gets half of the usual budget.
-    (device,) = select(options.device, backend="cuda")
-    budget = memory_budget(device, caldgemm.Config()) // 2
-    config = caldgemm.Config(devices=options.device, use_blas=False, device_memory=budget)
-    arena = Arena(chosen.values(), pinned=False)
-    print_header([device.name, "Memory", "OpenCL, TFLOP/s", "CUDA", "CUDA over OpenCL"])
-    for pinned in (True, False):
-        with caldgemm.pinned(arena.memory) if pinned else nullcontext():
-            for name, workload in chosen.items():
-                compare(name, replace(workload, pinned=pinned), arena, config, options.seconds)
-
-
-if __name__ == "__main__":
-    run_script(main, without_gpu="another machine: this needs an NVIDIA card and caldgemm[cuda13]")
+def _working_backends(bench: Bench) -> Iterator[str]:
+    for backend in BACKENDS:
+        try:
+            if chosen_devices(bench.config(backend=backend)):
+                yield backend
+        except DeviceError:
+            continue

@@ -1,137 +1,111 @@
-"""Operands that lie on the card, with default settings, beside their library's own routines.
+"""PyTorch's tensors on the card, beside its own cuBLAS and cuSOLVER, timed until all is idle."""
 
-    python benchmarks/device_arrays.py [--library torch|cupy] [--scale X]
-
-The contenders take turns, and each call is timed until the card is idle. Every turn's result is
-verified along a random vector. Exits with 1 if one is wrong, or at full scale misses its target.
-"""
-
-import argparse
-import importlib
-import statistics
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from harness import against, print_header, print_row, run_script
-from peers import library
-
-import caldgemm
-from caldgemm import linalg
+from benchmarks.harness import peers, rows
+from benchmarks.harness.bench import Bench
+from benchmarks.harness.rows import Row, row
+from benchmarks.harness.timing import BenchmarkError, Pace, Run, Timing, ready
+from benchmarks.solvers import pivoted_rows
+from caldgemm import Engine, linalg
 from caldgemm.diagnostics.verification import EPSILON
-from caldgemm.libraries import Library, library_of
 
 PRODUCT_TARGETS = {8192: 1.35, 16384: 1.5, 32768: 1.65}
-SMALL_ORDERS, SMALL_RATIO, SMALL_SECONDS = (64, 128, 256, 512, 1024, 2048, 3000, 4096), 1.05, 20e-6
 SOLVER_ORDER, SOLVER_TARGET = 32768, 1.35
-# At its power cap a GPU's clock follows the last second's work, so large products take long turns.
-_TURN_SECONDS, _SMALL_TURN_SECONDS, _ROUNDS = 0.4, 0.02, 3
+SMALL_ORDERS = 64, 128, 256, 512, 1024, 2048, 3000, 4096
+SMALL_RATIO, SMALL_MICROSECONDS = 1.05, 20  # our time is at most that times theirs, plus this
+
+_SMALL_PACE = Pace(turns=4, burst_seconds=0.01)
+# At its power cap a GPU's clock follows the last second's work, so the bursts are long.
+_LARGE_PACE = Pace(samples=1, burst_seconds=0.4)
 
 
-class Bench:
-    def __init__(self, name: str, xp: Any, device: str = "cuda") -> None:
-        self._name, self.xp, self._device = name, xp, device
-        self.place: Library = library_of(self.random(1))  # type: ignore[assignment]
+class Case(NamedTuple):
+    """Both contenders, and two vectors of a result that must agree to n eps."""
 
-    def random(self, *shape: int) -> Any:
-        if self._name == "cupy":
-            return self.xp.random.standard_normal(shape)
-        return self.xp.randn(shape, dtype=self.xp.float64, device=self._device)
+    flops: float
+    ours: Run
+    theirs: Run
+    projections: Callable[[Any], tuple[Any, Any]]
 
-    def free(self) -> None:
-        if self._name == "cupy":
-            self.xp.get_default_memory_pool().free_all_blocks()
-        else:
-            self.xp.cuda.empty_cache()
+    def prepare(self) -> None:
+        """Do nothing, since every result is a new tensor."""
 
-    def lu_factor(self, a: Any) -> Any:
-        if self._name == "cupy":
-            return importlib.import_module("cupyx.scipy.linalg").lu_factor(a, check_finite=False)
-        return self.place.getrf(a)
-
-    def race(
-        self, runs: list[Callable[[], Any]], error: Callable[[Any], float], turn_seconds: float
-    ) -> list[float]:
-        """Return each contender's median seconds. The first turn is a warm-up."""
-        samples: list[list[float]] = [[] for _ in runs]
-        for round_number in range(1 + _ROUNDS):
-            for run, own in zip(runs, samples, strict=True):
-                turn: list[float] = []
-                while sum(turn) < turn_seconds:
-                    result = None
-                    self.place.synchronize()
-                    start = time.perf_counter()
-                    result = run()
-                    self.place.synchronize()
-                    turn.append(time.perf_counter() - start)
-                own += turn * bool(round_number)
-                if not error(result) < 1:
-                    raise SystemExit(f"{run} errs by {error(result):.3g} n eps")
-        return list(map(statistics.median, samples))
-
-    def residual(self, found: Any, expected: Any) -> float:
-        """Return it in units of n eps."""
-        norm = self.xp.linalg.norm
-        return float(norm(found - expected) / norm(expected)) / (len(found) * EPSILON)
-
-    def product(self, n: int, turn_seconds: float) -> list[float]:
-        a, b, v = self.random(n, n), self.random(n, n), self.random(n)
-        runs: list[Any] = [partial(matmul, a, b) for matmul in (caldgemm.matmul, self.xp.matmul)]
-        return self.race(runs, lambda c: self.residual(c @ v, a @ (b @ v)), turn_seconds)
-
-    def lu(self, n: int) -> list[float]:
-        a, v, xp = self.random(n, n), self.random(n), self.xp
-
-        def error(result: Any) -> float:
-            (lu, pivots), rows = result, list(range(n))
-            for row, pivot in enumerate(pivots.tolist()):
-                rows[row], rows[pivot] = rows[pivot], rows[row]
-            upper = xp.triu(lu) @ v
-            return self.residual(xp.tril(lu, -1) @ upper + upper, (a @ v)[rows])
-
-        runs: list[Any] = [partial(linalg.lu_factor, a), partial(self.lu_factor, a)]
-        return self.race(runs, error, _TURN_SECONDS)
-
-    def cholesky(self, n: int) -> list[float]:
-        a, v = self.random(n, n), self.random(n)
-        a = self.place.copy(a + a.T)
-        a.reshape(-1)[:: n + 1] += 3.1 * n**0.5 + 3  # the condition number is about 20
-        runs: list[Any] = [partial(linalg.cholesky, a, True), partial(self.xp.linalg.cholesky, a)]
-        return self.race(runs, lambda x: self.residual(x @ (x.T @ v), a @ v), _TURN_SECONDS)
+    def error(self, result: Any) -> float:
+        found, expected = self.projections(result)
+        return float((found - expected).norm() / expected.norm()) / (len(found) * EPSILON)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("--library", choices=["torch", "cupy"], default="torch")
-    parser.add_argument("--scale", type=float, default=1.0, help="a factor on every order")
-    options = parser.parse_args()
-    if (xp := library(options.library)) is None:
-        parser.error(f"{options.library} is missing, or sees no GPU")
-    bench, verdicts = Bench(options.library, xp), []
+class Cases:
+    def __init__(self, torch: peers.Torch, engine: Engine) -> None:
+        self._xp, self._engine = torch.xp, engine
+        self._random = partial(torch.xp.randn, dtype=torch.xp.float64, device=torch.place)
 
-    print_header(["Product", "caldgemm, µs", f"{options.library} {xp.__version__}, µs", "Target"])
-    for order in SMALL_ORDERS:
-        ours, theirs = bench.product(n := max(8, round(order * options.scale)), _SMALL_TURN_SECONDS)
-        verdicts.append(ours <= SMALL_RATIO * theirs + SMALL_SECONDS)
-        verdict = "meets" if verdicts[-1] else "MISSES"
-        print_row([n, f"{1e6 * ours:.0f}", f"{1e6 * theirs:.0f}", verdict])
+    def matmul(self, n: int) -> Case:
+        a, b, v = self._random(n, n), self._random(n, n), self._random(n)
+        ours, theirs = partial(self._engine.matmul, a, b), partial(self._xp.matmul, a, b)
+        return Case(2 * n**3, ours, theirs, lambda c: (c @ v, a @ (b @ v)))
 
-    print_header(["Case", "n", "caldgemm, TFLOP/s", f"{options.library}, TFLOP/s", "Ratio"])
-    product = partial(bench.product, turn_seconds=_TURN_SECONDS)
-    cases: list[Any] = [("matmul", product, 2, *row) for row in PRODUCT_TARGETS.items()]
-    cases += [("lu_factor", bench.lu, 2 / 3, SOLVER_ORDER, SOLVER_TARGET)]
-    cases += [("cholesky", bench.cholesky, 1 / 3, SOLVER_ORDER, SOLVER_TARGET)]
-    for name, measure, flops_per_cube, order, target in cases:
-        bench.free()
-        ours, theirs = measure(n := max(8, round(order * options.scale)))
-        rates = (f"{flops_per_cube * n**3 / seconds / 1e12:.3g}" for seconds in (ours, theirs))
-        print_row([name, n, *rates, against(theirs / ours, target)])
-        verdicts.append(theirs / ours >= target)
-    return int(options.scale == 1 and not all(verdicts))
+    def lu_factor(self, n: int) -> Case:
+        a, v = self._random(n, n), self._random(n)
+
+        def theirs() -> tuple[Any, Any]:
+            lu, pivots, _ = self._xp.linalg.lu_factor_ex(a)
+            return lu, pivots - 1
+
+        def projections(result: Any) -> tuple[Any, Any]:
+            lu, pivots = result
+            upper = lu.triu() @ v
+            return lu.tril(-1) @ upper + upper, (a @ v)[pivoted_rows(pivots)]
+
+        ours = partial(linalg.lu_factor, a, engine=self._engine)
+        return Case(2 / 3 * n**3, ours, theirs, projections)
+
+    def cholesky(self, n: int) -> Case:
+        a, v = self._random(n, n), self._random(n)
+        a = (a + a.T).contiguous()
+        a.diagonal().add_(3.1 * n**0.5 + 3)  # the condition number is about 20
+        ours = partial(linalg.cholesky, a, lower=True, engine=self._engine)
+        theirs = partial(self._xp.linalg.cholesky, a)
+        return Case(n**3 / 3, ours, theirs, lambda x: (x @ (x.T @ v), a @ v))
 
 
-if __name__ == "__main__":
-    run_script(main, without_gpu="solvers.py, since this script needs one")
+def measure(bench: Bench) -> Iterator[Row]:
+    """Products, LU and Cholesky on tensors that lie on the card."""
+    if (torch := peers.Torch.beside(bench.device)) is None:
+        raise BenchmarkError("PyTorch is missing, or sees no GPU")
+    torch.xp.manual_seed(0)
+    with bench.engine() as engine:
+        cases = Cases(torch, engine)
+        for n in map(bench.edge, SMALL_ORDERS):
+            ours, theirs = _race(bench, torch, cases.matmul(n), _SMALL_PACE)
+            limit = SMALL_RATIO * 1e6 * theirs.seconds + SMALL_MICROSECONDS
+            own, other = rows.duration(ours, 1e6).at_most(limit), rows.duration(theirs, 1e6)
+            yield row("Small products on the card", {"n": n, "Ours, µs": own, "PyTorch, µs": other})
+
+        large = [(cases.matmul, order, target) for order, target in PRODUCT_TARGETS.items()]
+        large += [(make, SOLVER_ORDER, SOLVER_TARGET) for make in (cases.lu_factor, cases.cholesky)]
+        for make, order, target in large:
+            case = make(n := bench.edge(order))
+            ours, theirs = _race(bench, torch, case, _LARGE_PACE)
+            figures = {
+                "caldgemm": rows.teraflops(case.flops, ours),
+                "PyTorch": rows.teraflops(case.flops, theirs),
+                "Ratio": rows.speed_up(ours, theirs).at_least(target),
+            }
+            yield row("Arrays on the card", {"Routine": f"`{make.__name__}`", "n": n, **figures})
+            del case
+            torch.free()
+
+
+def _race(bench: Bench, torch: peers.Torch, case: Case, pace: Pace) -> list[Timing]:
+    def until_idle(run: Run) -> Any:
+        result = run()
+        torch.synchronize()
+        return result
+
+    runs = {"caldgemm": case.ours, "PyTorch": case.theirs}
+    contenders = {name: ready(partial(until_idle, run)) for name, run in runs.items()}
+    return list(bench.race(contenders, case, pace).values())

@@ -1,95 +1,121 @@
-"""How much faster single calls of an unchanged program are under `caldgemm run`, once warm.
+"""Unchanged programs under `caldgemm run`, against the same programs alone."""
 
-    python benchmarks/drop_in.py [--size N] [--only CASE ...] [options of caldgemm run]
-
-The program alone makes each call once, and every offloaded result is compared with that one.
-Exits with 1 if a result differs or was not offloaded, or if the full size misses a target.
-"""
-
-import argparse
 import json
+import math
 import re
 import statistics
 import sys
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterator
 
 import numpy as np
-from harness import against, has_gpu, print_header, print_row
-from programs import caldgemm_run, run_python
-from unchanged_calls import CASES
 
-FULL_SIZE = 12000
-PRODUCT = "numpy.matmul"
-SOLVERS = [case for case in CASES if case != PRODUCT]
-TARGET_EACH, TARGET_MEDIAN, TARGET_PRODUCT = 8.0, 15.0, 20.0
-MOST_START_SECONDS = 0.020
-TOLERANCE = 1e-7  # of a result's norm; a random matrix's condition number can reach 10⁷
-_PROGRAM = Path(__file__).with_name("unchanged_calls.py")
+from benchmarks.harness import rows
+from benchmarks.harness.bench import Bench
+from benchmarks.harness.processes import PROGRAMS, ROOT, Process, run_python
+from benchmarks.harness.rows import Row, row
+from benchmarks.harness.timing import BenchmarkError
+
+CALLS_ORDER, EACH_TARGET, MEDIAN_TARGET = 12000, 8.0, 15.0  # for the solvers
+MOST_START_MILLISECONDS = 20.0
+PROGRAM_TARGETS = {"linear_system": 4.0, "gaussian_process": 4.0, "covariance": None}
+SECONDS_ALONE = 20.0
+WORKERS, WORKERS_ORDER, MOST_SPREAD = 4, 16384, 2.0
+
+_REPEATS = 3
+_SET_UP_SECONDS = 3.0  # for what the first calls have left to the background
+_CALL_TOLERANCE, _PROGRAM_TOLERANCE = 1e-7, 1e-6  # condition numbers reach 10⁷ and 10⁸
+_TRIAL_SIZE = 10000
+_GROWTH = 2.6  # a script's time grows as this power of its size: between its copies and its flops
+# Python's start is timed from inside, since the launcher's own comes only once.
 _STARTS = """
 import subprocess, sys, timeit
 print(min(timeit.repeat(lambda: subprocess.run([sys.executable, "-c", ""]), number=1, repeat=10)))
 """
 
-Samples = Sequence[tuple[float, list[float]]]
 
-
-def verify(case: str, ours: Samples, alone: Samples) -> None:
-    [(_, expected)] = alone
-    for _, found in ours:
-        error = np.linalg.norm(np.subtract(found, expected)) / np.linalg.norm(expected)
-        if not error <= TOLERANCE:
-            sys.exit(f"{case} differs from the program's own result by {error:.1e} of its norm")
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
-    )
-    parser.add_argument("--size", type=int, default=FULL_SIZE, help="the matrices' edge")
-    parser.add_argument("--repeats", type=int, default=3, help="warm calls; the median counts")
-    parser.add_argument(
-        "--only", nargs="+", choices=CASES, default=SOLVERS, help="default: solvers"
-    )
-    options, run_options = parser.parse_known_args()
-    size, repeats, cases = options.size, options.repeats, list(dict.fromkeys(options.only))
-    if size < 2 or repeats < 1:
-        parser.error("--size must be at least 2, and --repeats at least 1")
-    if not run_options and not has_gpu():
-        parser.error("there is no GPU; try --size 300 --min-size 64 --no-blas")
-
-    launcher = caldgemm_run(run_options)
-    process = run_python(launcher, _PROGRAM, size, 1 + repeats, *cases)
-    print(process.stderr, end="", flush=True)
-    taken = re.findall(r"(\d+) (?:\w+ calls?, offloaded before|dgemm calls?, off)", process.stderr)
-    if sum(map(int, taken)) < repeats * len(cases):
-        sys.exit("not every call was offloaded; without a GPU, try --min-size 64 --no-blas")
+def single_calls(bench: Bench) -> Iterator[Row]:
+    """NumPy's and SciPy's calls in an unchanged program, once warm."""
+    program, table = (PROGRAMS / "unchanged_calls.py", bench.edge(CALLS_ORDER)), "Unchanged calls"
+    process = _offloaded(bench, *program, _REPEATS, bench.scale * _SET_UP_SECONDS)
     ours = json.loads(process.stdout)
-    alone = json.loads(run_python([], _PROGRAM, size, 1, *cases).stdout)
+    pattern = r"(\d+) (?:\w+ calls?, offloaded before|dgemm calls?, off)"
+    _require_offloaded(process, pattern, _REPEATS * len(ours))
+    gains = []
+    for case, [(alone, expected)] in json.loads(run_python(*program, 0, 0).stdout).items():
+        for _, found in ours[case]:
+            error = np.linalg.norm(np.subtract(found, expected)) / np.linalg.norm(expected)
+            if not error <= _CALL_TOLERANCE:
+                raise BenchmarkError(f"{case} differs from the program's own by {error:.1e}")
+        warm = statistics.median(seconds for seconds, _ in ours[case][1:])
+        gain = rows.ratio(alone / warm)
+        if case != "numpy.matmul":
+            gains.append(alone / warm)
+            gain = gain.at_least(EACH_TARGET)
+        times = {"Alone, s": rows.number(alone), "Offloaded, s": rows.number(warm)}
+        yield row(table, {"Call": f"`{case}`", "n": program[1], **times, "Ratio": gain})
+    median = rows.ratio(statistics.median(gains)).at_least(MEDIAN_TARGET)
+    yield row(table, {"Call": "the solvers' median", "Ratio": median}, details=process.stderr)
 
-    misses = []
-
-    def verdict(ratio: float, target: float) -> str:
-        misses.append(size == FULL_SIZE and ratio < target)
-        return against(ratio, target) if size == FULL_SIZE else f"{ratio:.2f}×"
-
-    print_header([f"Call at {size}, verified", "Alone, s", "First, s", "Warm, s", "Ratio"])
-    ratios = {}
-    for case in cases:
-        verify(case, ours[case], alone[case])
-        (first, *later), [(own, _)] = [seconds for seconds, _ in ours[case]], alone[case]
-        ratios[case] = own / (warm := statistics.median(later))
-        ratio = verdict(ratios[case], TARGET_PRODUCT if case == PRODUCT else TARGET_EACH)
-        print_row([case, f"{own:.3f}", f"{first:.3f}", f"{warm:.3f}", ratio])
-    if ratios.keys() >= {*SOLVERS}:
-        median = statistics.median(ratios[case] for case in SOLVERS)
-        print_row(["the solvers' median", "", "", "", verdict(median, TARGET_MEDIAN)])
-
-    under, plain = (float(run_python(one, "-c", _STARTS).stdout) for one in (launcher, []))
-    delay = under - plain
-    print(f"\nPython starts {1e3 * delay:.1f} ms later (at most {1e3 * MOST_START_SECONDS:.0f} ms)")
-    return int(any(misses) or (size == FULL_SIZE and delay > MOST_START_SECONDS))
+    delay = float(_offloaded(bench, "-c", _STARTS).stdout) - float(run_python("-c", _STARTS).stdout)
+    later = rows.number(1e3 * delay, ".1f").at_most(MOST_START_MILLISECONDS)
+    yield row("Python's start", {"Under": "`caldgemm run`", "Later by, ms": later})
 
 
-if __name__ == "__main__":
-    sys.exit(main())
+def whole_programs(bench: Bench) -> Iterator[Row]:
+    """The examples from start to exit, at sizes that take about 20 s alone."""
+    for name, target in PROGRAM_TARGETS.items():
+        script, size = ROOT / "examples" / f"{name}.py", bench.edge(_TRIAL_SIZE)
+        if bench.scale == 1:
+            trial_seconds = run_python(script, size).seconds
+            size = int(round(size * (SECONDS_ALONE / trial_seconds) ** (1 / _GROWTH), -2))
+        alone = run_python(script, size)
+        _offloaded(bench, script, size, waits=True)  # which fills the cache
+        ours = _offloaded(bench, script, size)
+        _require_offloaded(ours, r"devices did (\d+)%", 1)
+        require_same_results(ours.stdout, alone.stdout)
+        in_calls = sum(map(float, re.findall(r"\(\S+ flops in (\S+) s", ours.stderr)))
+        figures = {
+            "Alone, s": rows.number(alone.seconds),
+            "Under `caldgemm run`, s": rows.number(ours.seconds),
+            "Of that, offloaded": rows.number(in_calls),
+            "Ratio": rows.ratio(alone.seconds / ours.seconds).at_least(target),
+        }
+        yield row("Whole programs", {"Program": name, "Size": size, **figures}, details=ours.stderr)
+
+
+def joblib_workers(bench: Bench) -> Iterator[Row]:
+    """Four of joblib's workers that share one card, with no option."""
+    n = bench.edge(WORKERS_ORDER)
+    process = _offloaded(bench, PROGRAMS / "joblib_workers.py", n, WORKERS, 1 + _REPEATS)
+    if "warning" in process.stderr.lower():
+        raise BenchmarkError(f"a worker warned:\n{process.stderr}")
+    pattern = r"offloaded (\d+) of \d+ (?:dgemm|dgesv) calls"
+    _require_offloaded(process, pattern, 2 * _REPEATS * WORKERS)
+    means = [statistics.mean(seconds[1:]) for seconds in json.loads(process.stdout)]
+    figures = {
+        "Fastest, s a round": rows.number(min(means)),
+        "Slowest, s a round": rows.number(max(means)),
+        "Ratio": rows.ratio(max(means) / min(means)).at_most(MOST_SPREAD),
+    }
+    yield row("joblib's workers", {"Workers": WORKERS, "n": n, **figures}, details=process.stderr)
+
+
+def require_same_results(offloaded: str, alone: str) -> None:
+    """Compare the numbers that end the lines of an example's two outputs."""
+    found, expected = ([float(x.split()[-1]) for x in o.splitlines()] for o in (offloaded, alone))
+    pairs = zip(found, expected, strict=True)
+    if not expected or not all(math.isclose(*pair, rel_tol=_PROGRAM_TOLERANCE) for pair in pairs):
+        raise BenchmarkError(f"the program printed {found}, but alone it printed {expected}")
+
+
+def _offloaded(bench: Bench, *arguments: object, waits: bool = False) -> Process:
+    options = ["--devices", bench.devices, "--min-size", "2"] if bench.devices else []
+    options += ["--no-blas"] if waits or bench.devices else []
+    launcher = [sys.executable, "-m", "caldgemm", "run", "--stats", *options, "--"]
+    return run_python(*arguments, launcher=launcher)
+
+
+def _require_offloaded(process: Process, pattern: str, least: int) -> None:
+    """Add up what the pattern finds in the statistics."""
+    if sum(map(int, re.findall(pattern, process.stderr))) < least:
+        raise BenchmarkError(f"the devices did not take all that was timed:\n{process.stderr}")

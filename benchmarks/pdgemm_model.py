@@ -1,16 +1,20 @@
-"""A model, not a measurement, of pdgemm's efficiency on a cluster. Prints docs/mpi.md's table.
+"""A model, not a measurement, of pdgemm's efficiency on a cluster.
 
 It follows the algorithm: the first panels are gathered in the open, and every later gather runs
 beside a product. Efficiency is the modelled speed over that of the same nodes working alone.
 """
 
-import argparse
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, fields
 
-NODES = (4, 16, 64, 256, 1024)
-DOUBLE_BYTES = 8
+from benchmarks.harness import rows
+from benchmarks.harness.rows import Row, row
+from caldgemm.arrays import DOUBLE_BYTES
+
+TABLE = "Modelled efficiency of pdgemm"
+NODES = 4, 16, 64, 256, 1024
+NETWORKS_GBITS = 100, 400
 
 
 def _assumed(value: float, meaning: str) -> float:
@@ -56,44 +60,25 @@ def efficiency(cluster: Cluster, nodes: int, n: int) -> float:
     return 2 * n**3 / (nodes * node_flops * seconds)
 
 
-def table(cluster: Cluster, networks_gbits: list[float]) -> str:
+def model(_: object = None) -> Iterator[Row]:
+    """The modelled efficiency of pdgemm. It needs no device."""
     problems: dict[str, Callable[[int], int]] = {
         "n = 65536·√nodes (96 GiB a node)": lambda nodes: 65536 * math.isqrt(nodes),
         "n = 32768·√nodes (24 GiB a node)": lambda nodes: 32768 * math.isqrt(nodes),
         "n = 131072": lambda nodes: 131072,
     }
-    rows = [["Problem", "Network", *(f"{nodes} nodes" for nodes in NODES)]]
-    rows.append(["-"] * len(rows[0]))
     for name, size_on in problems.items():
-        for gbits in networks_gbits:
-            wired = replace(cluster, network_gbits=gbits)
-            shares = (efficiency(wired, nodes, size_on(nodes)) for nodes in NODES)
-            rows.append([name, f"{gbits:g} Gb/s", *(f"{share:.0%}" for share in shares)])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
-
-
-def positive(text: str) -> float:
-    if not 0 < (value := float(text)) < math.inf:
-        raise argparse.ArgumentTypeError(f"must be a positive number, not {text}")
-    return value
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
+        for gbits in NETWORKS_GBITS:
+            cluster = Cluster(network_gbits=gbits)
+            shares = {
+                f"{nodes} nodes": rows.number(efficiency(cluster, nodes, size_on(nodes)), ".0%")
+                for nodes in NODES
+            }
+            yield row(TABLE, {"Problem": name, "Network": f"{gbits} Gb/s", **shares})
     for assumption in fields(Cluster):
         if meaning := assumption.metadata.get("meaning"):
-            flag = "--" + assumption.name.replace("_", "-")
-            parser.add_argument(flag, type=positive, default=assumption.default, help=meaning)
-    parser.add_argument(
-        "--networks", type=positive, nargs="+", default=[100, 400], help="a node's link, Gb/s"
-    )
-    assumptions = vars(parser.parse_args())
-    networks_gbits = assumptions.pop("networks")
-    print("Modelled efficiency, not measured\n")
-    print(table(Cluster(**assumptions), networks_gbits))
-
-
-if __name__ == "__main__":
-    main()
+            value = rows.number(getattr(Cluster(), assumption.name), "g")
+            yield row(
+                "The model's assumptions",
+                {"Name": assumption.name, "Meaning": meaning, "Value": value},
+            )

@@ -1,12 +1,13 @@
 """Threads share engines for random shapes, layouts, data and settings; then comes one huge C."""
 
-import argparse
 import math
+import mmap
 import random
 import threading
 import time
 import warnings
 from collections import Counter
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
@@ -14,12 +15,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from harness import run_script
 
 import caldgemm
+from benchmarks.harness.bench import Bench
+from benchmarks.harness.rows import Row, row
+from benchmarks.harness.timing import BenchmarkError
 from caldgemm.arrays import Matrix
 from caldgemm.backends.selection import select
 from caldgemm.diagnostics.verification import QuickCheck, fill_random
+
+LARGEST_EDGE = 5000
+HUGE_EDGE, HUGE_DEPTH = 46_400, 256  # C has just over 2**31 elements
 
 _THREADS = (1, 1, 2, 8, 16)  # that share one engine
 _CALLS_PER_THREAD = 6
@@ -39,6 +45,16 @@ _SETTINGS: dict[str, tuple[Any, ...]] = {
     "copy_threads": (1, 3),
     **dict.fromkeys(("dynamic", "gpu_c", "simple_queuing", "overlap", "small_tiles"), _SWITCH),
 }
+
+
+def measure(bench: Bench) -> Iterator[Row]:
+    """Random products on many threads for --seconds, and then a C of 17 GB."""
+    devices = bench.devices or "gpu"
+    with warnings.catch_warnings():
+        # A device that fails and is covered for would otherwise pass unseen.
+        warnings.simplefilter("error", caldgemm.CaldgemmWarning)
+        yield from soak(devices, bench.seconds, bench.edge(LARGEST_EDGE))
+        yield from huge_c(devices, bench.edge(HUGE_EDGE), bench.edge(HUGE_DEPTH))
 
 
 def random_matrix(choose: random.Random, rows: int, columns: int) -> Matrix:
@@ -78,10 +94,10 @@ def one_product(engine: caldgemm.Engine, choose: random.Random, largest: int) ->
             report = engine.last_report
     if not (verdict := check.check(c)).passed:
         layouts = [(x.shape, x.strides, x.dtype) for x in (a, b, c)]
-        raise SystemExit(f"wrong: {engine.config}, {alpha=}, {beta=}, {layouts}: {verdict}")
+        raise BenchmarkError(f"wrong: {engine.config}, {alpha=}, {beta=}, {layouts}: {verdict}")
     assert report is not None
     emulated = any(worker.emulated_flops for worker in report.workers)
-    return Counter(products=1, offloaded=report.bytes_to_device > 0, emulated=emulated)
+    return Counter(Products=1, Offloaded=int(report.bytes_to_device > 0), Emulated=int(emulated))
 
 
 def one_thread(engine: caldgemm.Engine, largest: int, seed: int) -> Counter[str]:
@@ -89,33 +105,30 @@ def one_thread(engine: caldgemm.Engine, largest: int, seed: int) -> Counter[str]
     return sum((one_product(engine, choose, largest) for _ in range(_CALLS_PER_THREAD)), Counter())
 
 
-def soak(devices: str, seconds: float, seed: int, largest: int) -> None:
-    choose, start = random.Random(seed), time.monotonic()
+def soak(devices: str, seconds: float, largest: int) -> Iterator[Row]:
+    """Give the totals and the process's resources after each quarter of the time."""
+    choose, start = random.Random(0), time.monotonic()
     has_cpu = any(device.type == "cpu" for device in select(devices))
     counts: Counter[str] = Counter()
-    halfway = None
-    while (elapsed := time.monotonic() - start) < seconds:
-        if elapsed > seconds / 2:
-            halfway = halfway or _resources()
-        chosen = {name: choose.choice(v) for name, v in _SETTINGS.items() if choose.random() < 0.4}
-        emulation, threads = choose.choice((None, False, True)), choose.choice(_THREADS)
-        edge = max(1, largest // math.isqrt(threads))  # so that memory stays about the same
-        edge = min(edge, _LARGEST_EMULATED_ON_CPU) if emulation and has_cpu else edge
-        config = caldgemm.Config(devices=devices, emulation=emulation, **chosen)
-        with caldgemm.Engine(config) as engine, ThreadPoolExecutor(threads) as pool:
-            seeds = [choose.getrandbits(32) for _ in range(threads)]
-            counts = sum(pool.map(partial(one_thread, engine, edge), seeds), counts)
-        counts.update(engines=1, shared=threads > 1)
-    print(
-        f"{counts['products']} products on {counts['engines']} engines ({counts['shared']} shared "
-        f"by threads), {counts['offloaded']} with a device, {counts['emulated']} emulated: "
-        "all verified"
-    )
-    print(f"halfway: {halfway}\nat the end: {_resources()}")
+    for quarter in range(1, 5):
+        while (elapsed := time.monotonic() - start) < quarter / 4 * seconds or not counts:
+            counts.update(one_engine(devices, choose, largest, has_cpu))
+        yield row("Soak, all verified", {"Seconds": round(elapsed), **counts, **_resources()})
 
 
-def huge_c(devices: str) -> None:
-    edge, k = 46_400, 256  # 2.15e9 elements, just over 2**31
+def one_engine(devices: str, choose: random.Random, largest: int, has_cpu: bool) -> Counter[str]:
+    chosen = {name: choose.choice(v) for name, v in _SETTINGS.items() if choose.random() < 0.4}
+    emulation, threads = choose.choice((None, False, True)), choose.choice(_THREADS)
+    edge = max(1, largest // math.isqrt(threads))  # so that memory stays about the same
+    edge = min(edge, _LARGEST_EMULATED_ON_CPU) if emulation and has_cpu else edge
+    config = caldgemm.Config(devices=devices, emulation=emulation, **chosen)
+    with caldgemm.Engine(config) as engine, ThreadPoolExecutor(threads) as pool:
+        seeds = [choose.getrandbits(32) for _ in range(threads)]
+        counts = Counter(Engines=1, Shared=int(threads > 1))
+        return sum(pool.map(partial(one_thread, engine, edge), seeds), counts)
+
+
+def huge_c(devices: str, edge: int, k: int) -> Iterator[Row]:
     a, b, c = (
         fill_random(np.empty(shape), seed)
         for seed, shape in enumerate(((edge, k), (k, edge), (edge, edge)))
@@ -127,30 +140,13 @@ def huge_c(devices: str) -> None:
             with pins:
                 engine.dgemm(-1.0, a, b, 1.0, c, overwrite_c=True)
             if not (verdict := check.check(c)).passed:
-                raise SystemExit(f"wrong with {c.size} {memory} elements in C: {verdict}")
-            print(f"C of {c.size} elements, {memory}: verified")
+                raise BenchmarkError(f"wrong with {c.size} {memory} elements in C: {verdict}")
+            yield row("A huge C, verified", {"Memory": memory, "Elements": c.size})
 
 
-def _resources() -> str:
-    resident = int(Path("/proc/self/statm").read_text().split()[1]) * 4096 >> 20
-    descriptors = len(list(Path("/proc/self/fd").iterdir()))
-    return f"{resident} MiB, {threading.active_count()} threads, {descriptors} descriptors"
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--devices", default="gpu")
-    parser.add_argument("--seconds", type=float, default=120)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--largest", type=int, default=5000, help="of m, n and k")
-    parser.add_argument("--no-huge", action="store_true", help="skip the C of 17 GB")
-    options = parser.parse_args()
-    # A device that fails and is covered for would otherwise pass unseen.
-    warnings.simplefilter("error", caldgemm.CaldgemmWarning)
-    soak(options.devices, options.seconds, options.seed, options.largest)
-    if not options.no_huge:
-        huge_c(options.devices)
-
-
-if __name__ == "__main__":
-    run_script(main, without_gpu="--devices cpu --largest 600 --no-huge")
+def _resources() -> dict[str, int]:
+    return {
+        "Resident MiB": int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE >> 20,
+        "Threads": threading.active_count(),
+        "Descriptors": len(list(Path("/proc/self/fd").iterdir())),
+    }

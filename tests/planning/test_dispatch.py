@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support.machines import gpu, gpus, machine, shape
+from support.simulation import simulate
 
-from benchmarks.simulation import simulate
 from caldgemm import Config
 from caldgemm.planning.dispatch import Dispatcher
 from caldgemm.planning.planner import make_plan

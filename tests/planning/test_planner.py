@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import run_python
 from support.machines import gpu, gpus, machine, shape
+from support.simulation import simulate
 
-from benchmarks.simulation import simulate
 from caldgemm import Config, ConfigError
 from caldgemm.planning.planner import make_plan
 

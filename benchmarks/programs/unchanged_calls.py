@@ -1,7 +1,4 @@
-"""The plain NumPy and SciPy program that drop_in.py runs. It prints one line of JSON.
-
-python benchmarks/unchanged_calls.py SIZE CALLS CASE ...
-"""
+"""The seconds and results of NumPy's and SciPy's calls, in a program that knows no caldgemm."""
 
 import json
 import sys
@@ -25,7 +22,6 @@ CASES: dict[str, Callable[[Any, Any, Any], Any]] = {
     "numpy.matmul": lambda a, definite, b: a @ definite,
 }
 _PARTS = 16
-_SET_UP_SECONDS = 3  # for what the first calls have left to the background
 
 
 def operands(size: int) -> tuple[Any, Any, Any]:
@@ -49,11 +45,10 @@ def measure(case: str, a: Any, definite: Any, b: Any) -> tuple[float, list[float
 
 
 if __name__ == "__main__":
-    size, calls, *cases = sys.argv[1:]
-    data = operands(int(size))
-    samples = {case: [measure(case, *data)] for case in cases}
-    if int(calls) > 1:
-        time.sleep(_SET_UP_SECONDS)
-    for case in cases:
-        samples[case] += [measure(case, *data) for _ in range(int(calls) - 1)]
+    size, repeats, pause_seconds = int(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3])
+    data = operands(size)
+    samples = {case: [measure(case, *data)] for case in CASES}
+    time.sleep(pause_seconds)
+    for case in CASES:
+        samples[case] += [measure(case, *data) for _ in range(repeats)]
     print(json.dumps(samples))

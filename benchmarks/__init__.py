@@ -1,0 +1,1 @@
+"""The measurements behind the manual's figures: `python -m benchmarks --help`."""

@@ -1,0 +1,1 @@
+"""What the parts share: options, operands, timing, peers and stored results."""

@@ -1,0 +1,1 @@
+"""The programs that the parts run in fresh processes. Each prints one line of JSON."""
