@@ -5,6 +5,7 @@ A product's cell is the root mean square error in eps·|A|·|B|, and in brackets
 
 import multiprocessing
 from collections.abc import Iterator
+from itertools import chain
 
 import numpy as np
 
@@ -30,16 +31,16 @@ _LEAST_LU_ORDER = 64
 
 def measure(bench: Bench) -> Iterator[Row]:
     """Emulation's errors on many kinds of data, and in an LU."""
-    measured = [*_products(bench), _lu(bench)]
-    yield from measured
-    # Unlike a speed target, this one holds at any scale.
-    if worse := [
-        one.cells["Data"].text for one in measured if one.cells["Emulated"].is_met is False
-    ]:
+    worse = []
+    for measured, is_worse in chain(_products(bench), _lu(bench)):
+        yield measured
+        worse += [measured.cells["Data"].text] * is_worse
+    if worse:  # unlike a speed target, this holds at any scale
         raise BenchmarkError(f"emulation is less accurate than the native kernel: {worse}")
 
 
-def _products(bench: Bench) -> Iterator[Row]:
+def _products(bench: Bench) -> Iterator[tuple[Row, bool]]:
+    """Yield each row, and whether emulation is beyond the tolerance there."""
     operands = cases(bench.edge(DEPTH), bench.edge(EXTENT))
     processes = topology.thread_budget(topology.allowed_cores())
     with multiprocessing.get_context("spawn").Pool(processes) as pool:  # about a second for each
@@ -53,21 +54,22 @@ def _products(bench: Bench) -> Iterator[Row]:
         if not np.max(errors) <= (a.shape[1] + 2) / 2:
             raise BenchmarkError(f"{name}: an error of {np.max(errors):.3g} is past DGEMM's bound")
         cells = dict(zip(_CONTENDERS, map(_error_cell, errors), strict=True))
-        most = TOLERANCE * max(_rms(errors[1]), 1)
-        cells["Emulated"] = cells["Emulated"].at_most(most) if moduli else Cell("falls back")
+        if not moduli:
+            cells["Emulated"] = Cell("falls back")
+        is_worse = bool(moduli) and _rms(errors[0]) > TOLERANCE * max(_rms(errors[1]), 1)
         kernels = [kernel.facts.name, native.facts.name]
-        yield row("Errors", {"Data": name, "Moduli": moduli or "-", **cells}, details=kernels)
+        yield row("Errors", {"Data": name, "Moduli": moduli or "-", **cells}, kernels), is_worse
 
 
-def _lu(bench: Bench) -> Row:
+def _lu(bench: Bench) -> Iterator[tuple[Row, bool]]:
     order, residuals = max(_LEAST_LU_ORDER, bench.edge(LU_ORDER)), []
     on_device = [bench.config(use_blas=False, emulation=one) for one in (True, False)]
     for config in (*on_device, Config(devices="none")):
         with Engine(config) as engine:
             residuals.append(lu_residual(engine, order))
     cells = {name: rows.number(x, ".2g") for name, x in zip(_CONTENDERS, residuals, strict=True)}
-    cells["Emulated"] = cells["Emulated"].at_most(TOLERANCE * residuals[1])
-    return row("HPL's residual", {"Data": f"recursive LU, n = {order}", **cells})
+    is_worse = not residuals[0] <= TOLERANCE * residuals[1]
+    yield row("HPL's residual", {"Data": f"recursive LU, n = {order}", **cells}), is_worse
 
 
 def _error_cell(errors: Matrix) -> Cell:

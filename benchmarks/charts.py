@@ -62,7 +62,7 @@ def _groups(rows: Sequence[Row]) -> Iterator[tuple[str, Bars]]:
         yield f"Linear system\nn = {found['n']}", {name: found[name] for name in (OURS, peers.CUPY)}
     orders: dict[str, Bars] = {}
     for case, name in (
-        (linpack.EMULATED, OURS),
+        (linpack.DEFAULTS, OURS),
         (linpack.NATIVE, NATIVE),
         (linpack.DEFAULT_ORDER, OURS),
     ):

@@ -41,8 +41,8 @@ def measure(bench: Bench) -> Iterator[Row]:
         if (name := f"FP64 {variant.family.replace('_', ' ')}") not in contenders:
             contenders[name] = native(device, variant, operands)
     for one in ozaki.candidates(device):
-        name = f"int8 {one.name}, {one.block.rows} × {one.block.columns}"
-        contenders.setdefault(name, emulating(device, one, operands))
+        if (name := f"int8 {one.name}, {one.block.rows} × {one.block.columns}") not in contenders:
+            contenders[name] = emulating(device, one, operands)
     peer = "PyTorch" if device.type == "cpu" else "cuBLAS"
     if torch := peers.Torch.beside(device):
         (tensors := peers.Tensors(torch, operands)).upload()

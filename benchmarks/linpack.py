@@ -14,13 +14,13 @@ from caldgemm.diagnostics.linpack import default_order
 
 TABLE = "Linpack"
 ORDER, TARGET, DEFAULT_ORDER_TARGET = 65536, 60.0, 75.0  # TFLOP/s
-EMULATED, NATIVE, DEFAULT_ORDER = "defaults", "`--emulation off`", "the default order"
+DEFAULTS, NATIVE, DEFAULT_ORDER = "defaults", "`--emulation off`", "the default order"
 
 
 def on_the_card(bench: Bench) -> Iterator[Row]:
     """Linpack at 65536, natively too, and at its default order."""
     order = "-n", bench.edge(ORDER)
-    yield _run(bench, EMULATED, *order, target=TARGET)
+    yield _run(bench, DEFAULTS, *order, target=TARGET)
     yield _run(bench, NATIVE, *order, "--emulation", "off")
     options: list[object] = []
     if bench.scale != 1:

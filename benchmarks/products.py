@@ -47,8 +47,8 @@ _GRADING = 1e6  # spans the scales of A's columns, whose inverses scale B's rows
 def plain(bench: Bench) -> Iterator[Row]:
     """Large products on plain arrays, beside the native kernel and the peers."""
     arena = Arena(bench, [*WITH_PEERS.values(), ODD], pinned=False)
+    yield _memory_left(bench, arena.operands(WITH_PEERS[HEADLINE]))  # before any peer holds some
     yield from _ordinary_data(bench, arena)
-    yield _memory_left(bench, arena.operands(WITH_PEERS[HEADLINE]))
     yield from _rejected_data(bench, arena)
 
 
@@ -121,19 +121,21 @@ def _against_peers(
 
 
 def _memory_left(bench: Bench, operands: Operands) -> Row:
-    got = rows.MISSING
+    answer = "missing"
     if torch := peers.Torch.beside(bench.device):
-        wanted_bytes = bench.budget(int(SHARE_FOR_PYTORCH * bench.device.memory_bytes))
+        zeros = partial(torch.xp.zeros, dtype=torch.xp.uint8, device=torch.place)
+        zeros(1)  # PyTorch's start would otherwise give the engine time to fall idle
         with bench.engine() as engine:
             multiply(operands, engine)
             try:
-                torch.xp.zeros(wanted_bytes, dtype=torch.xp.uint8, device=torch.place)
-                got = Cell("yes", 1)
+                zeros(bench.budget(int(SHARE_FOR_PYTORCH * bench.device.memory_bytes)))
+                answer = "yes"
             except torch.xp.cuda.OutOfMemoryError:
-                got = Cell("no", 0)
+                answer = "no"
         torch.free()
     column = f"PyTorch can allocate {SHARE_FOR_PYTORCH:.0%} of the card"
-    return row("Sharing the card", {"Straight after": HEADLINE, column: got.at_least(1)})
+    verdict = Cell(answer, target="yes", is_met=answer == "yes")
+    return row("Sharing the card", {"Straight after": HEADLINE, column: verdict})
 
 
 def _grade(operands: Operands) -> None:

@@ -29,6 +29,7 @@ HUGE_EDGE, HUGE_DEPTH = 46_400, 256  # C has just over 2**31 elements
 
 _THREADS = (1, 1, 2, 8, 16)  # that share one engine
 _CALLS_PER_THREAD = 6
+_COUNTED = "Engines", "Shared", "Products", "Offloaded", "Emulated"
 _LARGEST_EMULATED_ON_CPU = 96
 _SWITCH = (False, True)
 _SETTINGS: dict[str, tuple[Any, ...]] = {
@@ -113,7 +114,8 @@ def soak(devices: str, seconds: float, largest: int) -> Iterator[Row]:
     for quarter in range(1, 5):
         while (elapsed := time.monotonic() - start) < quarter / 4 * seconds or not counts:
             counts.update(one_engine(devices, choose, largest, has_cpu))
-        yield row("Soak, all verified", {"Seconds": round(elapsed), **counts, **_resources()})
+        totals = {name: counts[name] for name in _COUNTED}
+        yield row("Soak, all verified", {"Seconds": round(elapsed), **totals, **_resources()})
 
 
 def one_engine(devices: str, choose: random.Random, largest: int, has_cpu: bool) -> Counter[str]:

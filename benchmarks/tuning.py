@@ -14,7 +14,7 @@ from benchmarks.harness import rows
 from benchmarks.harness.bench import Bench, OnEngine
 from benchmarks.harness.operands import HPL_UPDATE, Arena, Product, ProductReferee, cube, multiply
 from benchmarks.harness.rows import Cell, Row, row
-from benchmarks.harness.timing import Pace, Timing
+from benchmarks.harness.timing import BenchmarkError, Pace, Timing
 from caldgemm import Engine
 from caldgemm.diagnostics.explain import explain
 from caldgemm.engine import calibration
@@ -107,6 +107,8 @@ def _timeline(bench: Bench, arena: Arena) -> Row:
     watches: list[Watch] = []
     operands, contender = arena.operands(LARGE), OnEngine(partial(_engine, bench, {}), watched)
     bench.race({"the timeline's product": contender}, ProductReferee(operands), Pace(turns=1))
+    if not watches[-1].plans:
+        raise BenchmarkError("the timeline's product is too small for a device; name --devices")
     (bench.out / TIMELINE_FILE).write_bytes(pickle.dumps(watches[-1]))
     text = explain(watches[-1].plans[-1], contender.report, bench.config())
     return row("Tuning: the timeline's call, at plain 16384³", {"Explanation": text})

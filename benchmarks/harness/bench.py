@@ -16,7 +16,7 @@ from caldgemm.interfaces.device import Device
 from caldgemm.report import Report
 
 _LEAST_EDGE = 8
-_LEAST_BYTES = 256 << 10  # which holds a step of any built-in kernel
+_LEAST_BYTES = 256 << 10  # so that a tiny scale leaves room for a native kernel's step
 
 
 class OnEngine:

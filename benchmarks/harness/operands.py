@@ -108,7 +108,7 @@ class MatmulReferee:
 
     def __init__(self, operands: Operands) -> None:
         a, b, self._rows = operands.a, operands.b, self._real_rows(operands.c)
-        self._x: Matrix = np.random.default_rng(0).uniform(0.5, 1.0, self._rows.shape[1])
+        self._x = np.random.default_rng(0).uniform(0.5, 1.0, len(self._rows.T))
         # A complex row's doubles times x is the real part of that row times this.
         vector = self._x.view(b.dtype).conj()
         self._expected = (a @ (b @ vector)[..., None]).real.reshape(-1)

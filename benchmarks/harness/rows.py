@@ -14,6 +14,7 @@ class Cell:
     text: str
     value: float | None = None
     samples: Sequence[float] = ()  # the seconds behind it
+    style: str = "{:.3g}"  # of the value, for its target
     target: str | None = None
     is_met: bool | None = None
 
@@ -22,11 +23,11 @@ class Cell:
         if least is None:
             return self
         is_met = self.value is not None and self.value >= least
-        return replace(self, target=f"at least {least:.3g}", is_met=is_met)
+        return replace(self, target=f"at least {self.style.format(least)}", is_met=is_met)
 
     def at_most(self, most: float) -> "Cell":
         is_met = self.value is not None and self.value <= most
-        return replace(self, target=f"at most {most:.3g}", is_met=is_met)
+        return replace(self, target=f"at most {self.style.format(most)}", is_met=is_met)
 
 
 MISSING = Cell("missing")
@@ -53,7 +54,7 @@ def row(table: str, cells: Mapping[str, Cell | str | int], details: Any = None) 
 
 
 def number(value: float, style: str = ".3g", unit: str = "") -> Cell:
-    return Cell(f"{value:{style}}{unit}", float(value))
+    return Cell(f"{value:{style}}{unit}", float(value), style=f"{{:{style}}}{unit}")
 
 
 def ratio(value: float) -> Cell:

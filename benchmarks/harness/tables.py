@@ -49,5 +49,7 @@ def _runs(stored: Sequence[Results]) -> Iterator[Row]:
         for fact in results.machine.items():
             parts_by_fact[fact].append(results.part)
     for (name, value), parts in parts_by_fact.items():
-        used_by = "all" if len(parts) == len(stored) else ", ".join(parts)
+        used_by = (
+            "all" if len(parts) == sum(bool(one.machine) for one in stored) else ", ".join(parts)
+        )
         yield row("Measured on", {"What": name, "Which": value, "Parts": used_by})

@@ -5,13 +5,16 @@ import math
 import pytest
 from support import ROOT
 
-from benchmarks.pdgemm_model import Cluster, efficiency, table
+from benchmarks.harness.tables import table
+from benchmarks.pdgemm_model import TABLE, Cluster, efficiency, model
 
 FREE = {"network_gbits": math.inf, "pack_gbytes": math.inf, "latency_microseconds": 0}
 
 
-def test_the_docs_show_what_the_script_prints():
-    assert table(Cluster(), [100, 400]) in (ROOT / "docs/mpi.md").read_text(encoding="utf-8")
+def test_the_docs_show_what_the_command_prints():
+    heading, _, *lines = table([row for row in model() if row.table == TABLE]).splitlines()
+    page = (ROOT / "docs/mpi.md").read_text(encoding="utf-8")
+    assert heading in page and len(lines) == 6 and "\n".join(lines) in page
 
 
 def test_free_messages_lose_nothing():
