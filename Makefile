@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Arguments for pytest, such as the files to run.
 TESTS ?=
 
-.PHONY: demo test lint packages clean
+.PHONY: demo test lint docs packages clean
 .NOTPARALLEL:
 
 demo: $(VENV)/.has-pocl
@@ -21,6 +21,9 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+docs: $(VENV)/.has-docs
+	$(BIN)/mkdocs build --strict
 
 packages: $(VENV)/.has-lint
 	bash .ci/check-packages $(BIN)/python

@@ -37,8 +37,8 @@ def matmul(a: ArrayLike, b: ArrayLike, out: Matrix | None = None, **keywords: An
     ----------
     a, b : array_like
         Matrices or stacks of them, in any layout. NumPy gets vectors, lists, subclasses other than
-        `numpy.memmap`, and products of any other type. CuPy's arrays and PyTorch's tensors give a
-        result of their own kind in their own place, and gradients flow through it.
+        `numpy.memmap`, and products whose result has any other type. CuPy's arrays and PyTorch's
+        tensors give a result of their own kind in their own place, and gradients flow through it.
     out : ndarray, optional
         The array for the result. It may overlap `a` or `b`.
     **keywords

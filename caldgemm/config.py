@@ -75,7 +75,7 @@ class Config:
 
     Every field defaults to None, which lets caldgemm choose. An argument overrides the environment,
     which overrides a tuned profile. The engine cuts C into tiles, and A and B into panels. Its
-    workers are the devices and CPU BLAS. docs/scheduling.md explains the settings' effects.
+    workers are the devices and CPU BLAS. The manual's page on scheduling explains the effects.
 
     Parameters
     ----------
@@ -108,7 +108,7 @@ class Config:
     output : {"device", "host"}
         The memory that kernels write to.
     small_tiles : bool
-        Whether the devices get the remainders, or BLAS. 2 means None, which is either.
+        Whether the devices get the remainders, or BLAS. None and 2 mean either.
     strips : bool
         Whether each device gets a strip of C.
     balancing : {"count", "area", "speed"}

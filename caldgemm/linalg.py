@@ -85,7 +85,7 @@ def solve(
     Returns
     -------
     x : ndarray
-        The solution, in the shape of `b`.
+        The solution, in the shape of `b`, and in Fortran order.
 
     Raises
     ------
@@ -147,7 +147,7 @@ def solve_triangular(
     unit_diagonal : bool, default False
         Whether to take the diagonal as ones, without reading it.
     overwrite_b : bool, default False
-        Whether the solution may replace a writable float64 `b`.
+        Whether the solution may replace a writable float64 `b` of either order.
     check_finite : bool, default True
         Whether to refuse Inf and NaN.
     engine : Engine, optional
@@ -156,7 +156,7 @@ def solve_triangular(
     Returns
     -------
     x : ndarray
-        The solution, in the shape of `b`.
+        The solution, in the shape and memory order of `b`.
 
     Raises
     ------
@@ -264,7 +264,7 @@ def lu_solve(
     Returns
     -------
     x : ndarray
-        The solution, in the shape of `b`.
+        The solution, in the shape of `b`, and in Fortran order.
 
     Raises
     ------
@@ -309,7 +309,7 @@ def cholesky(
         Whether to find L with ``a = L @ L.T`` from the lower triangle, and not U with
         ``a = U.T @ U`` from the upper one.
     overwrite_a : bool, default False
-        Whether the factor may replace a writable `a`.
+        Whether the factor may replace a writable `a` of either order.
     check_finite : bool, default True
         Whether to refuse Inf and NaN.
     engine : Engine, optional
@@ -318,7 +318,7 @@ def cholesky(
     Returns
     -------
     c : (n, n) ndarray
-        The factor, with zeros in its other triangle.
+        The factor, in the memory order of `a`, with zeros in its other triangle.
 
     Raises
     ------
@@ -429,7 +429,7 @@ def cho_solve(
     Returns
     -------
     x : ndarray
-        The solution, in the shape of `b`.
+        The solution, in the shape of `b`, and in Fortran order.
 
     Raises
     ------
@@ -484,7 +484,7 @@ def inv(
     Returns
     -------
     ainv : (n, n) ndarray
-        The inverse.
+        The inverse, in C order unless it replaces `a`.
 
     Raises
     ------

@@ -12,7 +12,31 @@ BLAS_NAME = "CPU BLAS"
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerReport:
-    """One worker's part in a call. docs/library.md describes each field."""
+    """One worker's part in a call.
+
+    Attributes
+    ----------
+    name : str
+        The device's name, or "CPU BLAS".
+    kind : str
+        "blas", or "opencl" for a device on either back end.
+    backend, kernel : str or None
+        A device's back end, and the name of its kernel.
+    tiles, stolen_tiles : int
+        The tiles that it finished, and those that it took from others.
+    flops, emulated_flops : int
+        Its arithmetic, and the part of that which was emulated.
+    seconds, copy_seconds : float
+        Its time, and the total that its host threads spent copying.
+    threads : int
+        Its host threads.
+    bytes_to_device, bytes_from_device, peak_device_bytes, peak_host_bytes : int
+        Its own part of the `Report`'s.
+    bytes_staged, bytes_mapped : int
+        The bytes that were staged, and those that were read from host-visible memory.
+    peak_steps_in_flight, host_waits : int
+        How far it enqueued ahead, and how often the host waited.
+    """
 
     name: str
     kind: WorkerKind  # "opencl" is any device
@@ -56,7 +80,27 @@ def combine_workers(reports: Iterable[WorkerReport]) -> tuple[WorkerReport, ...]
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    """The figures of one call. `seconds` includes `setup_seconds`."""
+    """The figures of one call. `to_dict()` has a key for each attribute.
+
+    Attributes
+    ----------
+    seconds, gflops : float
+        The whole call's time and rate.
+    flops : int
+        2mnk, or 8mnk if complex, and about half for a triangle.
+    setup_seconds : float
+        The part of `seconds` spent opening, building, calibrating, planning and allocating.
+    bytes_to_device, bytes_from_device : int
+        The transfers of all devices.
+    peak_device_bytes, peak_host_bytes : int
+        The most memory used on one device, and the host's staging and scratch memory.
+    allocations : int
+        The number of new buffers.
+    notes : tuple of str
+        Failures, fallbacks, and settings that had no effect.
+    workers : tuple of WorkerReport
+        One for each device, and one for BLAS.
+    """
 
     seconds: float
     workers: tuple[WorkerReport, ...]

@@ -37,7 +37,8 @@ class KernelFacts:
     preferred_tile, preferred_depth : int, optional
         The longest to use, unless the user sets `tile` or `k_tile`.
     panel_element_bytes : int, optional
-        The device memory for each element of a packed panel.
+        The device memory for each element of a packed panel. The budget counts no other memory of
+        the kernel's.
     work_group : (int, int), optional
         The local size, which plans show.
     suggest_tile : callable, optional
@@ -176,6 +177,7 @@ class Kernel(Protocol):
     `pack` and `multiply` enqueue on `queue` without blocking. Each makes its first command wait for
     `wait_for`, and returns the event of its last. `side` is "a" or "b". Operations on different
     queues run at the same time, so they must not share scratch memory.
+    The engine calls them from one thread at a time, and each queue is in order.
 
     Attributes
     ----------
@@ -196,11 +198,13 @@ class Kernel(Protocol):
         raw: RawPanel,
         panel: Panel,
         wait_for: Sequence[cl.Event],
-    ) -> cl.Event: ...
+    ) -> cl.Event:
+        """Fill `panel` from `raw`, in any layout, and zero its padding along k."""
 
     def multiply(
         self, queue: cl.CommandQueue, product: Product, wait_for: Sequence[cl.Event]
-    ) -> cl.Event: ...
+    ) -> cl.Event:
+        """Set the product's ``c = alpha * a * b + beta * c``, and write nothing else."""
 
 
 class BuiltinKernel:

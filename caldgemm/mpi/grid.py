@@ -36,6 +36,11 @@ class Grid:
     config : Config, optional
         The settings, in which `devices` and `placement` describe the whole node.
 
+    Attributes
+    ----------
+    shape : (int, int)
+        The rows and columns of ranks.
+
     Raises
     ------
     TypeError, ValueError

@@ -26,7 +26,7 @@ _DENSE_DESCRIPTOR = 1
 class DistributedMatrix:
     """A float64 matrix in ScaLAPACK's 2-D block-cyclic layout. Making one is collective.
 
-    ``matrix[i0:i1, j0:j1]`` is a window that shares its memory.
+    ``matrix[i0:i1, j0:j1]`` is a window that shares its memory, and may begin inside a block.
 
     Parameters
     ----------
@@ -35,12 +35,17 @@ class DistributedMatrix:
     shape : (int, int)
         The whole matrix's rows and columns.
     block : int or (int, int), optional
-        A block's edge, or its rows and columns.
+        A block's edge, by default 512, or its rows and columns.
     source : (int, int), optional
         The grid row and column of the first block.
     local : ndarray, optional
         The float64 elements of this rank, with any strides, which are used in place. Without it the
         matrix is zero, column-major and pinned.
+
+    Attributes
+    ----------
+    grid, shape, block, source, local
+        As above, with `block` as a pair.
 
     Raises
     ------

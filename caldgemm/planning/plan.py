@@ -105,7 +105,31 @@ class WorkerPlan:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """A call's tiles and workers. Byte counts are exact if it is not dynamic and nothing fails."""
+    """A call's tiles and workers, as `Engine.plan` predicts them.
+
+    `to_dict()` has the attributes, and `m`, `n`, `k`, `tile_rows`, `tile_columns`, `k_tile`,
+    `dynamic`, `notes` and `workers`. Each worker has `name`, `kind`, `tiles`, `flops`, `seconds`,
+    `threads` and `peak_host_bytes`. A device adds the other three byte counts, `kernel`,
+    `work_group`, `output`, `overlap`, `simple_queuing` and these keys:
+
+    - `walk`: the order of its tiles
+    - `direct`: which of "a", "b" and "c" are not staged
+    - `gpu_c_share`: the share of tiles for which it applies beta
+    - `look_ahead`: the most steps in flight
+    - `buffers`: the counts for `a`, `b`, `c` and `raw` panels
+    - `kernel_seconds`, `link_seconds`, `host_seconds`: how long each resource would be busy
+
+    Attributes
+    ----------
+    tiles : int
+        The number of tiles.
+    seconds : float
+        The estimated time.
+    bytes_to_device, bytes_from_device : int
+        The transfers, which are exact for one worker or with `dynamic=False`, unless one fails.
+    peak_device_bytes, peak_host_bytes : int
+        As in a `Report`. A call stays within them.
+    """
 
     shape: Shape
     tiling: Tiling

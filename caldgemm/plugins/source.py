@@ -98,7 +98,7 @@ class SourcePlugin:
     kernel : str, optional
         The kernel's name in the source.
     work_group : (int, int), optional
-        The local size.
+        The local size, along columns and rows.
     item_block : (int, int), optional
         The columns and rows of c for one work-item.
     depth_multiple : int, optional

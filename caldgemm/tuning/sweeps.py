@@ -51,7 +51,7 @@ def sweep(
     config : Config, optional
         The settings, likewise.
     repeats : int, optional
-        The steady calls of each point.
+        The steady calls of each point, by default 5.
     csv : str or path, optional
         A file that gets the results as they come. The same call resumes from it, and repeats no
         finished point, even a failed one.

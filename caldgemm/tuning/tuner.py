@@ -96,7 +96,7 @@ def tune(
     devices : str, optional
         A filter, as for `Config.devices`.
     seconds : float, optional
-        The time for all devices together.
+        The time for all devices together, by default 120.
     workload : Workload, optional
         The product to tune the settings on. By default, a square one that suits the device.
     progress : callable, optional

@@ -250,11 +250,9 @@ def test_the_table_is_sound():
     assert set(flags.targets(flags.FLAGS)) - known == {"square_within", "square_tiles"}
 
 
-def test_the_manual_has_the_current_table():
-    manual = (ROOT / "docs/dgemm_bench.md").read_text()
-    assert manual.endswith("## Flags\n\n" + usage.markdown_tables()), (
-        "end the manual with what caldgemm.cli.bench.usage.markdown_tables() returns"
-    )
+def test_the_sites_tables_have_every_flag():
+    tables = usage.markdown_tables()
+    assert all(f"`{', '.join(flag.names)}" in tables for flag in flags.FLAGS)
 
 
 def test_the_manuals_examples_parse():
