@@ -25,7 +25,8 @@ def on_files(files, config):
 
 def on_page_markdown(markdown, page, **_):
     if page.file.src_uri == "docs/dgemm_bench.md":
-        return f"{markdown}\n{markdown_tables()}"
+        # Unlike GitHub, MkDocs shows the backslash of a bar that is escaped inside code.
+        return markdown + "\n" + markdown_tables().replace("\\|", "|")
     return markdown
 
 
