@@ -20,7 +20,7 @@ from caldgemm.errors import (
     PluginError,
 )
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "CaldgemmError",
