@@ -8,6 +8,7 @@ function, on a miniature of the arguments, shows what form the result must have.
 import inspect
 import math
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,7 @@ from caldgemm.routines.arguments import Argument
 from caldgemm.routines.call import Call
 from caldgemm.routines.drivers import Driver
 from caldgemm.routines.factors import LU, Cholesky
+from caldgemm.system.threads import ThreadPool
 
 _MINIATURE_ORDER = 3
 _PERMISSIONS = "overwrite_a", "overwrite_b"
@@ -148,12 +150,24 @@ class _Solvers:
 
     def _cholesky(self, a: Matrix, lower: bool, model: Matrix) -> Matrix:
         _require(a.shape[0] == a.shape[1] and self._call.pays_to_solve(Cholesky(Argument("a", a))))
-        _require(not self._check_finite or passes.is_finite(a, self._call.cores))
-        factor = np.zeros(a.shape, order="C" if model.flags.c_contiguous else "F")
-        cholesky = Cholesky(Argument("a", a, factor) if lower else Argument("a", a.T, factor.T))
-        self._call.solve(cholesky)
+        factor, cores = (
+            np.zeros(a.shape, order="C" if model.flags.c_contiguous else "F"),
+            self._call.cores,
+        )
+        source, target = (a, factor) if lower else (a.T, factor.T)
+
+        def on_host() -> None:
+            _require(not self._check_finite or passes.is_finite(a, cores))
+            if model.all():  # some versions of cho_factor leave a's other triangle there
+                passes.copy(target, source, cores, Triangle("upper", 1))
+
+        # These passes take half as long as the device does, which mostly leaves the cores idle.
+        with closing(ThreadPool("caldgemm-pass", cores=cores)) as beside:
+            meanwhile = beside.start([on_host])
+            self._call.solve(cholesky := Cholesky(Argument("a", source, target)))
+            meanwhile.wait()
         if cholesky.info:
-            raise _DeclinedError if passes.is_finite(a, self._call.cores) else _NotANumberError
+            raise _DeclinedError if passes.is_finite(a, cores) else _NotANumberError
         return factor
 
 
@@ -197,11 +211,7 @@ class _SciPy(_Solvers):
         return self._cholesky(a, lower, self._model)
 
     def cho_factor(self, a: Matrix, lower: bool) -> tuple[Matrix, bool]:
-        factor = self._cholesky(a, lower, model := self._model[0])
-        if model.all():  # some versions leave a's other triangle there
-            unread = Triangle("upper", 1) if lower else Triangle("lower", -1)
-            passes.copy(factor, a, self._call.cores, unread)
-        return factor, lower
+        return self._cholesky(a, lower, self._model[0]), lower
 
 
 _SOLVERS = {"numpy.linalg": _NumPy, "scipy.linalg": _SciPy}
