@@ -32,18 +32,12 @@ class CardCall:
 
     def pays(self, work: CardWork, *arrays: Array) -> bool:
         """Say whether we would take this work on these arrays."""
-        library, card = self.library, self.library.card
-        if card is None or not work.flops or self._scheduler.planner.is_small(work.flops, card):
-            return False
-        if not all(
-            one.ndim == 2 and one.dtype == library.xp.float64 and library.is_plain(one)
-            for one in arrays
-        ):
+        if not self._may_take(work, *arrays):
             return False
         with self._log.setting_up():
-            if self._scheduler.plan_on_card(card, work, self._log) is None:
+            if self._scheduler.plan_on_card(cast(int, self.library.card), work, self._log) is None:
                 return False
-        library.synchronize()  # before the library copies an operand for us
+        self.library.synchronize()  # before the library copies an operand for us
         return True
 
     def run(self, work: CardWork, job: Callable[..., object], *arrays: Array) -> bool:
@@ -71,13 +65,16 @@ class CardCall:
 
     def window(self, array: Array) -> Array:
         """Return the matrix as a pointer and a pitch describe it, copied if it must be."""
-        return array if is_window(self._layout(array), MAX_PITCH) else self.library.copy(array)
+        return array if self._is_window(array) else self.library.copy(array)
 
     def matmul(self, a: Array, b: Array, out: Array = None) -> Array:
         library, shape = self.library, (len(a), b.shape[1])
         is_gram = shape[0] == shape[1] and library.layout(a) == library.layout(b.T)
         work = CardProduct(Tiles(*shape, len(b)), is_gram)
-        if self.pays(work, a, b) and (out is None or not overlaps_itself(self._layout(out))):
+        # The run makes its own plan, so one is made beforehand only to spare a copy in vain.
+        may_copy = out is not None or not (self._is_window(a) and self._is_window(b))
+        is_ours = self.pays(work, a, b) if may_copy else self._may_take(work, a, b)
+        if is_ours and (out is None or not overlaps_itself(self._layout(out))):
             c = library.empty(shape, a.dtype) if out is None else out
             a, b = library.apart_from(c, a, b)  # the library may have to start again from these
             if self._multiply(work, 1.0, a, b, 0.0, c, "lower" if is_gram else None, is_gram):
@@ -147,6 +144,18 @@ class CardCall:
         finally:
             if self._has_run:
                 self.library.note_write(c)
+
+    def _may_take(self, work: CardWork, *arrays: Array) -> bool:
+        library, card = self.library, self.library.card
+        if card is None or not work.flops or self._scheduler.planner.is_small(work.flops, card):
+            return False
+        return all(
+            one.ndim == 2 and one.dtype == library.xp.float64 and library.is_plain(one)
+            for one in arrays
+        )
+
+    def _is_window(self, array: Array) -> bool:
+        return is_window(self._layout(array), MAX_PITCH)
 
     def _layout(self, array: Array) -> Matrix:
         return cast(Matrix, CardMatrix(self.library, array))
