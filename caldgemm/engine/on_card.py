@@ -85,40 +85,47 @@ class CardCall:
 
     def gemm(self, call: DgemmCall) -> Array:
         """Compute dgemm, zgemm or dsyrk, whose checked matrices are `CardMatrix`es."""
-        library, triangle = self.library, call.triangle
-        a, b = (library.cast(cast(CardMatrix, one).array, call.dtype) for one in (call.a, call.b))
-        a, b = (x.conj() if conj else x for x, conj in zip((a, b), call.conjugates, strict=True))
-        shape, beta = (len(a), b.shape[1]), 0.0 if call.c is None else call.beta
-        work = CardProduct(Tiles(*shape, len(b) if call.alpha else 0), triangle is not None)
-        given = [] if call.c is None else [cast(CardMatrix, call.c).array]
-        in_place = bool(given) and call.overwrite_c
-
-        def start_c() -> Array:
-            if given:
-                return given[0] if in_place else library.copy(given[0], a.dtype)
-            c = library.empty(shape, a.dtype)
-            c = library.xp.zeros_like(c) if triangle else c
-            return c.T if triangle == "upper" else c
-
-        is_ours = self.pays(work, a, b, *given * in_place)
-        a, b = library.apart_from(given[0], a, b) if in_place else (a, b)
-        if is_ours:
-            try:
-                if self._multiply(work, call.alpha.real, a, b, beta.real, c := start_c(), triangle):
-                    return c
-                del c
-                if in_place and beta and self._has_run:
-                    raise DeviceError("; ".join(self._log.warnings))
-            except Exception as error:
-                if not (in_place and self._has_run):
-                    raise
-                whole = slice(0, shape[0]), slice(0, shape[1])
-                message = f"c is partly updated, and cannot be recovered: {error}"
-                raise PartialResultError(message, damaged=[whole]) from error
+        library, call = self.library, _on_arrays(self.library, call)
+        alpha, a, b, beta, triangle = call.alpha, call.a, call.b, call.beta, call.triangle
+        work = CardProduct(Tiles(len(a), b.shape[1], len(b) if alpha else 0), triangle is not None)
+        if call.overwrite_c:
+            is_ours = self.pays(work, a, b, call.c)
+            a, b = library.apart_from(call.c, a, b)
+            if is_ours and self._overwrite(work, alpha.real, a, b, beta.real, call.c, triangle):
+                return call.c
+        elif self.pays(work, a, b):
+            c = _new_result(library, call)
+            if self._multiply(work, alpha.real, a, b, beta.real, c, triangle):
+                return c
+            del c  # the library starts again, and may need the memory
         self.in_library(work.flops * (4 if call.dtype is np.complex128 else 1))
-        if given or triangle:
-            return _update_in_bands(library, call.alpha, a, b, beta, start_c(), triangle)
-        return _scaled_product(call.alpha, a, b)
+        if call.c is None and not triangle:
+            return _scaled_product(alpha, a, b)
+        c = call.c if call.overwrite_c else _new_result(library, call)
+        return _update_in_bands(library, alpha, a, b, beta, c, triangle)
+
+    def _overwrite(
+        self,
+        work: CardWork,
+        alpha: float,
+        a: Array,
+        b: Array,
+        beta: float,
+        c: Array,
+        triangle: Uplo | None,
+    ) -> bool:
+        """Multiply into the caller's c. Return False only if the library can still take over."""
+        try:
+            is_done = self._multiply(work, alpha, a, b, beta, c, triangle)
+            if not is_done and beta and self._has_run:
+                raise DeviceError("; ".join(self._log.warnings))
+        except Exception as error:
+            if not self._has_run:
+                raise
+            whole = slice(0, len(c)), slice(0, c.shape[1])
+            message = f"c is partly updated, and cannot be recovered: {error}"
+            raise PartialResultError(message, damaged=[whole]) from error
+        return is_done
 
     def _multiply(
         self,
@@ -159,6 +166,24 @@ class CardCall:
 
     def _layout(self, array: Array) -> Matrix:
         return cast(Matrix, CardMatrix(self.library, array))
+
+
+def _on_arrays(library: Library, call: DgemmCall) -> DgemmCall:
+    """Return the call with the library's own arrays, and with A and B ready to multiply."""
+    a, b = (library.cast(cast(CardMatrix, one).array, call.dtype) for one in (call.a, call.b))
+    a, b = (x.conj() if conj else x for x, conj in zip((a, b), call.conjugates, strict=True))
+    if call.c is None:
+        return DgemmCall(call.alpha, a, b, 0.0, None, False, call.dtype, call.triangle)
+    c = cast(CardMatrix, call.c).array
+    return DgemmCall(call.alpha, a, b, call.beta, c, call.overwrite_c, call.dtype, call.triangle)
+
+
+def _new_result(library: Library, call: DgemmCall) -> Array:
+    if call.c is not None:
+        return library.copy(call.c, call.a.dtype)
+    c = library.empty((len(call.a), call.b.shape[1]), call.a.dtype)
+    c = library.xp.zeros_like(c) if call.triangle else c
+    return c.T if call.triangle == "upper" else c  # so that the kernels write rows
 
 
 def _scaled_product(alpha: complex, a: Array, b: Array) -> Array:
