@@ -18,7 +18,7 @@ import numpy as np
 from caldgemm.arrays import Matrix
 from caldgemm.cpu.copiers import Copiers, compiled
 from caldgemm.interfaces.device import Device, Link
-from caldgemm.interfaces.emulation import EmulatingKernel, EmulationVariant
+from caldgemm.interfaces.emulation import EmulatingKernel
 from caldgemm.interfaces.kernel import Kernel, KernelFacts
 from caldgemm.interfaces.matrix import DeviceMatrix
 from caldgemm.on_device.trial import TrialProduct
@@ -68,10 +68,9 @@ def nominal_card_flops(capability: tuple[int, int], compute_units: int) -> float
     return _NVIDIA_FP64.get(capability, _OTHER_NVIDIA_FP64) * compute_units
 
 
-def nominal_emulation_rates(device: Device, variant: EmulationVariant) -> EmulationRates:
+def nominal_emulation_rates(device: Device, kernel_flops: float) -> EmulationRates:
     packed_elements = _NOMINAL_PACKED_ELEMENTS * device.compute_units
-    flops = variant.nominal_flops(device)
-    return EmulationRates(flops, _NOMINAL_DEPTH_OVERHEAD, packed_elements)
+    return EmulationRates(kernel_flops, _NOMINAL_DEPTH_OVERHEAD, packed_elements)
 
 
 def device_record(device: Device, kernel: KernelFacts) -> Record:

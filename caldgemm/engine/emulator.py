@@ -42,12 +42,12 @@ class Emulator:
         """Describe the device as it emulates, without building anything."""
         if not (variants := self._variants):
             return None
-        variant = variants[0]
+        variant, device = variants[0], self._state.device
         if measured and (self._measured or not self._has_recalled):  # they may expire
             self._measured = calibration.recalled(self._record(variant), EmulationRates)
             self._has_recalled = True
         rates = self._measured if measured else None
-        rates = rates or calibration.nominal_emulation_rates(self._state.device, variant)
+        rates = rates or calibration.nominal_emulation_rates(device, variant.nominal_flops(device))
         if self._needs_rates(measured) and not native.is_cpu:
             hoped = _HOPED_GAIN * native.rates.kernel_flops
             rates = replace(rates, kernel_flops=max(rates.kernel_flops, hoped))

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from time import perf_counter
-from typing import TypeVar
 
 import numpy as np
 
@@ -26,8 +25,6 @@ from caldgemm.planning.tiling import Tile
 from caldgemm.report import WorkerReport
 from caldgemm.system.lifecycle import RUNTIME
 from caldgemm.system.locks import SignalSafeLock
-
-T = TypeVar("T")
 
 # A download of this many columns has long runs for the host to write, in either order of storage.
 _DOWNLOAD_COLUMNS = 2048
@@ -57,14 +54,13 @@ class ResidentRun:
         self._failure: BaseException | None = None  # of a download
         self._at_end, self._seconds = ExitStack(), 0.0
 
-    def run(self, job: Callable[["ResidentRun"], T]) -> T:
+    def run(self, job: Callable[["ResidentRun"], None]) -> None:
         """On the feeder thread, do a job. Nothing of it is under way afterwards."""
         start = perf_counter()
         try:
-            result = job(self)
+            job(self)
             self.flush()
             self._recorder.finish(self.link)
-            return result
         finally:
             self.cancel()
             for upload in self._uploads:

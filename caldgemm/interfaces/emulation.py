@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from caldgemm.interfaces.kernel import Kernel, KernelFacts, Panel, Product, RawPanel, Side, Target
+from caldgemm.interfaces.kernel import Kernel, KernelFacts, Panel, Product, RawPanel, Side
 from caldgemm.interfaces.matrix import DeviceMatrix
 
 EVERYWHERE = 1 << 30  # a diagonal beyond every element
@@ -75,26 +75,12 @@ class EmulatingKernel(Protocol):
 
     def pack(self, queue: Any, side: Side, raw: RawPanel, panel: Panel, wait_for: Any) -> Any: ...
 
-    def certify(self, queue: Any, a: Panel, b: Panel, wait_for: Any) -> Certificate: ...
+    def certify(self, queue: Any, a: Panel, b: Panel) -> Certificate: ...
 
     def multiply_certified(
         self, queue: Any, product: Product, certificate: Any, scratch: Any, wait_for: Any
     ) -> Any:
         """Emulate the step, or run it natively if it was rejected. All steps use one queue."""
-
-
-class EmulationVariant(Protocol):
-    """An emulating kernel before it is built, so that planning is free."""
-
-    @property
-    def residues(self) -> Residues: ...
-
-    def nominal_flops(self, device: Any) -> float: ...
-
-    def facts_for(self, native: KernelFacts) -> KernelFacts: ...
-
-    def build(self, target: Target, native: Kernel) -> EmulatingKernel:
-        """Raise BuildError unless the kernel builds and passes its self-check."""
 
 
 AnyKernel = Kernel | EmulatingKernel

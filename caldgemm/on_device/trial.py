@@ -8,7 +8,7 @@ import numpy as np
 from caldgemm.arrays import DOUBLE_BYTES, Matrix, round_up, runs_along_rows
 from caldgemm.interfaces.device import Device, Event, Link
 from caldgemm.interfaces.emulation import AnyKernel
-from caldgemm.interfaces.kernel import Kernel, Panel, Plugin
+from caldgemm.interfaces.kernel import Kernel, Plugin
 from caldgemm.interfaces.matrix import DeviceMatrix
 from caldgemm.on_device.blas import DeviceBlas
 from caldgemm.on_device.multiplier import Buffers
@@ -28,13 +28,13 @@ class TrialProduct:
         rows, columns = round_up(m, facts.row_multiple), round_up(n, facts.column_multiple)
         depth, residues = round_up(k, facts.depth_multiple), getattr(kernel, "residues", None)
         scratch_bytes = [rows * columns * residues.element_bytes(depth)] if residues else []
-        self.buffers: Buffers = {
+        buffers: Buffers = {
             "a": [link.allocate_panel(kernel, "a", rows, depth)],
             "b": [link.allocate_panel(kernel, "b", columns, depth)],
             "scratch": list(map(link.allocate, scratch_bytes)),
         }
-        link.commit(self.buffers["scratch"])
-        self._link, self._blas = link, DeviceBlas(link, kernel, self.buffers)
+        link.commit(buffers["scratch"])
+        self._link, self._blas = link, DeviceBlas(link, kernel, buffers)
         self._operands = self._upload(a), self._upload(b)
         self._c = self._blas.multiplier.sums(link.allocate(rows * columns * DOUBLE_BYTES), (m, n))
         self.run()
@@ -42,10 +42,6 @@ class TrialProduct:
     @property
     def certificate(self) -> Any:
         return self.step.certificate
-
-    @property
-    def panels(self) -> tuple[Panel, Panel]:
-        return self.step.a.panel, self.step.b.panel
 
     def run(self, repeats: int = 1) -> float:
         """Pack, certify and multiply, and return the seconds for each product."""
@@ -59,17 +55,11 @@ class TrialProduct:
             self._link.drain()
         return (time.perf_counter() - start) / repeats
 
-    def launch_packed(self) -> Event:
-        """Launch the last step again as it is."""
-        self._blas.multiplier.unlaunched.append(self.step)
-        self._blas.multiplier.launch()
-        return self.step.events.pop()
-
     def run_packed(self, repeats: int = 1) -> float:
-        """Return the seconds for each `launch_packed`."""
+        """Launch the last step again as it is, and return the seconds for each launch."""
         start = time.perf_counter()
         try:
-            self._link.wait([self.launch_packed() for _ in range(repeats)])
+            self._link.wait([self._launch_packed() for _ in range(repeats)])
         finally:
             self._link.drain()
         return (time.perf_counter() - start) / repeats
@@ -82,6 +72,11 @@ class TrialProduct:
         self.run_packed()
         self._link.wait([self._link.download(result, self._c)])
         return result
+
+    def _launch_packed(self) -> Event:
+        self._blas.multiplier.unlaunched.append(self.step)
+        self._blas.multiplier.launch()
+        return self.step.events.pop()
 
     def _upload(self, matrix: Matrix) -> DeviceMatrix:
         along_rows = runs_along_rows(matrix)

@@ -169,7 +169,7 @@ class Pipeline:
     def estimate(self, walk: Walk, region: Region, slots: Slots) -> Estimate:
         """Estimate a walk: the busiest resource sets the time, or without overlap their sum."""
         model, rates = self._model, self._model.device.rates
-        phases, tiles = list(walk.phases(region, slots)), walk.tile_count(region)
+        phases, tiles = list(walk.phases(region)), walk.tile_count(region)
         written, up_bytes, staged_bytes = self._simulate(phases)
         kernel, down_bytes = tiles * region.slices * self.step_seconds, tiles * self._c
         kernel += sum(map(self._packing_seconds, phases))

@@ -69,7 +69,7 @@ class Walk(ABC):
         """Return the slots for A and B beyond which more do not help."""
 
     @abstractmethod
-    def phases(self, region: Region, slots: Slots) -> Iterator[Phase]: ...
+    def phases(self, region: Region) -> Iterator[Phase]: ...
 
     def batches(self, tiles: Sequence[Tile]) -> tuple[Batch, ...]:
         row_rank = {row: rank for rank, row in enumerate(sorted({t.row for t in tiles}))}
@@ -115,7 +115,7 @@ class Shells(Walk):
             return rows * min(slices, 1 + _PREFETCH), columns * min(slices, 1 + _PREFETCH)
         return self._kept_panels(region, spare=1 + _PREFETCH)
 
-    def phases(self, region: Region, slots: Slots) -> Iterator[Phase]:
+    def phases(self, region: Region) -> Iterator[Phase]:
         rows, columns, slices = region
         high, wide = self._lead_block(region)
         if slices == 1 or self.lead == 1 < rows * columns:
@@ -172,7 +172,7 @@ class Triangles(Walk):
     def useful_panels(self, region: Region) -> tuple[int, int]:
         return self._panels(region, spare=_PREFETCH)
 
-    def phases(self, region: Region, slots: Slots) -> Iterator[Phase]:
+    def phases(self, region: Region) -> Iterator[Phase]:
         edge, slices = max(region.rows, region.columns), region.slices
         lead = min(self.lead, edge)
         if slices == 1 or lead == 1:
@@ -221,7 +221,7 @@ class Bands(Walk):
         passing, _ = self._by_side(region.rows, region.columns)
         return self._by_side(min(passing, _PREFETCH) * region.slices, self._kept_slots(region))
 
-    def phases(self, region: Region, slots: Slots) -> Iterator[Phase]:
+    def phases(self, region: Region) -> Iterator[Phase]:
         passing, kept = self._by_side(region.rows, region.columns)
         slices, width = region.slices, min(self.width, kept)
         misses = max(0, width - self._kept_slots(region) // slices)
@@ -262,7 +262,7 @@ class Blocks(Walk):
     def useful_panels(self, region: Region) -> tuple[int, int]:
         return 2 * self.high, 2 * self.wide
 
-    def phases(self, region: Region, slots: Slots) -> Iterator[Phase]:
+    def phases(self, region: Region) -> Iterator[Phase]:
         rows, columns, slices = region
         held = self.high * self.wide
         yield from _growing(self.high, self.wide, 1, 0, 1, finish=False)
@@ -305,8 +305,8 @@ class Stacked(Walk):
         a, b = (min(panels * self.repeats, panels + STACK_STEPS_AHEAD) for panels in (a, b))
         return self._with_staying(region, a, b)
 
-    def phases(self, region: Region, slots: Slots) -> Iterator[Phase]:
-        first = list(self.walk.phases(region, slots))
+    def phases(self, region: Region) -> Iterator[Phase]:
+        first = list(self.walk.phases(region))
         yield from first
         gone = {f"{side}_panels": 0.0 for side in self.staying}
         gone |= {"paired_panels": 0.0} if gone else {}

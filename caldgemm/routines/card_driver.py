@@ -35,7 +35,7 @@ Divide = Callable[[Array, bool], Array]
 class CardDriver:
     """One call with SciPy's arguments. It makes no use of the leave to overwrite."""
 
-    def __init__(self, call: CardCall, check_finite: bool = False) -> None:
+    def __init__(self, call: CardCall, check_finite: bool) -> None:
         self._call, self._check_finite = call, check_finite
         self._library, self._xp = call.library, call.library.xp
         self._work: System | None = None  # for as long as it is ours

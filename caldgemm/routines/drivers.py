@@ -48,7 +48,7 @@ _SAFE_FACTORS = 1000  # the product of this many fractions of at least 1/2 is a 
 class Driver:
     """One call with SciPy's arguments. A method returns None to leave it, untouched, to SciPy."""
 
-    def __init__(self, call: Call, check_finite: bool = False) -> None:
+    def __init__(self, call: Call, check_finite: bool) -> None:
         self._call, self._cores, self._check_finite = call, call.cores, check_finite
         self.flops = 0
         self.warning: str | None = None
@@ -353,7 +353,7 @@ def _order_of(matrix: Matrix) -> Order:
     return "C" if runs_along_rows(matrix) else "F"
 
 
-def _is_writable(matrix: Matrix, order: Order | None = None) -> bool:
+def _is_writable(matrix: Matrix, order: Order | None) -> bool:
     """Say whether a result, in this order or in either, can take the matrix's place."""
     fits = is_window(matrix, INT32_MAX) and order in (None, _order_of(matrix))
     return fits and matrix.flags.writeable

@@ -115,7 +115,8 @@ def test_an_impossible_allocation_leaves_the_device_working(processor, link):
 @pytest.mark.parametrize("host_visible", [False, True])
 def test_events_order_a_chain_of_products_across_lanes(processor, link, host_visible):
     kernel, a, b = Builtin().build(processor.target()), integers(100, 300), integers(300, 90)
-    panels = TrialProduct(link, kernel, a, b).panels
+    step = TrialProduct(link, kernel, a, b).step
+    panels = step.a.panel, step.b.panel
     c, last = new_matrix(link, panels[0].extent, panels[1].extent, host_visible), []
     for lane in range(2 * MAX_LANES):
         product = Product(*panels, c.buffer, 1.0, 2.0 if lane else 0.0)

@@ -15,6 +15,10 @@ from caldgemm.families.ozaki import Mma, PortableInt8, Wgmma, candidates, certif
 from caldgemm.plugins import KernelFacts
 
 
+def panels_of(trial):
+    return trial.step.a.panel, trial.step.b.panel
+
+
 def assert_exact_in_every_orientation(emulator, m, n, k):
     a, b, c = integers(m, k, 1), integers(k, n, 2), integers(m, n, 3)
     for order_a, order_b, beta in [("C", "C", 0.0), ("F", "F", -2.0)]:
@@ -66,9 +70,9 @@ def test_memory_serves_a_smaller_panel_after_a_larger_one(emulator):
     a, b = normal(20, 100), normal(100, 30)
     step = emulator.step(a, b)
     expected = step.result()
-    soiled = emulator.step(np.full((3 * step.panels[0].extent, 500), np.nan), np.ones((500, 1)))
+    soiled = emulator.step(np.full((3 * panels_of(step)[0].extent, 500), np.nan), np.ones((500, 1)))
     soiled.result()
-    step.step.a.slot.memory = soiled.panels[0].memory
+    step.step.a.slot.memory = panels_of(soiled)[0].memory
     step.run()
     np.testing.assert_array_equal(step.result(), expected)
 
@@ -78,7 +82,7 @@ def test_panel_takes_what_the_facts_say_and_is_freed_when_dropped(emulator, dept
     step, kernel = emulator.step(normal(20, depth), normal(depth, 30)), emulator.kernel
     step.result()
     assert kernel.facts.panel_element_bytes + kernel.residues.element_bytes(depth) == element_bytes
-    panel = step.panels[0]
+    panel = panels_of(step)[0]
     assert panel.memory.size == panel.extent * (
         panel.depth * element_bytes + kernel.residues.row_bytes
     )
@@ -117,8 +121,9 @@ def test_certifying_does_not_block_and_a_certificate_may_be_dropped():
     queue, start = cl.CommandQueue(emulator.target.context), cl.UserEvent(emulator.target.context)
     step = emulator.step(normal(5, 70), normal(70, 5))
     try:
+        cl.enqueue_barrier(queue, [start])
         for _ in range(50):
-            last = emulator.kernel.certify(queue, *step.panels, [start])
+            last = emulator.kernel.certify(queue, *panels_of(step))
         assert last.event.command_execution_status != cl.command_execution_status.COMPLETE
     finally:
         start.set_status(cl.command_execution_status.COMPLETE)
@@ -131,7 +136,7 @@ def test_certificates_outlive_their_slots(device, monkeypatch):
     kernel = candidates_on(target)[0].build_unchecked(target, native)
     emulator = Emulator(kernel, target)
     steps = steps_in_every_form(emulator)[0] * 3
-    certificates = [emulator.link.certify(kernel, *step.panels) for step in steps]
+    certificates = [emulator.link.certify(kernel, *panels_of(step)) for step in steps]
     assert [one.moduli for one in certificates] == [14, 15, 16, 0] * 3
 
 

@@ -40,7 +40,7 @@ def test_the_workers_cover_the_triangle_once(triangle, devices):
 @pytest.mark.parametrize("slices", [1, 2, 5])
 def test_the_walks_phases_add_up_to_its_triangle(lead, slices):
     walk, region = Triangles("lower", lead), Region(13, 13, slices)
-    a, b, steps, _, tiles, _, paired = map(sum, zip(*walk.phases(region, None), strict=True))
+    a, b, steps, _, tiles, _, paired = map(sum, zip(*walk.phases(region), strict=True))
     assert (tiles, steps) == (91, 91 * slices)
     assert a == b == paired == 13 * slices
 

@@ -71,7 +71,7 @@ class CudaLink:
 
     @in_context
     def certify(self, kernel: EmulatingKernel, a: Panel, b: Panel) -> Certificate:
-        return kernel.certify(self._pack, a, b, ())
+        return kernel.certify(self._pack, a, b)
 
     def multiply_certified(
         self,

@@ -134,7 +134,7 @@ class OpenCLLink:
 
     @raising_device_errors
     def certify(self, kernel: EmulatingKernel, a: Panel, b: Panel) -> Certificate:
-        certificate = kernel.certify(self._pack, a, b, ())
+        certificate = kernel.certify(self._pack, a, b)
         self._pack.flush()
         return certificate
 

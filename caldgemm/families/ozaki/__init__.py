@@ -3,8 +3,7 @@
 It is the Ozaki scheme II. docs/accuracy.md has the method and the proof.
 """
 
-from caldgemm.families.ozaki.certificate import Certificate
 from caldgemm.families.ozaki.kernel import OzakiKernel
 from caldgemm.families.ozaki.variants import Mma, Ozaki, PortableInt8, Wgmma, candidates
 
-__all__ = ["Certificate", "Mma", "Ozaki", "OzakiKernel", "PortableInt8", "Wgmma", "candidates"]
+__all__ = ["Mma", "Ozaki", "OzakiKernel", "PortableInt8", "Wgmma", "candidates"]

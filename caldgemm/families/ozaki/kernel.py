@@ -105,8 +105,8 @@ class OzakiKernel(BuiltinKernel):
         size = round_up(panel.extent, ITEMS)
         return self._summarise(queue, (size,), (ITEMS,), memory.rows, panel.extent)
 
-    def certify(self, queue: Queue, a: Panel, b: Panel, wait_for: Events) -> Certificate:
-        """Start the verdict on the product of two panels, whose packing is in `wait_for`.
+    def certify(self, queue: Queue, a: Panel, b: Panel) -> Certificate:
+        """Start the verdict on the product of two panels, on the queue that packs them.
 
         While the host reads it, new panels get the form that the last step needed.
         """
@@ -114,9 +114,7 @@ class OzakiKernel(BuiltinKernel):
         slot = self._verdicts.next_slot()
         common = self._verdicts.buffer, slot, x.rows, y.rows
         extents, two_over_depth = (a.extent, b.extent), 2 / x.raw_depth
-        self._screen(
-            queue, (ITEMS,), (ITEMS,), *common, *extents, two_over_depth, wait_for=wait_for
-        )
+        self._screen(queue, (ITEMS,), (ITEMS,), *common, *extents, two_over_depth)
         # No more groups than can run at once, since most often they find nothing to do.
         groups = min(self.block.count(a, b), self._groups_at_once)
         if not self._last_moduli:  # one failing block rejects, so leave the units to `native`
@@ -171,7 +169,7 @@ class OzakiKernel(BuiltinKernel):
         moduli: int,
         scratch: Buffer,
         wait_for: Events,
-        diagonal: int = EVERYWHERE,
+        diagonal: int,
     ) -> Event:
         """Multiply the residues of two converted panels, and leave residues in `scratch`."""
         parts, planes = 1, 1
