@@ -15,6 +15,8 @@ DOUBLE_BYTES = 8
 INT32_MAX = 2**31 - 1
 MAX_PITCH = INT32_MAX // DOUBLE_BYTES
 _STRIP_ROWS = 128  # of a triangle, which then needs only a small mask
+# Enough work for NumPy to prove that two blocks of one array are disjoint.
+_OVERLAP_SEARCH_LIMIT = 100_000
 
 
 class Triangle(NamedTuple):
@@ -33,10 +35,6 @@ class Triangle(NamedTuple):
     def holds(self, row: Any, column: Any) -> Any:
         beyond = column - row - self.diagonal
         return beyond <= 0 if self.uplo == "lower" else beyond >= 0
-
-
-# Enough work for NumPy to prove that two blocks of one array are disjoint.
-_OVERLAP_SEARCH_LIMIT = 100_000
 
 
 def ceil_div(value: int, divisor: int) -> int:

@@ -39,7 +39,7 @@ class WorkerReport:
     """
 
     name: str
-    kind: WorkerKind  # "opencl" is any device
+    kind: WorkerKind
     backend: Backend | None = None  # BLAS has none
     kernel: str | None = None
     tiles: int = 0
@@ -104,9 +104,9 @@ class Report:
 
     seconds: float
     workers: tuple[WorkerReport, ...]
-    setup_seconds: float = 0.0  # opening devices, building, calibrating, planning, allocating
-    allocations: int = 0  # device and staging buffers made during the call
-    notes: tuple[str, ...] = ()  # failures, growth of the pools, settings without effect
+    setup_seconds: float = 0.0
+    allocations: int = 0
+    notes: tuple[str, ...] = ()
 
     @property
     def flops(self) -> int:
@@ -126,12 +126,10 @@ class Report:
 
     @property
     def peak_device_bytes(self) -> int:
-        """The most that the call used on any one device."""
         return max((worker.peak_device_bytes for worker in self.workers), default=0)
 
     @property
     def peak_host_bytes(self) -> int:
-        """Staging and scratch memory, beyond the operands."""
         return sum(worker.peak_host_bytes for worker in self.workers)
 
     def to_dict(self) -> dict[str, Any]:

@@ -141,9 +141,8 @@ class DeviceState:
     def kernel(self) -> Kernel:
         if self.built_kernel is None:
             with self._building:
-                self.built_kernel = self.built_kernel or self.device.build(
-                    self._plugin, self.target
-                )
+                if self.built_kernel is None:
+                    self.built_kernel = self.device.build(self._plugin, self.target)
         return self.built_kernel
 
     def in_place_kernels(self, height: int = 0) -> InPlaceKernels:
@@ -327,9 +326,8 @@ class DeviceState:
             self._staging = np.empty(0)
             with topology.running_on(self._allocation_core):
                 self._staging = self.pinned(count * elements)
-                self._staging[:: mmap.PAGESIZE // DOUBLE_BYTES] = (
-                    0  # in case no lock has made the pages
-                )
+                # This makes the pages on that core, in case no lock has made them.
+                self._staging[:: mmap.PAGESIZE // DOUBLE_BYTES] = 0
             self._other_allocations += 1
         return list(self._staging[: count * elements].reshape(count, elements))
 

@@ -246,10 +246,8 @@ class DeviceWorker:
             raw = parts[0]
         else:
             buffer, last_use = self._free_raw.popleft()
-            raw, after = (
-                DeviceMatrix.in_rows(buffer, window.shape),
-                self._multiplier.after(last_use),
-            )
+            raw = DeviceMatrix.in_rows(buffer, window.shape)
+            after = self._multiplier.after(last_use)
             upload = self._transfers.assemble(tile, window, parts, raw, self._direct[side], after)
             step.uploads.append(upload)
             step.raw_slots[buffer], operand.ready = operand, upload.events

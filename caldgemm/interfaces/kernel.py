@@ -3,8 +3,6 @@
 A kernel is three operations on one device: pack a panel of op(A), pack a panel of op(B), and
 multiply two packed panels into a tile of C. The engine moves the data, pads every size to the
 kernel's multiples, slices k and orders the work. It never looks inside a packed panel.
-
-The engine calls a kernel from one thread at a time, on in-order queues.
 """
 
 from __future__ import annotations
@@ -176,8 +174,8 @@ class Kernel(Protocol):
 
     `pack` and `multiply` enqueue on `queue` without blocking. Each makes its first command wait for
     `wait_for`, and returns the event of its last. `side` is "a" or "b". Operations on different
-    queues run at the same time, so they must not share scratch memory.
-    The engine calls them from one thread at a time, and each queue is in order.
+    queues run at the same time, so they must not share scratch memory. The engine calls them from
+    one thread at a time, and each queue is in order.
 
     Attributes
     ----------

@@ -142,10 +142,8 @@ class LU(Factors):
         self, site: Site, a: Argument, columns: slice, cores: Collection[int]
     ) -> SiteMatrix:
         block, order = site.load(a, columns, sums=self._with_norms), len(self.pivots)
-        earlier, own = (
-            slice(0, min(columns.start, order)),
-            slice(columns.start, min(columns.stop, order)),
-        )
+        earlier = slice(0, min(columns.start, order))
+        own = slice(columns.start, min(columns.stop, order))
         if earlier.stop:  # [A12; A22] = inverse([L11 0; L21 I]) P' [A12; A22]
             block.need(columns.stop - columns.start)
             site.swap_rows(block.matrix, earlier)
@@ -232,9 +230,9 @@ class Triangular(Factors):
         raise AssertionError("a triangle is given")
 
     def _divide(self, site: Site, b: SiteMatrix, transposed: bool, zeros: int) -> None:
-        t, lower = (
-            (self._triangles.T, not self._lower) if transposed else (self._triangles, self._lower)
-        )
+        t, lower = self._triangles, self._lower
+        if transposed:
+            t, lower = t.T, not lower
         first = zeros if lower else 0
         if self._alpha != 1:
             site.scale(b, self._alpha)

@@ -91,9 +91,8 @@ class CudaContext(Context):
         function = self.function(program, name, argument_types)
         function.is_cooperative = True
         occupancy = cu.cuOccupancyMaxActiveBlocksPerMultiprocessor
-        return function, call(
-            occupancy, function.handle, group_items, 0
-        ) * self.device.compute_units
+        groups_per_unit = call(occupancy, function.handle, group_items, 0)
+        return function, groups_per_unit * self.device.compute_units
 
     @in_context
     def max_work_items(self, function: CudaFunction) -> int:

@@ -54,8 +54,8 @@ class OzakiKernel(BuiltinKernel):
     """A kernel that emulates the steps that it can certify, and gives the others to `native`.
 
     It packs like any other kernel. A step then takes two calls: `certify`, and once the
-    certificate's event is complete, `multiply_certified`. Steps may change the form of their
-    panels, so all of them run on one queue.
+    certificate's event is complete, `multiply_certified`. That may change the form of a
+    panel that other steps share, so all of them multiply on one queue.
     """
 
     def __init__(
