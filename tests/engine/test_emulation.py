@@ -144,8 +144,8 @@ def seems_fast(monkeypatch):
     built, build = [], ozaki.Ozaki.build
     nominal = calibration.nominal_emulation_rates
 
-    def rates(device, variant):
-        return replace(nominal(device, variant), kernel_flops=1e15, packed_elements=1e13)
+    def rates(device, kernel_flops):
+        return replace(nominal(device, 1e15), packed_elements=1e13)
 
     monkeypatch.setattr(calibration, "nominal_emulation_rates", rates)
     monkeypatch.setattr(Cpu, "nominal_flops_per_unit", 1e9)

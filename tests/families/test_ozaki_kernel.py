@@ -7,11 +7,14 @@ import numpy as np
 import pyopencl as cl
 import pytest
 from families.test_kernels import imagined_gpu, oclgrind_log
-from support import integers
+from support import integers, opencl_engine
+from support.faults import wrap_command
 from support.ozaki import Emulator, candidates_on, emulator_for, native_on, normal
 
 from caldgemm.errors import BuildError
 from caldgemm.families.ozaki import Mma, PortableInt8, Wgmma, candidates, certificate
+from caldgemm.interfaces.emulation import Update, UpdatingProduct
+from caldgemm.interfaces.matrix import DeviceMatrix
 from caldgemm.plugins import KernelFacts
 
 
@@ -52,6 +55,62 @@ def test_strassen_gives_the_same_bits_for_every_number_of_moduli(emulator):
     steps, _ = steps_in_every_form(with_strassen(emulator), *sizes)
     for step, result in zip(steps, expected, strict=True):
         np.testing.assert_array_equal(step.result(), result)
+
+
+def uploaded(link, matrix):
+    on_device = DeviceMatrix.in_rows(link.allocate(matrix.nbytes), matrix.shape)
+    link.wait([link.upload(matrix, on_device)])
+    return on_device
+
+
+def downloaded(link, on_device):
+    link.wait([link.download(matrix := np.empty(on_device.shape), on_device)])
+    return matrix
+
+
+@pytest.mark.parametrize("has_strassen", [False, True])
+def test_nothing_above_a_diagonal_is_written_and_no_block_there_is_multiplied(
+    emulator, has_strassen
+):
+    emulator = with_strassen(emulator) if has_strassen else emulator
+    link, kernel, block = emulator.link, emulator.kernel, emulator.kernel.block
+    m, n = 4 * block.columns - 3, 4 * block.columns - 5
+    a, b, c = integers(m, 70, 1), integers(70, n, 2), integers(m, n, 3)
+    step = emulator.step(a, b)
+    left, right = panels_of(step)
+    tops, lefts = np.ogrid[: left.extent : block.rows, : right.extent : block.columns]
+    # With the first two, a block has exactly one element on the diagonal, or just none.
+    for diagonal in (1, 0, 8, block.columns + 3):
+        target = uploaded(link, c)
+        scratch = uploaded(link, np.full((left.extent * 4, right.extent), np.pi))
+        update = Update(target, -2.0, diagonal)
+        product = UpdatingProduct(left, right, None, 3.0, 0.0, update)
+        link.wait([link.multiply_certified(kernel, product, step.certificate, scratch.buffer)])
+        expected = np.where(np.tri(m, n, diagonal), 3 * a @ b - 2 * c, c)
+        np.testing.assert_array_equal(downloaded(link, target), expected)
+        if not has_strassen:
+            wanted_blocks = np.count_nonzero(lefts - (tops + block.rows - 1) <= diagonal)
+            residue_bytes = 8 * np.count_nonzero(downloaded(link, scratch) != np.pi)
+            assert wanted_blocks < block.count(left, right)
+            assert residue_bytes == 14 * wanted_blocks * block.rows * block.columns
+
+
+def test_a_product_waits_for_the_conversions_that_follow_its_certificate(device, monkeypatch):
+    awaited = []
+
+    def spying(command):
+        def spy(link, kernel, product, certificate, scratch, wait_for):
+            awaited.append([event in wait_for for event in certificate.conversions])
+            return command(link, kernel, product, certificate, scratch, wait_for)
+
+        return spy
+
+    a, b = integers(128, 64, 1), integers(64, 64, 2)
+    with opencl_engine(device, emulation=True, tile=64) as engine:
+        engine.matmul(a, b)  # builds the kernel, whose self-check would be recorded
+        wrap_command(monkeypatch, "multiply_certified", spying)
+        np.testing.assert_array_equal(engine.matmul(a, b), a @ b)
+    assert awaited == [[True, True], [True]]  # the second step has B's panel from the first
 
 
 def test_every_candidate_passes_its_self_check(device):

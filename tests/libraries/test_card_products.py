@@ -185,6 +185,29 @@ def test_the_library_takes_what_would_be_no_faster_or_is_on_another_card(place, 
             assert worker.name in ("CuPy", "PyTorch") and engine.last_report.notes == notes
 
 
+def test_a_product_that_needs_no_copy_is_planned_once(place, monkeypatch):
+    (a, b, _), plans, plan = operands(20, 30, 40), [], adaptive_planner.plan_on_card
+    with place.engine() as engine:
+        engine.matmul(x := place.put(a), y := place.put(b))
+        monkeypatch.setattr(
+            adaptive_planner, "plan_on_card", lambda *w: plans.append(w) or plan(*w)
+        )
+        assert_array_equal(place.get(engine.matmul(x, y)), a @ b)
+        assert was_ours(engine) and len(plans) == 1
+
+
+def test_gradients_flow_through_a_product_that_its_plan_leaves_to_the_library(monkeypatch):
+    monkeypatch.setattr(adaptive_planner, "FLOP_FLOOR", 0)
+    place, (a, b, c) = place_named("stand-in", monkeypatch), operands(20, 30, 40)
+    x, y = (place.put(one).requires_grad_() for one in (a, b))
+    with Engine(Config(devices="cpu:0")) as engine:
+        product = engine.matmul(x, y)
+        assert engine.last_report.workers[0].name == "PyTorch"
+        product.backward(place.put(c))
+    assert_array_equal(place.get(x.grad), c @ b.T)
+    assert_array_equal(place.get(y.grad), a.T @ c)
+
+
 def test_the_library_takes_over_from_a_failed_device_unless_c_is_lost(place, monkeypatch):
     a, b, c = operands(130, 130, 130)
     x, y = place.put(a), place.put(b)

@@ -9,7 +9,7 @@ import warnings
 import numpy as np
 import pytest
 import scipy.linalg
-from support import opencl_engine, require_device
+from support import integers, opencl_engine, require_device
 from support.faults import Saboteur
 from support.solvers import definite, device_flops, random
 
@@ -39,6 +39,18 @@ def test_the_multipliers_of_a_subnormal_or_huge_column_are_right(device, scale):
     with opencl_engine(device) as engine:
         factors, _ = linalg.lu_factor(a, engine=engine)
     np.testing.assert_array_equal(np.sort(factors[1:, 0]), np.sort(a[1:, 0] / a[0, 0]))
+
+
+@pytest.mark.parametrize("lower", [False, True])
+@pytest.mark.parametrize("place", [0, 17, 98])
+def test_a_pivot_whose_reciprocal_overflows_is_divided_by(device, place, lower):
+    t = np.tril(np.sign(integers(99, 99)), -1) + np.eye(99)
+    t, x = t if lower else t.T, integers(99, 35)
+    t[place] *= 2.0**-1040
+    with opencl_engine(device) as engine:
+        found = linalg.solve_triangular(t, t @ x, lower=lower, engine=engine)
+        assert device_flops(engine)
+    np.testing.assert_array_equal(found, x)
 
 
 def test_a_norm_that_overflows_is_not_taken_for_inf(device):
