@@ -8,7 +8,7 @@ function, on a miniature of the arguments, shows what form the result must have.
 import inspect
 import math
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ import numpy as np
 
 from caldgemm.arrays import Matrix, Triangle
 from caldgemm.dropin.stand_ins import PLAIN_ARRAYS, PythonCall
-from caldgemm.errors import CaldgemmError
+from caldgemm.errors import CaldgemmError, ThreadStartError
 from caldgemm.routines import passes
 from caldgemm.routines.arguments import Argument
 from caldgemm.routines.call import Call
@@ -150,22 +150,24 @@ class _Solvers:
 
     def _cholesky(self, a: Matrix, lower: bool, model: Matrix) -> Matrix:
         _require(a.shape[0] == a.shape[1] and self._call.pays_to_solve(Cholesky(Argument("a", a))))
-        factor, cores = (
-            np.zeros(a.shape, order="C" if model.flags.c_contiguous else "F"),
-            self._call.cores,
-        )
+        factor = np.zeros(a.shape, order="C" if model.flags.c_contiguous else "F")
         source, target = (a, factor) if lower else (a.T, factor.T)
+        cores, is_refused = self._call.cores, False
 
         def on_host() -> None:
-            _require(not self._check_finite or passes.is_finite(a, cores))
+            nonlocal is_refused  # an exception from a pool would keep the arrays in a cycle
+            is_refused = self._check_finite and not passes.is_finite(a, cores)
             if model.all():  # some versions of cho_factor leave a's other triangle there
                 passes.copy(target, source, cores, Triangle("upper", 1))
 
         # These passes take half as long as the device does, which mostly leaves the cores idle.
         with closing(ThreadPool("caldgemm-pass", cores=cores)) as beside:
-            meanwhile = beside.start([on_host])
+            finish_passes: Callable[[], None] = on_host
+            with suppress(ThreadStartError):
+                finish_passes = beside.start([on_host]).wait
             self._call.solve(cholesky := Cholesky(Argument("a", source, target)))
-            meanwhile.wait()
+            finish_passes()
+        _require(not is_refused)
         if cholesky.info:
             raise _DeclinedError if passes.is_finite(a, cores) else _NotANumberError
         return factor

@@ -134,7 +134,11 @@ class ThreadPool:
     def call(self, function: Callable[[], T]) -> T:
         """Run on the pool and wait. Ctrl-C interrupts the waiting, as it could not a driver."""
         results: list[T] = []
-        self.start([lambda: results.append(function())]).wait()
+        jobs = self.start([lambda: results.append(function())])
+        try:
+            jobs.wait()
+        finally:
+            jobs.error = None  # or its traceback would keep the function's arrays in a cycle
         return results[0]
 
     def afterwards(self, function: Callable[[], object]) -> None:

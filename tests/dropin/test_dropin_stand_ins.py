@@ -145,6 +145,45 @@ def test_no_array_outlives_its_call():
     assert from_python(run_script(on_opencl(64), script, cwd=ROOT / "tests")) == 3
 
 
+@pytest.mark.parametrize("call", ["cholesky(a)", "lu_factor(a)"])
+def test_no_array_outlives_a_call_that_is_refused_for_a_nan(call):
+    script = f"""
+        import gc, weakref, numpy as np, scipy.linalg as sl
+        from support import eventually
+
+        gc.disable()
+        a = np.eye(64) + 1
+        sl.det(a.copy())  # the engine's start leaves some garbage
+        a[50, 3], reference = np.nan, weakref.ref(a)
+        try:
+            sl.{call}
+        except ValueError as error:
+            print(error)
+        del a
+        eventually(lambda: reference() is None, seconds=10)
+    """
+    result = run_script(on_opencl(64), script, cwd=ROOT / "tests")
+    assert "infs or NaNs" in result.stdout and from_python(result) == 1
+
+
+def test_cholesky_goes_on_when_no_thread_can_start():
+    script = """
+        import threading, numpy as np, pytest, scipy.linalg as sl
+
+        def refuse(thread):
+            raise RuntimeError("can't start new thread")
+
+        a = 4 * np.eye(64) + np.tri(64, k=-1)
+        expected, _ = sl.cho_factor(a)
+        threading.Thread.start = refuse
+        assert (sl.cho_factor(a)[0] == expected).all()
+        a[50, 3] = np.inf
+        pytest.raises(ValueError, sl.cho_factor, a)
+    """
+    result = run_script(on_opencl(64), script)
+    assert from_python(result) == 2 and warnings(result) == []
+
+
 def test_the_programs_function_takes_over_from_a_failed_device():
     """Even one that fails as it writes, since the arguments are never overwritten."""
     script = """
