@@ -4,6 +4,7 @@ import argparse
 from contextlib import suppress
 
 from caldgemm.config import EMULATION_WORDS
+from caldgemm.system.memory import parse_bytes
 
 
 def add_emulation_and_memory(parser: argparse.ArgumentParser, memory_help: str) -> None:
@@ -18,8 +19,6 @@ def add_emulation_and_memory(parser: argparse.ArgumentParser, memory_help: str) 
 
 
 def _byte_count(text: str) -> int:
-    from caldgemm.tuning.axes import parse_bytes  # slow to import, and a program may be waiting
-
     with suppress(ValueError, OverflowError):
         if count := parse_bytes(text):
             return count

@@ -1,4 +1,4 @@
-"""The memory that the machine's and the container's limits leave us."""
+"""The memory that the machine's and the container's limits leave us, and its sizes as text."""
 
 import os
 import re
@@ -40,6 +40,15 @@ def require_memory(needed_bytes: int, size_flags: str = "-m, -n or -w") -> None:
             f"this problem needs {_format_bytes(needed_bytes)} of host memory, but only "
             f"{_format_bytes(available)} are available; lower {size_flags}"
         )
+
+
+def parse_bytes(text: str) -> int:
+    """Parse a size such as 512MiB or 4GB. A bare prefix, as in 4G, is binary."""
+    match = re.fullmatch(r"(\d+\.?\d*(?:e\d)?) *(?:([kmgt])(ib|b)?|b)?", text.lower())
+    if match is None:
+        raise ValueError(text)
+    number, prefix, unit = match.groups()
+    return int(float(number) * (1000 if unit == "b" else 1024) ** " kmgt".index(prefix or " "))
 
 
 def _format_bytes(count: int) -> str:

@@ -18,6 +18,7 @@ from caldgemm.device_filter import parse_filter
 from caldgemm.diagnostics.workload import Workload
 from caldgemm.engine.profiles import Profile
 from caldgemm.errors import ConfigError
+from caldgemm.system.memory import parse_bytes
 
 AUTO = "auto"
 _SIZE = "size"  # m, n and k together
@@ -81,15 +82,6 @@ def checked_value(name: str, text: str) -> Any:
     if not name.startswith("placement"):  # whose objects do not come back from their text
         _checked_axis(name, [value])
     return value
-
-
-def parse_bytes(text: str) -> int:
-    """Parse a size such as 512MiB or 4GB. A bare prefix, as in 4G, is binary."""
-    match = re.fullmatch(r"(\d+\.?\d*(?:e\d)?) *(?:([kmgt])(ib|b)?|b)?", text.lower())
-    if match is None:
-        raise ValueError(text)
-    number, prefix, unit = match.groups()
-    return int(float(number) * (1000 if unit == "b" else 1024) ** " kmgt".index(prefix or " "))
 
 
 def format_value(name: str, value: object) -> str:

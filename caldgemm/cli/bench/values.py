@@ -8,7 +8,7 @@ from pathlib import Path
 
 from caldgemm.arrays import INT32_MAX
 from caldgemm.device_filter import parse_filter
-from caldgemm.tuning.axes import parse_bytes
+from caldgemm.system.memory import parse_bytes
 
 
 @dataclass(frozen=True)
