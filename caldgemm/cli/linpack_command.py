@@ -10,7 +10,7 @@ from contextlib import contextmanager, nullcontext
 from caldgemm import __version__
 from caldgemm.arrays import DOUBLE_BYTES
 from caldgemm.cli.console import Console
-from caldgemm.cli.engine_options import add_emulation_and_memory
+from caldgemm.cli.options import add_emulation_and_memory, positive_integer
 from caldgemm.config import BACKENDS, EMULATION_WORDS, Config
 from caldgemm.device_filter import parse_filter
 from caldgemm.diagnostics import linpack
@@ -140,7 +140,9 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     parser.add_argument(
-        "-n", type=_order, help="the order (default: a large one that fits, for a minute at most)"
+        "-n",
+        type=positive_integer,
+        help="the order (default: a large one that fits, for a minute at most)",
     )
     parser.add_argument("--json", action="store_true", help="print the result as one line of JSON")
     parser.add_argument(
@@ -151,9 +153,3 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--backend", choices=BACKENDS, help="default: CUDA where both reach a card")
     add_emulation_and_memory(parser, "the most memory to use on the device, as in 24GiB")
     return parser
-
-
-def _order(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"must be a positive integer, not {text!r}")
-    return int(text)

@@ -4,6 +4,7 @@ import argparse
 import math
 from collections.abc import Sequence
 
+from caldgemm.cli.options import positive_integer
 from caldgemm.diagnostics.plugin_check import check_plugin
 from caldgemm.errors import PluginError
 
@@ -40,7 +41,10 @@ def _parser() -> argparse.ArgumentParser:
         help="use, and so check, the plugin's transposition kernel",
     )
     check.add_argument(
-        "--size", type=_size, metavar="N", help="to time at; default: 4096, or 512 on a CPU"
+        "--size",
+        type=positive_integer,
+        metavar="N",
+        help="to time at; default: 4096, or 512 on a CPU",
     )
     check.add_argument(
         "--timeout",
@@ -50,12 +54,6 @@ def _parser() -> argparse.ArgumentParser:
         help="of each step; default: 60",
     )
     return parser
-
-
-def _size(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"must be a positive integer, not {text!r}")
-    return int(text)
 
 
 def _seconds(text: str) -> float:

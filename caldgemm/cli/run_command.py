@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from caldgemm.cli.engine_options import add_emulation_and_memory
+from caldgemm.cli.options import add_emulation_and_memory
 from caldgemm.config import EMULATION_WORDS, Config, with_environment
 from caldgemm.dropin.launch import preloading_environment
 from caldgemm.errors import ConfigError

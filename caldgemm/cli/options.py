@@ -1,4 +1,4 @@
-"""The options for an engine that several commands share."""
+"""The options and kinds of value that several commands share."""
 
 import argparse
 from contextlib import suppress
@@ -16,6 +16,12 @@ def add_emulation_and_memory(parser: argparse.ArgumentParser, memory_help: str) 
         help="certified INT8 emulation: where it is faster, wherever it is certified, or never",
     )
     parser.add_argument("--device-memory", type=_byte_count, metavar="BYTES", help=memory_help)
+
+
+def positive_integer(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"must be a positive integer, not {text!r}")
+    return int(text)
 
 
 def _byte_count(text: str) -> int:
