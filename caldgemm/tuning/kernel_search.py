@@ -4,15 +4,12 @@ A build takes about a second, so two minutes allow some fifty trials. That is to
 model to, and the defaults are a good place to climb from.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, product
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from caldgemm.families.base import Variant
+from caldgemm.families.base import Variant
 
 # Timings are noisy, so the search goes on from this many of the fastest variants.
 _FASTEST_COUNT = 3

@@ -19,7 +19,6 @@ from caldgemm.errors import ConfigError
 from caldgemm.system import topology
 from caldgemm.system.cache import UnreadableRecordError
 from caldgemm.system.files import append_to_file, replace_file
-from caldgemm.system.topology import processor_model
 from caldgemm.tuning.axes import FIELDS, Point, checked_value, format_value, label
 from caldgemm.tuning.race import unmeasured
 from caldgemm.tuning.results import PointResult, Ranking, Status
@@ -77,7 +76,7 @@ def fingerprint(point: Point, *circumstances: object) -> str:
         name: format_value(name, v) for name, v in vars(with_environment(point.config)).items()
     }
     numbers = [float(value) for value in vars(point.workload).values()]
-    machine = processor_model(), len(topology.allowed_cores()), caldgemm.__version__
+    machine = topology.processor_model(), len(topology.allowed_cores()), caldgemm.__version__
     described = label(point.values), numbers, settings, machine, circumstances
     digest = hashlib.sha256(repr(described).encode() + _code_of(point.config.plugin))
     return f"k{digest.hexdigest()[:16]}"  # the letter keeps a spreadsheet from seeing a number

@@ -1,7 +1,5 @@
 """The tuner: search kernel parameters, then settings, then measure against the defaults."""
 
-from __future__ import annotations
-
 import math
 import os
 import statistics
@@ -10,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from caldgemm.arrays import DOUBLE_BYTES
 from caldgemm.backends.selection import chosen_devices, filter_for
@@ -27,6 +25,9 @@ from caldgemm.engine.profiles import (
     stored_profile,
 )
 from caldgemm.errors import CaldgemmError, DeviceError
+from caldgemm.families import ozaki
+from caldgemm.families.base import Variant
+from caldgemm.families.defaults import default_variants
 from caldgemm.interfaces.device import Device
 from caldgemm.system import memory
 from caldgemm.system.child import Child, TrialError
@@ -36,9 +37,6 @@ from caldgemm.tuning.race import race, unmeasured
 from caldgemm.tuning.results import PointResult, beats, score
 from caldgemm.tuning.sweeps import check_seconds
 from caldgemm.tuning.trials import TrialRunner
-
-if TYPE_CHECKING:
-    from caldgemm.families.base import Variant
 
 DEFAULT_SECONDS = 120.0
 # Each stage ends at this share of the time.
@@ -159,8 +157,6 @@ class _Tuner:
     def __init__(
         self, child: Child, device: Device, seconds: float, say: Callable[[str], object]
     ) -> None:
-        from caldgemm.families.defaults import default_variants
-
         self._child, self._device, self._say = child, device, say
         self._start, self._seconds = time.monotonic(), seconds
         self._config = Config(devices=filter_for(device), use_blas=False)
@@ -340,10 +336,8 @@ class _Tuner:
         return len(self._timed) > 1 or (self._has_compared_settings and not self._timed_out)
 
     def _forget_rates(self, *variants: Variant) -> None:
-        from caldgemm.families.ozaki import candidates
-
         for native in (variant.facts for variant in variants):
-            emulating = (one.facts_for(native) for one in candidates(self._device))
+            emulating = (one.facts_for(native) for one in ozaki.candidates(self._device))
             for facts in (native, *emulating):
                 calibration.forget(calibration.device_record(self._device, facts))
 

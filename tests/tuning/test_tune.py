@@ -172,7 +172,7 @@ def test_a_real_run(cpu, monkeypatch, capsys):
         kernel_search, "neighbours", lambda variant: [replace(variant, group_rows=4)]
     )
     monkeypatch.setattr(
-        "caldgemm.families.defaults.default_variants", lambda device: default_variants(device)[:1]
+        "caldgemm.tuning.tuner.default_variants", lambda device: default_variants(device)[:1]
     )
     monkeypatch.setattr(tuner, "_SIZES", (64, 64, 64))
     monkeypatch.setattr(tuner, "_REPEATS", 2)
