@@ -42,8 +42,8 @@ def bench(line, status=0):
     return run
 
 
-def on_pocl(line, status=0):
-    return bench(f"--devices {require_device('cpu:0')} {line}", status)
+def on_pocl(line):
+    return bench(f"--devices {require_device('cpu:0')} {line}")
 
 
 def refusal(line):

@@ -1,4 +1,4 @@
-"""These helpers interrupt a call, and fail or count the commands that its devices get."""
+"""Interrupting a call, and failing or counting the commands that its devices get."""
 
 import signal
 import threading
@@ -67,7 +67,7 @@ class Saboteur:
         return sabotaged
 
 
-def counted_commands(monkeypatch, names=("upload", "pack", "multiply", "download", "copy")):
+def counted_commands(monkeypatch):
     """Return a counter of the commands that are enqueued from now on."""
     counts, lock = Counter(), threading.Lock()
 
@@ -79,7 +79,7 @@ def counted_commands(monkeypatch, names=("upload", "pack", "multiply", "download
 
         return counted
 
-    for name in names:
+    for name in ("upload", "pack", "multiply", "download", "copy"):
         wrap_command(monkeypatch, name, partial(counting, name))
     return counts
 

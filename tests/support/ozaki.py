@@ -1,4 +1,4 @@
-"""The tests of emulation share built kernels, and the checks of a step against fractions."""
+"""Built emulating kernels, and checks of a step against an exact reference."""
 
 import functools
 from dataclasses import dataclass

@@ -9,6 +9,8 @@ from caldgemm.planning.dispatch import Dispatcher
 from caldgemm.planning.plan import Plan
 from caldgemm.planning.tiling import Batch, Tile
 
+_TILES_AHEAD = 2  # on a device
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -16,7 +18,7 @@ class Outcome:
     batches: tuple[tuple[Batch, ...], ...]  # that each worker claimed
 
 
-def simulate(plan: Plan, flops_per_second: Sequence[float], tiles_ahead: int = 2) -> Outcome:
+def simulate(plan: Plan, flops_per_second: Sequence[float]) -> Outcome:
     """Workers run at these true speeds, which the plan may not know, and claim tiles ahead."""
     dispatcher = Dispatcher(plan)
     free_at = [0.0] * len(plan.workers)
@@ -28,7 +30,7 @@ def simulate(plan: Plan, flops_per_second: Sequence[float], tiles_ahead: int = 2
         while claimed:
             claimed = False
             for index, load in enumerate(dispatcher.loads):
-                has_room = len(load.running) < (tiles_ahead if load.plan.device else 1)
+                has_room = len(load.running) < (_TILES_AHEAD if load.plan.device else 1)
                 if not (has_room and (batch := dispatcher.claim(load, now))):
                     continue
                 claimed = True
