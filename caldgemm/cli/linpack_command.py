@@ -150,6 +150,6 @@ def _parser() -> argparse.ArgumentParser:
         metavar="FILTER",
         help="such as gpu, nvidia:gpu:0, cpu or none (default: the fastest GPU, or else LAPACK)",
     )
-    parser.add_argument("--backend", choices=BACKENDS, help="default: CUDA where both reach a card")
+    parser.add_argument("--backend", choices=BACKENDS, help="default: the faster for each card")
     add_emulation_and_memory(parser, "the most memory to use on the device, as in 24GiB")
     return parser
