@@ -81,7 +81,7 @@ INLINE void mma(double* sum, __local const double* a, __local const double* b, i
           : "+d"(sum[i]), "+d"(sum[i + 1])
           : "d"((i ? lower : a)[p + q]), "d"(b[g * SLICE_PITCH + p + q]));
 #else
-  UNROLL for (int p = 0; p < 8; p++)
+  _Pragma("unroll 2") for (int p = 0; p < 8; p++)  // in full, it would spill
     UNROLL for (int i = 0; i < 4; i++)
       sum[i] += (i / 2 ? lower : a)[p] * b[(2 * q + i % 2) * SLICE_PITCH + p];
 #endif
@@ -147,22 +147,22 @@ __kernel GROUPS_AT_ONCE(INSTRUCTION == PLAIN ? 2 : 3, ITEMS) void multiply(
     barrier(CLK_LOCAL_MEM_FENCE);
   }
 
-  // Half of the loads come before their stores, so that they are in flight together.
   const int first_row = top + warp_top + g, first_column = left + warp_left + 2 * q;
   UNROLL for (int i = 0; i < 2; i++) {
-    __global double* places[4][4];
-    double old[4][4];
-    bool is_in_c[4][4];
-    UNROLL for (int j = 0; j < 4; j++)
-      UNROLL for (int e = 0; e < 4; e++) {
-        const int row = first_row + 16 * i + e / 2 * 8, column = first_column + 8 * j + e % 2;
-        places[j][e] = j ? places[j - 1][e] + 8 * c_across : &AT(c, row, column);
-        is_in_c[j][e] = column < (row < rows ? min(columns, row + diagonal + 1) : 0);
-        old[j][e] = beta != 0 && is_in_c[j][e] ? *places[j][e] : 0;
-      }
-    UNROLL for (int j = 0; j < 4; j++)
-      UNROLL for (int e = 0; e < 4; e++)
-        if (is_in_c[j][e]) *places[j][e] = alpha * sum[i][j][e] + beta * old[j][e];
+    int lengths[2];  // of two rows, from the item's first column on
+    __global double* starts[2];
+    UNROLL for (int r = 0; r < 2; r++) {
+      const int row = first_row + 16 * i + 8 * r;
+      lengths[r] = row < rows ? min(columns, row + diagonal + 1) - first_column : 0;
+      starts[r] = &AT(c, row, first_column);
+    }
+#define ALONG_ROW(e) ((e) / 4 * 8 + (e) % 2)
+#define IS_IN_C(e) (ALONG_ROW(e) < lengths[(e) / 2 % 2])
+#define C(e) starts[(e) / 2 % 2][ALONG_ROW(e) * c_across]
+    double old[16];  // these loads come before the stores, so that they are in flight together
+    UNROLL for (int e = 0; e < 16; e++) old[e] = beta != 0 && IS_IN_C(e) ? C(e) : 0;
+    UNROLL for (int e = 0; e < 16; e++)
+      if (IS_IN_C(e)) C(e) = alpha * sum[i][e / 4][e % 4] + beta * old[e];
   }
 }
 
