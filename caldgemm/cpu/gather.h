@@ -25,8 +25,8 @@ struct gathering {
 
 enum {
     BLOCK = 4096,         /* doubles */
-    TRANSPOSED_ROWS = 32, /* of a block, so that it reads a few whole lines of each column */
-    COLUMNS_AHEAD = 8,
+    TRANSPOSED_ROWS = 64, /* of a block, so that it reads a few whole lines of each column */
+    COLUMNS_AHEAD = 4, /* more would evict each other where the pitch is a power of two */
 };
 
 static inline bool is_transposed(const struct gathering *source)
