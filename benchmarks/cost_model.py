@@ -40,6 +40,7 @@ GRID = [  # each on plain arrays and on pinned ones
 NEUTRAL = {
     "emulation._LEAST_SAVING": 0.0,
     "search._LINK_WEIGHT": 0.0,
+    "model._EXPOSED_PYTHON_SHARE": 0.0,
     "model._SHORT_RUN_COST": 1.0,
     "model.SHORT_ROW_COST": 1.0,
     "model.ROW_BYTES": 0,

@@ -31,6 +31,7 @@ _LEAST_COMMANDS = 6  # one tile takes two uploads, two packs, a kernel and a dow
 _EMULATED_LAUNCHES = 4  # take the place of one native launch, to pack or to multiply
 _USUAL_MODULI = 15  # an emulated step multiplies each block once for each
 _LEAST_HANDOVERS = 3  # staging hands A, B and C to the copy threads
+_EXPOSED_PYTHON_SHARE = 0.05  # of Python's work is not hidden behind the device's
 # Every plan for a triangle loads the host alike, so even then its pipeline's time counts this much.
 _TRIANGLE_PIPELINE_WEIGHT = 0.3
 _BLAS_PACKING_COST = 32  # BLAS packs an element in the time of this many multiply-adds
@@ -178,12 +179,11 @@ class Pipeline:
         host = (staged_bytes + tiles * self._c_merged) / model.copy_rate
         python = self._python_seconds(phases, tiles, region.slices)
         if model.overlap:
-            # A short run's one thread takes part in every copy.
-            on_host = host + python if model.may_be_short else max(host + self._lone_step, python)
-            busiest = max(written, link + self._lone_step, on_host)
+            copying = host + python * model.may_be_short  # a short run's one thread does both
+            busiest = max(written, link + self._lone_step, copying + self._lone_step, python)
             if model.shape.triangle:
                 busiest -= _TRIANGLE_PIPELINE_WEIGHT * (busiest - max(written, python))
-            seconds = busiest + self._stalls(walk, region, slots)
+            seconds = busiest + self._stalls(walk, region, slots) + _EXPOSED_PYTHON_SHARE * python
         else:
             seconds = kernel + sum(one_way) + host + python
         return Estimate(CALL_SECONDS + seconds, kernel, link, host)

@@ -1,7 +1,6 @@
 """Everything that the executor needs to know, as frozen data."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 from caldgemm.interfaces.kernel import KernelFacts
@@ -139,7 +138,7 @@ class Plan:
     notes: tuple[str, ...] = ()
     speed_factors: tuple[tuple[str, float], ...] = ()  # learnt ones that it assumes, by worker
 
-    @cached_property
+    @property
     def devices(self) -> list[DevicePlan]:
         return [worker.device for worker in self.workers if worker.device]
 
@@ -151,7 +150,7 @@ class Plan:
     def emulates(self) -> bool:
         return any(device.emulates for device in self.devices)
 
-    @cached_property
+    @property
     def is_short(self) -> bool:
         return len(self.workers) == 1 and any(device.is_short for device in self.devices)
 

@@ -21,7 +21,7 @@ from caldgemm.report import BLAS_NAME
 # BLAS or a slow device joins only if it adds this much speed: each also takes from the others.
 WORTHWHILE_SHARE = 0.05
 _SLOW_SHARE = 0.5  # of the fastest device's rate
-_BRIEF_SECONDS = 0.002  # too short for BLAS and a device to gain by sharing
+_SHARING_SECONDS = 0.002  # for the threads that a call needs once BLAS works beside a device
 _MAX_COPY_THREADS = 32
 
 
@@ -95,9 +95,9 @@ def _plan_on_all(
 ) -> Plan:
     copy_threads = copy_threads_for(config, machine.threads, len(machine.devices))
     models = _device_models(shape, config, machine, copy_threads)
-    # A search takes longer than a brief product, so that rules the devices out by a bound.
+    # Devices are ruled out without a search where they could save no more than sharing costs.
     quickest = min(map(least_seconds, models)) / len(models)
-    is_brief = not force_devices and quickest < _BRIEF_SECONDS
+    is_brief = not force_devices and quickest < _SHARING_SECONDS
     if is_brief and _blas_alone_wins(shape, config, machine, quickest):
         return plan_on_blas(shape, config, machine)
     tiling, seconds = best_tiling(models, config)
@@ -109,7 +109,7 @@ def _plan_on_all(
     best_seconds = seconds
     if with_blas is not False and (adds_speed or config.gpu_ratio not in (None, 1)):
         shared_tiling, shared_seconds = best_tiling(models, config, blas_flops, max(1, threads))
-        saves_time = shared_seconds < (1 - WORTHWHILE_SHARE) * seconds
+        saves_time = shared_seconds < (1 - WORTHWHILE_SHARE) * seconds - _SHARING_SECONDS
         if with_blas := with_blas or saves_time:
             tiling, best_seconds = shared_tiling, shared_seconds
     if not force_devices and _blas_alone_wins(shape, config, machine, best_seconds):

@@ -124,9 +124,9 @@ def test_a_call_of_one_piece_starts_the_set_up_only_as_it_ends(gate):
 )
 def test_these_settings_wait_for_the_device(gate, settings):
     gate.set()
-    with Engine(Config(**settings)) as engine, watching(Watch()) as watch:
+    with Engine(Config(**settings)) as engine:
         checked_run(engine, 100, 90, 80)
-        assert watch.plans[0].devices
+        assert kinds(engine) == ["opencl"]
 
 
 def test_a_program_that_embeds_python_waits(gate, monkeypatch):
