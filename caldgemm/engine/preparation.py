@@ -117,9 +117,10 @@ class Preparation:
         if self._was_rejected:
             shape = replace(shape, was_rejected=True)
 
-        def plan_on(some: list[DeviceFacts]) -> Plan:
-            with self._finding_room(devices):
-                return planner.plan(shape, some, self._device_set.profile, devices_only)
+        def attempt(some: list[DeviceFacts]) -> Plan:
+            return planner.plan(shape, some, self._device_set.profile, devices_only)
+
+        plan_on = partial(self._with_room, attempt)
 
         plan = plan_on(devices)
         if data is not None and plan.emulates and any(one.emulating for one in devices):
@@ -206,11 +207,12 @@ class Preparation:
         else:
             self._lose(state, error)
 
-    @contextmanager
-    def _finding_room(self, devices: Sequence[DeviceFacts]) -> Iterator[None]:
-        """If nothing fits, drop the kept arrays, or else a device that has run out of memory."""
+    def _with_room(
+        self, plan_on: Callable[[list[DeviceFacts]], T], devices: list[DeviceFacts]
+    ) -> T:
+        """Plan. If nothing fits, drop the kept arrays, or else a device that is out of memory."""
         try:
-            yield
+            return plan_on(devices)
         except ConfigError as error:
             budgets = {state: state.budget_bytes for state in self._healthy()}
             # Another call, or the end of a shortage, may have changed them since `build`.
@@ -222,6 +224,13 @@ class Preparation:
                     state.drop_kept(state.kept)
                     self._log.notes.append(f"{state.name} dropped its kept arrays, to make room")
             elif short := [one for one in budgets if budgets[one] < one.full_budget_bytes]:
+                # What the full budgets would not cure either is no fault of the device's.
+                plan_on(
+                    [
+                        _with_budget(one, state.full_budget_bytes)
+                        for one, state in zip(devices, budgets, strict=True)
+                    ]
+                )
                 self._lose(short[0], DeviceError(f"it is out of memory: {error}"))
             else:
                 raise
@@ -243,12 +252,11 @@ class Preparation:
         plan_on: Callable[[list[DeviceFacts]], P | None],
         seconds_elsewhere: Callable[[P], float],
     ) -> P | None:
-        with self._finding_room(devices):
-            if (best := plan_on(devices)) is None:
-                return None
-            measured = self._planner.wants_measured_rates(work.flops, len(devices))
-            unready = self._unready_emulators([best.device.name] * best.emulates, measured)
-            plan = plan_on(_without_emulation(devices)) if unready else best
+        if (best := self._with_room(plan_on, devices)) is None:
+            return None
+        measured = self._planner.wants_measured_rates(work.flops, len(devices))
+        unready = self._unready_emulators([best.device.name] * best.emulates, measured)
+        plan = self._with_room(plan_on, _without_emulation(devices)) if unready else best
         lacks_kernels = self._named((plan or best).device.name).built_in_place_kernels is None
         if unready and plan is not None:
             self._set_up_emulators(unready, measured, plan.seconds - best.seconds)
@@ -348,3 +356,8 @@ class Preparation:
 
 def _without_emulation(devices: Sequence[DeviceFacts]) -> list[DeviceFacts]:
     return [replace(device, emulating=None) for device in devices]
+
+
+def _with_budget(device: DeviceFacts, budget_bytes: int) -> DeviceFacts:
+    emulating = device.emulating and _with_budget(device.emulating, budget_bytes)
+    return replace(device, budget_bytes=budget_bytes, emulating=emulating)

@@ -4,7 +4,7 @@ from itertools import product
 
 import numpy as np
 import pytest
-from support import checked_run, eventually, opencl_engine, operands
+from support import checked_run, eventually, integers, opencl_engine, operands
 from support.machines import gpu
 
 from caldgemm import CaldgemmWarning, Config, ConfigError, Engine
@@ -171,3 +171,14 @@ def test_the_budget_follows_the_memory_that_others_leave(monkeypatch):
         assert 0 < peak_with(2 << 20) <= state.held_bytes < 2 << 20 < peak_with(1 << 30)
         with pytest.warns(CaldgemmWarning, match="out of memory"):
             assert not peak_with(100)
+
+
+def test_a_card_that_others_share_is_not_blamed_for_a_limit_on_tiles(monkeypatch):
+    monkeypatch.setattr("caldgemm.planning.search.MAX_TILES", 10)
+    stack = integers(7 * 8, 8).reshape(7, 8, 8)
+    with opencl_engine(tile=4) as engine:
+        (state,) = device_states_of(engine)
+        monkeypatch.setattr(type(state.device), "free_bytes", lambda device: 2 << 20)
+        np.testing.assert_array_equal(engine.matmul(stack, stack), stack @ stack)
+        with pytest.raises(ConfigError, match="over the limits"):
+            checked_run(engine, 40, 40, 8)
