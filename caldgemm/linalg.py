@@ -364,7 +364,7 @@ def cho_factor(
         Whether to find L with ``a = L @ L.T`` from the lower triangle, and not U with
         ``a = U.T @ U`` from the upper one.
     overwrite_a : bool, default False
-        Whether the factor may replace a writable `a` in Fortran order.
+        Whether the factor may replace a writable `a`.
     check_finite : bool, default True
         Whether to refuse Inf and NaN.
     engine : Engine, optional
@@ -373,7 +373,7 @@ def cho_factor(
     Returns
     -------
     c : (n, n) ndarray
-        The factor, in Fortran order. Its other triangle may hold anything.
+        The factor, in Fortran order unless it replaces `a`. Its other triangle may hold anything.
     lower : bool
         The argument of that name.
 
@@ -390,8 +390,8 @@ def cho_factor(
     --------
     >>> from caldgemm import linalg
     >>> c, lower = linalg.cho_factor([[4.0, 2.0], [2.0, 10.0]])
-    >>> c.diagonal(), lower
-    (array([2., 3.]), False)
+    >>> c.diagonal()
+    array([2., 3.])
     """
     return _call(
         Driver.cho_factor,
@@ -630,6 +630,8 @@ def _in_library(name: str, arguments: dict[str, Any]) -> Any:
     }
     # SciPy would write to a read-only array too.
     flags = {flag: array.flags.writeable for flag, array in offered.items()}
+    if isinstance(arguments.get("a"), list | tuple):  # which cho_factor refuses in SciPy 1.18
+        arguments = arguments | {"a": np.asarray(arguments["a"])}
     try:
         return getattr(np.linalg if name == "slogdet" else scipy.linalg, name)(**arguments | flags)
     finally:

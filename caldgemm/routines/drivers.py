@@ -286,14 +286,14 @@ class Driver:
     ) -> Matrix | None:
         if not (self._pays(Cholesky(Argument("a", matrix))) and self._are_finite(matrix)):
             return None
-        in_place = overwrite and _is_writable(matrix, order)
+        in_place = overwrite and _is_writable(matrix, order=None)
         factor = matrix if in_place else np.zeros(matrix.shape, order=order)
         source, target = (matrix, factor) if lower else (matrix.T, factor.T)
         self._call.solve(
             cholesky := Cholesky(Argument("a", target if in_place else source, target))
         )
         if info := cholesky.info:
-            raise LinAlgError(f"{info}-th leading minor of the array is not positive definite")
+            raise _indefinite_error(info)
         return factor
 
     def _signed_pivots(self, matrix: Matrix, overwrite: bool) -> Matrix | None:
@@ -307,6 +307,17 @@ class Driver:
 
 def zero_pivot_warning(info: int) -> str:
     return f"Diagonal number {info} is exactly zero. Singular matrix."
+
+
+def _indefinite_error(info: int) -> LinAlgError:
+    """Word it as SciPy does, which differs between its versions."""
+    import scipy.linalg
+
+    try:
+        scipy.linalg.cholesky(-np.eye(1))
+    except LinAlgError as error:
+        return LinAlgError(str(error).replace("1", str(info), 1))
+    raise AssertionError("-1 has no root")
 
 
 def _matrix(a: ArrayLike) -> Matrix:
