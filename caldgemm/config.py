@@ -83,7 +83,7 @@ class Config:
         A filter such as "nvidia:gpu:0,2", "cpu" or "none". By default `CALDGEMM_DEVICES`, or else
         every GPU.
     backend : {"opencl", "cuda"}
-        By default `CALDGEMM_BACKEND`, or else CUDA where both reach a card.
+        By default `CALDGEMM_BACKEND`, or else the faster one that reaches a card.
     emulation : bool
         Whether to emulate FP64 on INT8 units. By default `CALDGEMM_EMULATION`, or else where it is
         faster.

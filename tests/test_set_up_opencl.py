@@ -12,7 +12,7 @@ from support import ROOT, require_device, run_python
 def fetches(monkeypatch, tmp_path):
     """Runs the demo's set-up with a fetch that does nothing, and tells whether it was called."""
     require_device("pocl:cpu:0")
-    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{ROOT}")
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{ROOT}", prepend=os.pathsep)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setattr(sys, "prefix", str(tmp_path))
     monkeypatch.setattr(sys, "argv", ["set_up_opencl.py", "demo"])

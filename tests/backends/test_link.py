@@ -98,7 +98,7 @@ def test_a_window_of_one_buffer_becomes_dense_rows_of_another(link):
 def test_bad_copies_are_refused_before_anything_is_written(link):
     too_large, target = DeviceMatrix.in_rows(link.allocate(8 * 12), (4, 4)), np.ones((4, 4))
     with pytest.raises(ValueError, match="need staging"):
-        link.upload(target[:, ::2], too_large[:, :2])
+        link.upload(target[:2, ::2], too_large[:2, :2])
     with pytest.raises(DeviceError):
         link.download(target, too_large)
     assert (target == 1).all()

@@ -17,6 +17,7 @@ from support.dropin import (
     device_percent,
     on_opencl,
     outcomes,
+    python_path,
     run,
     run_script,
     warnings,
@@ -110,7 +111,7 @@ def test_python_starts_as_it_would_alone(tmp_path, has_its_own):
         numpy.linalg.solve(numpy.eye(9), numpy.ones(9))
         print(sorted(sys.modules))
     """
-    command, env = (sys.executable, "-c", script), {"PYTHONPATH": f"{ROOT}:{tmp_path}"}
+    command, env = (sys.executable, "-c", script), {"PYTHONPATH": python_path(tmp_path)}
     alone = subprocess.check_output(command, env=os.environ | env, text=True)
     launchers = alone.splitlines(keepends=True)[0] * has_its_own  # `caldgemm run` is a Python too
     assert run([], *command, env=env).stdout == launchers + alone
@@ -120,7 +121,7 @@ def test_python_starts_as_it_would_alone(tmp_path, has_its_own):
 def test_a_sitecustomize_may_import_numpy_or_fail(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import numpy\nimport not_installed")
     script = "import numpy as np; np.linalg.inv(np.eye(64))"
-    result = run_script(on_opencl(64), script, env={"PYTHONPATH": f"{ROOT}:{tmp_path}"})
+    result = run_script(on_opencl(64), script, env={"PYTHONPATH": python_path(tmp_path)})
     assert "No module named 'not_installed'" in result.stderr and from_python(result) == 1
 
 

@@ -57,6 +57,13 @@ EXPECTED = {
 all_cases = functools.cache(cases)
 
 
+def force_moduli(trial, moduli):
+    event = trial.certificate.event
+    trial.step.certificate = SimpleNamespace(
+        event=event, conversions=(), reason=None, moduli=moduli
+    )
+
+
 def test_every_case_has_an_expectation():
     assert list(all_cases()) == list(EXPECTED)
 
@@ -89,9 +96,7 @@ def test_integers_give_the_correctly_rounded_product(emulator, moduli):
     rows[8:16] *= rng.choice([-1, 1], (8, 50))  # these cancel
     a = np.rint(rows)
     step = emulator.step(a, a.T)
-    step.step.certificate = SimpleNamespace(
-        event=step.certificate.event, reason=None, moduli=moduli
-    )
+    force_moduli(step, moduli)
     np.testing.assert_array_equal(step.result(), exact_product(a, a.T).astype(float))
 
 
@@ -111,7 +116,7 @@ def test_equal_entries_do_not_round_alike(emulator, fraction):
     a, b = np.zeros((2, 1, 4097))
     a[0, 0], a[0, 1:], b[0, 1:] = 2.0**54.2, 6 + fraction, 1
     step = emulator.step(a, b.T)
-    step.step.certificate = SimpleNamespace(event=step.certificate.event, reason=None, moduli=14)
+    force_moduli(step, 14)
     assert abs(step.result() - a[0, 1:].sum()) < 100
 
 

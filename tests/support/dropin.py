@@ -27,12 +27,15 @@ def on_opencl(min_size):
     return ["--min-size", min_size, "--no-blas", "--devices", require_device("cpu:0")]
 
 
+def python_path(*folders):
+    return os.pathsep.join(map(str, filter(None, [ROOT, *folders, os.environ.get("PYTHONPATH")])))
+
+
 def run(options, *command, status=0, env=None, launcher=(), **arguments):
     require(shutil.which("cc"), "a C compiler")
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     result = subprocess.run(
         list(map(str, [*launcher, *CALDGEMM_RUN, "--stats", *options, "--", *command])),
-        env=os.environ | {"PYTHONPATH": path} | (env or {}),
+        env=os.environ | {"PYTHONPATH": python_path()} | (env or {}),
         capture_output=True,
         text=True,
         timeout=240,
@@ -44,7 +47,7 @@ def run(options, *command, status=0, env=None, launcher=(), **arguments):
 
 def run_script(options, code, stand_ins=True, **arguments):
     """Without `stand_ins`, the calls of NumPy's and SciPy's solvers go on to LAPACK."""
-    prefix = () if stand_ins else ("env", f"PYTHONPATH={ROOT}")
+    prefix = () if stand_ins else ("env", f"PYTHONPATH={python_path()}")
     return run(options, *prefix, sys.executable, "-c", textwrap.dedent(code), **arguments)
 
 
