@@ -6,10 +6,8 @@ after a failure all of C can simply be computed again.
 """
 
 import time
-from collections import deque
-from collections.abc import Iterator
 from contextlib import nullcontext
-from typing import NamedTuple, cast
+from typing import cast
 
 from caldgemm.arrays import Matrix, ceil_div, cuts
 from caldgemm.execution.device_state import RunResources
@@ -21,7 +19,7 @@ from caldgemm.interfaces.device import Event
 from caldgemm.interfaces.kernel import Side
 from caldgemm.interfaces.matrix import DeviceMatrix
 from caldgemm.on_device.blas import DeviceBlas
-from caldgemm.on_device.multiplier import Sums
+from caldgemm.on_device.multiplier import Step
 from caldgemm.planning.model import SHORT_RUN_SECONDS
 from caldgemm.planning.panel_cache import steps
 from caldgemm.planning.plan import Plan
@@ -30,12 +28,6 @@ from caldgemm.report import WorkerReport
 
 # Staging copies this much at a time, while the link moves the last piece.
 _PIECE_ELEMENTS = 1 << 20
-
-
-class _Result(NamedTuple):
-    tile: Tile
-    sums: Sums
-    events: list[Event]  # of the commands that its steps were first to need; the last ends it
 
 
 class ShortWorker:
@@ -57,8 +49,7 @@ class ShortWorker:
         )
         self._free_raw, self._free_c = iter(resources.buffers["raw"]), iter(resources.buffers["c"])
         self._panels: dict[tuple[Side, int, int], DeviceMatrix] = {}
-        # Each piece's download, its place in C and the memory that it arrives in.
-        self._arriving: dict[Tile, list[tuple[Event, Matrix, Matrix]]] = {}
+        self._uploads: list[Event] = []
         self._copy_seconds = 0.0
         self._bytes_up = self._bytes_down = self._bytes_staged = 0
 
@@ -68,7 +59,7 @@ class ShortWorker:
             if stages:
                 self._copiers.stay_awake(SHORT_RUN_SECONDS)
             with self._copiers.paging_in(c) if self._problem.c_is_new else nullcontext():
-                self._download(self._results())
+                self._download(self._multiply())
             self._recorder.finish(self._link)
         except BaseException as error:
             self._link.drain()
@@ -99,79 +90,65 @@ class ShortWorker:
             peak_steps_in_flight=load.plan.tiles * self._plan.tiling.slices,
         )
 
-    def _results(self) -> Iterator[_Result]:
-        """Enqueue the uploads and the kernels, and yield each tile after its last one."""
-        blas, slices = self._blas, self._plan.tiling.slices
-        results: dict[Tile, _Result] = {}
+    def _multiply(self) -> dict[Tile, list[Step]]:
+        """Enqueue every upload and kernel, and return each tile's steps."""
+        blas, lanes = self._blas, self._device.lanes
+        launched: dict[Tile, list[Step]] = {}
         while batch := self._queue.claim(self._load):
-            for tile, slice_index in steps(batch, slices):
+            for tile, slice_index in steps(batch, self._plan.tiling.slices):
                 blas.tile = tile
-                if not slice_index:
-                    shape, lane = (tile.rows, tile.columns), len(results) % self._device.lanes
-                    sums = blas.multiplier.sums(next(self._free_c), shape, lane)
-                    results[tile] = _Result(tile, sums, [])
-                _, sums, events = result = results[tile]
-                b = self._panel("b", tile.column, result, slice_index)
-                a = self._panel("a", tile.row, result, slice_index)
-                beta = 1.0 if slice_index else 0.0
-                events += blas.accumulate(self._problem.alpha, a, b.T, beta, sums).events
-                if slice_index == slices - 1:
-                    yield result
+                b = self._panel("b", tile.column, tile, slice_index)
+                a = self._panel("a", tile.row, tile, slice_index)
+                if earlier := launched.setdefault(tile, []):
+                    beta, sums = 1.0, earlier[0].c
+                else:
+                    shape, lane = (tile.rows, tile.columns), (len(launched) - 1) % lanes
+                    beta, sums = 0.0, blas.multiplier.sums(next(self._free_c), shape, lane)
+                earlier.append(blas.accumulate(self._problem.alpha, a, b.T, beta, sums))
+        return launched
 
-    def _panel(self, side: Side, index: int, user: _Result, slice_index: int) -> DeviceMatrix:
+    def _panel(self, side: Side, index: int, tile: Tile, slice_index: int) -> DeviceMatrix:
         """Return a panel as extent by depth, and upload it if this is its first use."""
         if (key := (side, index, slice_index)) not in self._panels:
-            window, along_k = panel_window(self._problem, self._plan, side, user.tile, slice_index)
+            window, along_k = panel_window(self._problem, self._plan, side, tile, slice_index)
             raw = DeviceMatrix.in_rows(next(self._free_raw), window.shape)
             routes = self._device.routes
             is_direct = routes.direct_a if side == "a" else routes.direct_b
             for part, source, on_device in self._pieces(cast(Matrix, window), raw, is_direct):
                 if not is_direct:
-                    self._copy("stage", user.tile, source, part)
-                user.events.append(self._blas.upload(source, on_device))
+                    self._copy("stage", tile, source, part)
+                self._uploads.append(self._blas.upload(source, on_device))
                 self._bytes_up += source.nbytes
             self._panels[key] = raw if along_k else raw.T
         return self._panels[key]
 
-    def _download(self, results: Iterator[_Result]) -> None:
+    def _download(self, launched: dict[Tile, list[Step]]) -> None:
         """Download each tile when it is done. NVIDIA holds kernels behind a download that waits."""
-        link, arriving, is_direct = self._link, self._arriving, self._device.routes.direct_c
-        computing: deque[_Result] = deque()
+        link, queue, is_direct = self._link, self._queue, self._device.routes.direct_c
+        arriving: dict[Tile, list[tuple[Event, Matrix, Matrix]]] = {}
         try:
-            for result in results:
-                computing.append(result)
-                while computing and link.is_complete(computing[0].events[-1]):
-                    self._start_download(computing.popleft())
-            for result in computing:
-                while arriving and not (is_direct or link.is_complete(result.events[-1])):
-                    self._finish_download()
-                self._start_download(result)
-            while arriving:
-                self._finish_download()
+            for tile, own_steps in launched.items():
+                link.wait([event for step in own_steps for event in step.events])
+                if not queue.begin_write(tile):
+                    break
+                window, arriving[tile] = self._problem.c[tile.block], []
+                for part, target, sums in self._pieces(window, own_steps[0].c, is_direct):
+                    arriving[tile].append((event := link.download(target, sums), part, target))
+                    self._recorder.on_device("download", tile, event, target.nbytes)
+                    self._bytes_down += target.nbytes
+            link.wait(self._uploads)
+            for tile, pieces in list(arriving.items()):
+                for event, part, target in pieces:
+                    link.wait([event])
+                    if not is_direct:
+                        self._copy("merge", tile, part, target)
+                del arriving[tile]
+                queue.end_write(self._load, tile, done=True)
         finally:
-            if arriving or self._queue.cancelled:
+            if arriving or queue.cancelled:
                 link.drain()
             for tile in arriving:
-                self._queue.end_write(self._load, tile, done=False)
-
-    def _start_download(self, result: _Result) -> None:
-        tile, sums, events = result
-        self._link.wait(events)
-        if self._queue.begin_write(tile):
-            window, pieces = self._problem.c[tile.block], self._arriving.setdefault(tile, [])
-            for part, target, source in self._pieces(window, sums, self._device.routes.direct_c):
-                pieces.append((event := self._link.download(target, source), part, target))
-                self._recorder.on_device("download", tile, event, target.nbytes)
-                self._bytes_down += target.nbytes
-
-    def _finish_download(self) -> None:
-        tile, pieces = next(iter(self._arriving.items()))
-        for event, part, target in pieces:
-            self._link.wait([event])
-            if not self._device.routes.direct_c:
-                self._copy("merge", tile, part, target)
-        del self._arriving[tile]
-        self._queue.end_write(self._load, tile, done=True)
+                queue.end_write(self._load, tile, done=False)
 
     def _pieces(
         self, window: Matrix, on_device: DeviceMatrix, is_direct: bool

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from support import ROOT, integers, opencl_engine, operands
 from support.bench import on_pocl
-from support.faults import Saboteur, counted_commands, wrap_command
+from support.faults import Saboteur, wrap_command
 
 from caldgemm import DeviceError, PartialResultError
 from caldgemm.execution import short_worker
@@ -110,32 +110,6 @@ def test_the_driver_times_the_executor_that_the_library_uses(callers):
     assert "Passed!" in on_pocl("-m 64 -n 64 -w 64 --beta 0 -e").out and callers
 
 
-@pytest.fixture
-def instant_device(monkeypatch):
-    """A device that has ended each command by the time that the host asks."""
-
-    def awaiting(is_complete):
-        return lambda link, event: event.wait() or is_complete(link, event)
-
-    wrap_command(monkeypatch, "is_complete", awaiting)
-
-
-@pytest.mark.usefixtures("instant_device")
-@pytest.mark.parametrize("gpu_c", [True, False], ids=["direct", "staged"])
-def test_a_tile_comes_down_before_later_ones_are_enqueued(monkeypatch, callers, gpu_c):
-    (a, b, _), kernels_so_far = operands(400, 40, 600), []
-    counts = counted_commands(monkeypatch)
-
-    def noting(download):
-        return lambda *arguments: kernels_so_far.append(counts["multiply"]) or download(*arguments)
-
-    wrap_command(monkeypatch, "download", noting)
-    with opencl_engine(gpu_c=gpu_c) as engine:
-        np.testing.assert_array_equal(engine.matmul(a, b), a @ b)
-    assert callers and kernels_so_far[0] < counts["multiply"]
-
-
-@pytest.mark.usefixtures("instant_device")
 @pytest.mark.parametrize("gpu_c", [True, False], ids=["direct", "staged"])
 def test_ctrl_c_at_any_command_is_raised_once_the_device_has_stopped(monkeypatch, callers, gpu_c):
     (a, b, _), commands = operands(400, 40, 600), []
@@ -159,13 +133,8 @@ def test_ctrl_c_at_any_command_is_raised_once_the_device_has_stopped(monkeypatch
     assert not saboteur.failed and len(callers) == 2 * (position + 1)
 
 
-@pytest.mark.parametrize("is_instant", [False, True])
 @pytest.mark.parametrize("gpu_c", [True, False], ids=["direct", "staged"])
-def test_after_any_fault_the_error_names_all_that_is_left(
-    request, monkeypatch, callers, gpu_c, is_instant
-):
-    if is_instant:
-        request.getfixturevalue("instant_device")
+def test_after_any_fault_the_error_names_all_that_is_left(monkeypatch, callers, gpu_c):
     saboteur, (a, b, c), errors = Saboteur(monkeypatch), operands(400, 40, 600), set()
     with opencl_engine(gpu_c=gpu_c) as engine:
         for position in count():
