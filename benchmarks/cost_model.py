@@ -39,7 +39,6 @@ GRID = [  # each on plain arrays and on pinned ones
 # Each correcting constant of caldgemm.planning, and the value at which it has no effect.
 NEUTRAL = {
     "emulation._LEAST_SAVING": 0.0,
-    "search._LINK_WEIGHT": 0.0,
     "model._EXPOSED_PYTHON_SHARE": 0.0,
     "model._SHORT_RUN_COST": 1.0,
     "model.SHORT_ROW_COST": 1.0,

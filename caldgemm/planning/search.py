@@ -33,7 +33,6 @@ _DEPTHS_TRIED = 5
 # Longer kernels delay the next call after Ctrl-C, and trip a display's watchdog.
 _LONGEST_STEP_SECONDS = 0.25
 _OVERRUN_EXPONENT = 0.1  # a longer step raises the cost gently, so it is taken where it must be
-_LINK_WEIGHT = 0.1  # between near equals in time, the schedule that moves fewer bytes wins
 _LARGEST_GROUP = 65535  # CUDA's limit on a grid's third dimension
 _GROUPS_TRIED = 7
 _THIN_EDGE = 256  # a thinner C counts as this wide, which bounds the growth of its tiles
@@ -149,7 +148,7 @@ def _is_too_fine(tiling: Tiling) -> bool:
 
 def _cost(schedule: Schedule) -> float:
     overrun: float = max(1.0, schedule.step_seconds / _LONGEST_STEP_SECONDS) ** _OVERRUN_EXPONENT
-    return (schedule.estimate.seconds + _LINK_WEIGHT * schedule.estimate.link_seconds) * overrun
+    return schedule.estimate.seconds * overrun
 
 
 def _part_of(tiling: Tiling, share: float) -> Region:

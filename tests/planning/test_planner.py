@@ -67,8 +67,9 @@ def test_every_plan_covers_c_once_within_memory(product, config, cards):
     plan = make_plan(product, config, machine(*devices))
 
     assert_covers_once(plan, [tile for worker in plan.workers for tile in tiles_of(worker)])
-    for worker, device in zip(plan.workers, devices, strict=False):
-        if worker.device:
+    by_name = {device.name: device for device in devices}
+    for worker in plan.workers:
+        if device := by_name.get(worker.name):
             assert worker.device.peak_device_bytes <= device.budget_bytes
             assert worker.device.sizes.largest_bytes <= device.max_allocation_bytes
             assert worker.device.slots.b <= (config.bbuffers or np.inf)
