@@ -27,7 +27,6 @@ from caldgemm.execution.kept import KeptArray
 from caldgemm.execution.problem import Problem
 from caldgemm.execution.tile_queue import RejectedStepError
 from caldgemm.execution.watch import current_watch
-from caldgemm.planning.blas_pieces import PIECE_FLOPS_PER_THREAD
 from caldgemm.planning.facts import DeviceFacts, Shape
 from caldgemm.planning.on_card import CardWork
 from caldgemm.planning.plan import Plan, Workspace
@@ -92,9 +91,10 @@ class Preparation:
             lambda: _SLIGHT_SHARE * planner.seconds_on_host(shape_of(problem))
         ):
             return None
-        if problem.flops > PIECE_FLOPS_PER_THREAD * planner.threads:  # some could be handed over
+        shape = shape_of(problem)
+        if planner.plan_meanwhile(shape, is_setting_up=False).tiles > 1:  # to hand some over
             patience.start_put_off()
-        return planner.plan_meanwhile(shape_of(problem), patience.is_setting_up)
+        return planner.plan_meanwhile(shape, patience.is_setting_up)
 
     def build(self, flops: int | None = None) -> list[DeviceFacts]:
         """Build the kernels of the devices that work, and calibrate for this much work."""

@@ -310,7 +310,7 @@ def test_closing_does_not_wait_for_the_drivers_and_leaves_no_thread(gate):
 
 def test_ctrl_c_ends_the_call_and_the_set_up_goes_on(gate):
     interrupt = Watch(progress=lambda flops: os.kill(os.getpid(), signal.SIGINT))
-    with Engine() as engine:
+    with Engine(Config(blas_threads=1)) as engine:
         with pytest.raises(KeyboardInterrupt), watching(interrupt):
             checked_run(engine, 100, 90, 80)
         gate.set()

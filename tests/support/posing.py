@@ -4,7 +4,7 @@ import threading
 from dataclasses import replace
 
 from caldgemm.backends.selection import select
-from caldgemm.engine import adaptive_planner, calibration, device_set, preparation
+from caldgemm.engine import adaptive_planner, calibration, device_set
 from caldgemm.families import ozaki
 from caldgemm.planning import blas_pieces, planner
 from caldgemm.planning.facts import DeviceRates, EmulationRates, HostRates
@@ -33,8 +33,7 @@ def install(monkeypatch, cache):
     monkeypatch.setattr(adaptive_planner, "_SHORT_CALL_SECONDS", 0)
     monkeypatch.setattr(planner, "_blas_alone_wins", lambda *_: False)
     monkeypatch.setattr(blas_pieces, "_THINNEST_EDGE", 16)
-    for module in blas_pieces, preparation:
-        monkeypatch.setattr(module, "PIECE_FLOPS_PER_THREAD", _PIECE_FLOPS)
+    monkeypatch.setattr(blas_pieces, "PIECE_FLOPS_PER_THREAD", _PIECE_FLOPS)
     measure(monkeypatch, native=1e13, emulated=1e9)
     return gate
 
