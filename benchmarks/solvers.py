@@ -1,13 +1,13 @@
 """The solvers in TFLOP/s. Each starts from a plain C-order array, and returns to the host."""
 
 import importlib
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, Literal
 
 import numpy as np
-from numpy.linalg import norm
 
 from benchmarks.harness import peers, rows
 from benchmarks.harness.bench import Bench, OnEngine
@@ -71,17 +71,17 @@ class Case:
         """|A v| / |v| stands for A's norm."""
         a, v, av = self.a, self.v, self._av
         if self.routine == "solve":
-            residual = norm(_times(a, result) - v) * norm(v) / norm(result)
+            residual = _norm(_times(a, result) - v) * _norm(v) / _norm(result)
         elif self.routine == "cholesky":
-            residual = norm(_times(result, _times(result.T, v)) - av)
+            residual = _norm(_times(result, _times(result.T, v)) - av)
         elif self.routine == "inv":  # a method keeps either X A - I or A X - I small
             xv = _times(result, v)
-            sides = [norm(_times(result, av) - v), norm(_times(a, xv) - v)]
-            residual = np.min(sides) * norm(v) / norm(xv)
+            sides = [_norm(_times(result, av) - v), _norm(_times(a, xv) - v)]
+            residual = np.min(sides) * _norm(v) / _norm(xv)
         else:
             packed, pivots = result
-            residual = norm(_times(packed, _times(packed, v, "U"), "L") - av[pivoted_rows(pivots)])
-        return float(residual / norm(av) / (ERROR_LIMIT * self.n * EPSILON))
+            residual = _norm(_times(packed, _times(packed, v, "U"), "L") - av[pivoted_rows(pivots)])
+        return float(residual / _norm(av) / (ERROR_LIMIT * self.n * EPSILON))
 
 
 def pivoted_rows(pivots: Any) -> list[int]:
@@ -144,10 +144,14 @@ def _row(table: str, case: Case, ours: OnEngine, timing: Timing) -> Row:
     return row(table, {"Routine": f"`{case.routine}`", "n": case.n, **figures})
 
 
+def _norm(vector: Matrix) -> float:
+    return math.hypot(*vector)  # NumPy's calls BLAS, whose threads would spin on into a sample
+
+
 def _times(matrix: Matrix, vector: Matrix, part: Literal["all", "L", "U"] = "all") -> Matrix:
     """Multiply on all cores, by a matrix or by one of the factors that it packs."""
     result, cores = np.empty(len(matrix)), topology.allowed_cores()
-    dot = partial(np.einsum, "ij,j->i")  # BLAS's threads would spin on into the next sample
+    dot = partial(np.einsum, "ij,j->i")  # no BLAS here either
 
     def multiply(band: slice) -> None:
         square, left, right = matrix[band, band], slice(band.start), slice(band.stop, None)
