@@ -12,6 +12,7 @@ from caldgemm.errors import DeviceError, PartialResultError
 from caldgemm.execution.arguments import DgemmCall
 from caldgemm.execution.problem import overlaps_itself
 from caldgemm.execution.resident_run import ResidentRun
+from caldgemm.interfaces.emulation import EVERYWHERE
 from caldgemm.interfaces.matrix import DeviceMatrix
 from caldgemm.libraries.base import Array, CardMatrix, Library
 from caldgemm.on_device.window_blas import WindowBlas
@@ -157,7 +158,10 @@ class CardCall:
         if card is None or not work.flops or self._scheduler.planner.is_small(work.flops, card):
             return False
         return all(
-            one.ndim == 2 and one.dtype == library.xp.float64 and library.is_plain(one)
+            one.ndim == 2
+            and max(one.shape) < EVERYWHERE  # the kernels' limit on an index
+            and one.dtype == library.xp.float64
+            and library.is_plain(one)
             for one in arrays
         )
 

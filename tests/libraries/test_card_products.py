@@ -151,6 +151,14 @@ def test_other_products_are_the_librarys(place, change):
     assert_array_equal(product, a @ b, strict=True)
 
 
+def test_an_edge_past_the_kernels_indices_goes_to_the_library(place, engine, monkeypatch):
+    monkeypatch.setattr("caldgemm.engine.on_card.EVERYWHERE", 100)
+    for rows in 99, 100:
+        a, b, _ = operands(rows, 30, 40)
+        assert_array_equal(place.get(engine.matmul(place.put(a), place.put(b))), a @ b)
+        assert was_ours(engine) == (rows < 100)
+
+
 def test_small_products_open_no_device(place, monkeypatch):
     monkeypatch.setattr("caldgemm.engine.device_set.chosen_devices", None)
     a, b, c = operands(9, 9, 9)
