@@ -14,6 +14,8 @@ from hypothesis import HealthCheck, settings
 # Before any driver loads: PoCL then offers three devices, with few threads each.
 os.environ.setdefault("POCL_DEVICES", "pthread pthread pthread")
 os.environ.setdefault("POCL_MAX_PTHREAD_COUNT", "2")
+# With a thread of BLAS or PyTorch on every core in every worker, small calls take seconds.
+os.environ.setdefault("OMP_NUM_THREADS", "2")
 # CALDGEMM_BACKEND stays: with `cuda`, every test that takes a GPU runs on that back end.
 for variable in ("CALDGEMM_DEVICES", "CALDGEMM_DRIVERS", "CALDGEMM_EMULATION"):
     os.environ.pop(variable, None)
