@@ -92,9 +92,10 @@ class Preparation:
         ):
             return None
         shape = shape_of(problem)
-        if planner.plan_meanwhile(shape, is_setting_up=False).tiles > 1:  # to hand some over
+        plan = planner.plan_meanwhile(shape, is_setting_up=False)
+        if plan.tiles > 1:  # to hand some over
             patience.start_put_off()
-        return planner.plan_meanwhile(shape, patience.is_setting_up)
+        return planner.plan_meanwhile(shape, is_setting_up=True) if patience.is_setting_up else plan
 
     def build(self, flops: int | None = None) -> list[DeviceFacts]:
         """Build the kernels of the devices that work, and calibrate for this much work."""
@@ -225,12 +226,8 @@ class Preparation:
                     self._log.notes.append(f"{state.name} dropped its kept arrays, to make room")
             elif short := [one for one in budgets if budgets[one] < one.full_budget_bytes]:
                 # What the full budgets would not cure either is no fault of the device's.
-                plan_on(
-                    [
-                        _with_budget(one, state.full_budget_bytes)
-                        for one, state in zip(devices, budgets, strict=True)
-                    ]
-                )
+                pairs = zip(devices, budgets, strict=True)
+                plan_on([_with_budget(one, state.full_budget_bytes) for one, state in pairs])
                 self._lose(short[0], DeviceError(f"it is out of memory: {error}"))
             else:
                 raise
