@@ -45,6 +45,7 @@ def test_a_product_is_emulated_only_where_that_is_faster(device, sizes, emulates
     [
         (H100_ON_AN_IDLE_LINK, 4096, False),
         (H100_ON_AN_IDLE_LINK, 8192, True),
+        (H100_ON_AN_IDLE_LINK, 16384, True),
         (GAMING_CARD, 1536, True),
     ],
 )

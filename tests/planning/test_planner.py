@@ -134,6 +134,7 @@ def test_the_model_chooses_where_beta_is_applied():
 
     assert host_share(32768, 1920, pinned=False) == 1
     assert 0 < host_share(32768, 1920, pinned=True) < 1
+    assert host_share(8192, 8192, pinned=True) == 0.5
 
 
 def test_a_host_that_copies_slowly_is_given_less_to_merge():
