@@ -8,7 +8,6 @@ function, on a miniature of the arguments, shows what form the result must have.
 import inspect
 import math
 from collections.abc import Callable
-from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
@@ -16,13 +15,13 @@ import numpy as np
 
 from caldgemm.arrays import Matrix, Triangle
 from caldgemm.dropin.stand_ins import PLAIN_ARRAYS, PythonCall
-from caldgemm.errors import CaldgemmError, ThreadStartError
+from caldgemm.errors import CaldgemmError
 from caldgemm.routines import passes
 from caldgemm.routines.arguments import Argument
 from caldgemm.routines.call import Call
 from caldgemm.routines.drivers import Driver
 from caldgemm.routines.factors import LU, Cholesky
-from caldgemm.system.threads import ThreadPool
+from caldgemm.system.threads import run_in_parallel
 
 _MINIATURE_ORDER = 3
 _PERMISSIONS = "overwrite_a", "overwrite_b"
@@ -161,12 +160,8 @@ class _Solvers:
                 passes.copy(target, source, cores, Triangle("upper", 1))
 
         # These passes take half as long as the device does, which mostly leaves the cores idle.
-        with closing(ThreadPool("caldgemm-pass", cores=cores)) as beside:
-            finish_passes: Callable[[], None] = on_host
-            with suppress(ThreadStartError):
-                finish_passes = beside.start([on_host]).wait
-            self._call.solve(cholesky := Cholesky(Argument("a", source, target)))
-            finish_passes()
+        cholesky = Cholesky(Argument("a", source, target))
+        run_in_parallel([on_host], 1, cores, meanwhile=lambda: self._call.solve(cholesky))
         _require(not is_refused)
         if cholesky.info:
             raise _DeclinedError if passes.is_finite(a, cores) else _NotANumberError

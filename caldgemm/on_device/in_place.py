@@ -15,6 +15,8 @@ from caldgemm.system.lifecycle import RUNTIME
 SUBSTITUTED_ORDER, CHOLESKY_ORDER = 128, 64  # the most that one launch takes
 
 _ITEMS = 128
+# The part of a matrix that a work-group takes, as in_place.cl fixes it.
+_MERGED_ROWS, _PRODUCT_EDGE, _SUBSTITUTED_COLUMNS, _SWEPT_COLUMNS = 8, 64, 32, 16
 _INSTRUCTIONS = {(8, 0): "M8N8K4", (9, 0): "M16N8K8", (10, 0): "M16N8K8"}
 _WINDOW: list[Any] = [None, np.int64, np.int64, np.int64]
 _INT, _DOUBLE = [np.int32], [np.float64]
@@ -64,13 +66,13 @@ class InPlaceKernels:
 
     def merge(self, c: DeviceMatrix, a: DeviceMatrix, beta: float, diagonal: int) -> Launch:
         rows, columns = c.shape
-        groups = ceil_div(rows, 8) * ceil_div(columns, _ITEMS)
+        groups = ceil_div(rows, _MERGED_ROWS) * ceil_div(columns, _ITEMS)
         return self._launch("merge", groups, *_window(c), *_window(a), *c.shape, diagonal, beta)
 
     def add_magnitudes(
         self, sums: DeviceMatrix, a: DeviceMatrix, lowest: int, highest: int
     ) -> Launch:
-        groups, windows = ceil_div(a.shape[1], 16), (*_window(sums), *_window(a))
+        groups, windows = ceil_div(a.shape[1], _SWEPT_COLUMNS), (*_window(sums), *_window(a))
         return self._launch("add_magnitudes", groups, *windows, *a.shape, lowest, highest)
 
     def multiply(
@@ -83,7 +85,7 @@ class InPlaceKernels:
         diagonal: int,
     ) -> Launch:
         rows, columns = c.shape
-        groups = ceil_div(rows, 64) * ceil_div(columns, 64)
+        groups = ceil_div(rows, _PRODUCT_EDGE) * ceil_div(columns, _PRODUCT_EDGE)
         windows = *_window(c), *_window(a), *_window(b.T)
         return self._launch("multiply", groups, *windows, *c.shape, len(b), diagonal, alpha, beta)
 
@@ -92,7 +94,7 @@ class InPlaceKernels:
         if not lower:  # an upper triangle is a lower one, counted from the far corner
             t, b = t.upside_down.T.upside_down.T, b.upside_down
         arguments = *_window(b), *_window(t), order, columns, int(unit)
-        return self._launch("substitute", ceil_div(columns, 32), *arguments)
+        return self._launch("substitute", ceil_div(columns, _SUBSTITUTED_COLUMNS), *arguments)
 
     def cholesky(self, a: DeviceMatrix) -> Launch:
         return self._launch("cholesky", 1, *_window(a), len(a))
@@ -101,7 +103,7 @@ class InPlaceKernels:
         self, a: DeviceMatrix, pivots: DeviceMatrix, rows: slice, backwards: bool
     ) -> Launch:
         scalars = a.shape[1], rows.start, rows.stop, int(backwards)
-        groups = ceil_div(a.shape[1], 16)
+        groups = ceil_div(a.shape[1], _SWEPT_COLUMNS)
         return self._launch("swap_rows", groups, *_window(a), *_window(pivots), *scalars)
 
     def factor(

@@ -220,21 +220,27 @@ class ThreadPool:
 
 
 def run_in_parallel(
-    functions: Sequence[Callable[[], object]], threads: int, cores: Collection[int]
+    functions: Sequence[Callable[[], object]],
+    threads: int,
+    cores: Collection[int],
+    meanwhile: Callable[[], object] = lambda: None,
 ) -> None:
-    """Run the functions on a temporary pool. Nothing is still running when this returns."""
-    cancelled = threading.Event()
+    """Run the functions on a temporary pool, and `meanwhile` here. None outlasts the call."""
+    cancelled, jobs = threading.Event(), None
     pool = ThreadPool("caldgemm-pass", max(1, min(threads, len(functions))), cores)
 
     def unless_cancelled(function: Callable[[], object]) -> Callable[[], object]:
         return lambda: cancelled.is_set() or function()
 
     try:
-        if functions:
-            pool.start([unless_cancelled(function) for function in functions]).wait()
-    except ThreadStartError:
-        for function in functions:
-            function()
+        with suppress(ThreadStartError):
+            jobs = pool.start(list(map(unless_cancelled, functions))) if functions else None
+        meanwhile()
+        if jobs:
+            jobs.wait()
+        else:
+            for function in functions:
+                function()
     finally:
         cancelled.set()
         pool.close()
