@@ -37,6 +37,7 @@ _PACKING_PATCH = 32  # panels that are whole patches have a packing kernel of th
 _SHORTAGE_SECONDS = 60.0
 _GPU_MEMORY_SHARE = 0.85
 _FREE_MEMORY_SHARE = 0.9
+_ROOM_BITS = 6  # what others leave is rounded down to so many, so that plans come again
 _IDLE_SECONDS = 2.0
 _LARGE_SHARE = 1 / 16  # of a device's memory; making fewer buffers again is a cost that shows
 _KEPT_SHARE = 0.75  # of the budget; the rest is left for the products' own buffers
@@ -199,8 +200,8 @@ class DeviceState:
         """Lower the budget to what others have left. Some drivers spill to the host, not fail."""
         if (free_bytes := self.device.free_bytes()) is not None:
             room = int(_FREE_MEMORY_SHARE * (free_bytes + self.held_bytes + self.kept_bytes))
-            if room < self.full_budget_bytes:  # in coarse steps, so that plans come again
-                room -= room % (1 << max(0, room.bit_length() - 4))
+            if room < self.full_budget_bytes:
+                room -= room % (1 << max(0, room.bit_length() - _ROOM_BITS))
             self._room_bytes = min(room, self.full_budget_bytes)
 
     def free_large_buffers(self) -> None:

@@ -173,6 +173,15 @@ def test_the_budget_follows_the_memory_that_others_leave(monkeypatch):
             assert not peak_with(100)
 
 
+@pytest.mark.parametrize("free_mib", [24, 79, 141])
+def test_asking_for_all_of_a_card_gives_no_less_than_the_default_share(monkeypatch, free_mib):
+    with opencl_engine(device_memory=free_mib << 20) as engine:
+        (state,) = device_states_of(engine)
+        monkeypatch.setattr(type(state.device), "free_bytes", lambda device: free_mib << 20)
+        state.look_for_free_memory()
+        assert 0.85 <= state.budget_bytes / (free_mib << 20) <= 0.9
+
+
 def test_a_card_that_others_share_is_not_blamed_for_a_limit_on_tiles(monkeypatch):
     monkeypatch.setattr("caldgemm.planning.search.MAX_TILES", 10)
     stack = integers(7 * 8, 8).reshape(7, 8, 8)
