@@ -45,6 +45,11 @@ def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
 
 
+def even_part(length: int, most: int, multiple: int = 1) -> int:
+    """Cut a length into the fewest parts of at most `most`, which are about equal."""
+    return min(length, most, round_up(ceil_div(length, ceil_div(length, most)), multiple))
+
+
 def cuts(length: int, step: int, start: int = 0) -> Iterator[slice]:
     return (slice(first, min(first + step, length)) for first in range(start, length, step))
 

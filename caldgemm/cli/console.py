@@ -60,8 +60,7 @@ class Console:
             try:
                 yield
             finally:
-                if os.name == "posix":
-                    ctypes.CDLL(None).fflush(None)
+                ctypes.CDLL(None).fflush(None)
                 os.dup2(results.fileno(), 1)
 
     @contextmanager

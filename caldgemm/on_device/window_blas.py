@@ -11,10 +11,9 @@ from caldgemm.interfaces.matrix import DeviceMatrix
 from caldgemm.on_device.blas import DeviceBlas
 from caldgemm.on_device.in_place import SUBSTITUTED_ORDER, InPlaceKernels, Launch
 from caldgemm.on_device.multiplier import Buffers, Record
+from caldgemm.planning.model import LOOK_AHEAD_SECONDS
 from caldgemm.planning.resident import ResidentPlan, product_flops
 
-# Work is enqueued this far ahead: enough to cover a busy host, and little to wait for at Ctrl-C.
-_LOOK_AHEAD_SECONDS = 0.2
 _LAUNCH_SECONDS = 50e-6
 _ALIGNMENT = 512  # of a cut, so that no kernel has to pad the first part
 
@@ -54,7 +53,7 @@ class WindowBlas(DeviceBlas):
         self.last = [event]
         self._enqueued.append((event, flops))
         self._enqueued_flops += flops
-        self._retire(_LOOK_AHEAD_SECONDS)
+        self._retire(LOOK_AHEAD_SECONDS)
 
     def finish(self) -> None:
         self._retire(0.0)
@@ -128,7 +127,7 @@ class WindowBlas(DeviceBlas):
         self._enqueued_flops += flops
         if step.is_emulated:
             self.last = step.events[-1:]
-            self._retire(_LOOK_AHEAD_SECONDS)
+            self._retire(LOOK_AHEAD_SECONDS)
         else:
             self.merge(c, sums, beta, diagonal)
 

@@ -5,15 +5,19 @@ from collections.abc import Sequence
 from caldgemm.arrays import DOUBLE_BYTES, ceil_div
 from caldgemm.config import Config
 from caldgemm.planning.memory import total_bytes
-from caldgemm.planning.model import STAGING_CHUNK_BYTES, DeviceModel, chunks_each_way, lanes_for
+from caldgemm.planning.model import (
+    LOOK_AHEAD_SECONDS,
+    STAGING_CHUNK_BYTES,
+    DeviceModel,
+    chunks_each_way,
+    lanes_for,
+)
 from caldgemm.planning.panel_cache import PanelCache, steps
 from caldgemm.planning.plan import DevicePlan, WorkerPlan
 from caldgemm.planning.search import Schedule, best_schedule, worst_case_slots
 from caldgemm.planning.tiling import Batch, SlotSizes, Tile, Tiling
 from caldgemm.planning.walks import Region, Slots
 
-# Work is enqueued this far ahead: enough to cover a busy host, and little to undo or wait for.
-_LOOK_AHEAD_SECONDS = 0.2
 _CPU_LOOK_AHEAD_SECONDS = 0.02  # a CPU has no link to hide, and what it claims cannot be stolen
 _LOOK_AHEAD_STEPS = range(3, 65)
 
@@ -95,7 +99,7 @@ def _look_ahead(model: DeviceModel, simple_queuing: bool, schedule: Schedule) ->
         return 1
     if not simple_queuing:
         return 2  # one step uploads while the other multiplies
-    seconds = _CPU_LOOK_AHEAD_SECONDS if model.device.is_cpu else _LOOK_AHEAD_SECONDS
+    seconds = _CPU_LOOK_AHEAD_SECONDS if model.device.is_cpu else LOOK_AHEAD_SECONDS
     wanted, estimate = int(seconds / schedule.step_seconds), schedule.estimate
     is_link_bound = estimate.link_seconds > estimate.kernel_seconds and not model.device.emulation
     if model.shape.count > 1 and is_link_bound:

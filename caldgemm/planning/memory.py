@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from caldgemm.arrays import INT32_MAX, Uplo, ceil_div
+from caldgemm.arrays import INT32_MAX, Uplo, even_part
 from caldgemm.interfaces.kernel import Side
 from caldgemm.planning.facts import DeviceFacts
 from caldgemm.planning.tiling import SlotSizes
@@ -147,7 +147,7 @@ class MemoryBudget:
             band_bytes = budget - others - SMALLEST.raw * sizes.raw_bytes
             width = band_bytes // (region.slices * sizes.panel_bytes(kept))
             if width > 0:
-                yield Bands(kept, _evened(count, width))
+                yield Bands(kept, even_part(count, width))
         if region.slices == 1:
             return
         for spares in (0, 2):
@@ -155,12 +155,7 @@ class MemoryBudget:
             a_bytes, b_bytes = (1 + spares // 2) * sizes.a_bytes, (1 + spares // 2) * sizes.b_bytes
             side = int((max(0, free) / sizes.c_bytes) ** 0.5)
             for most_high in {side, side - 1, side * 3 // 4, side // 2} - {-1, 0}:
-                high = _evened(region.rows, most_high)
+                high = even_part(region.rows, most_high)
                 wide = (free - high * a_bytes) // (high * sizes.c_bytes + b_bytes)
                 if wide > 0:
-                    yield Blocks(high, _evened(region.columns, wide))
-
-
-def _evened(count: int, most: int) -> int:
-    """Return the smallest size that cuts `count` into no more parts than `most` does."""
-    return ceil_div(count, ceil_div(count, most))
+                    yield Blocks(high, even_part(region.columns, wide))

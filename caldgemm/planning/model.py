@@ -23,6 +23,10 @@ _STAGED_ROW_BYTES = 500
 # Copy engines lose from a tenth to a third of their speed on short rows that lie far apart.
 SHORT_ROW_BYTES = 24 << 10
 SHORT_ROW_COST = 1.2
+# Work is enqueued this far ahead: enough to cover a busy host, and little to undo or wait for.
+LOOK_AHEAD_SECONDS = 0.2
+# Longer kernels delay the next call after Ctrl-C, and trip a display's watchdog.
+LONGEST_STEP_SECONDS = 0.25
 # A run within these limits needs no hand-offs. Ctrl-C waits for it, and it stages all at once.
 SHORT_RUN_SECONDS, SHORT_RUN_BYTES = 0.02, 256 << 20
 _SHORT_RUN_COST = 0.4  # its Python work, as a share of a device worker's

@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from caldgemm.arrays import ceil_div, round_up
+from caldgemm.arrays import ceil_div, even_part, round_up
 from caldgemm.errors import ConfigError
 from caldgemm.planning.facts import DeviceFacts
 from caldgemm.planning.memory import total_bytes
+from caldgemm.planning.model import LONGEST_STEP_SECONDS
 from caldgemm.planning.plan import Workspace
 from caldgemm.planning.tiling import SlotSizes, Tiling
 from caldgemm.planning.walks import Slots
@@ -21,7 +22,7 @@ _LEAST_PACKED_EDGES = {"cpu": 32, "gpu": 1024}
 _IN_PLACE_EFFICIENCY = 0.7  # against the packed kernel
 _MERGE_DEPTH = 256  # adding a tile to C, in steps of k of a native kernel
 _CERTIFICATE_SECONDS = 150e-6  # of the host's reading one, which a short step cannot hide
-_LONGEST_EDGE, _LONGEST_STEP_SECONDS = 16384, 0.25
+_LONGEST_EDGE = 16384
 
 
 class Tiles(NamedTuple):
@@ -117,7 +118,7 @@ def largest_tiles(
         return product_bytes(tiles, device)
 
     def fits(tiles: Tiles) -> bool:
-        is_brief = 2 * math.prod(tiles) <= _LONGEST_STEP_SECONDS * device.rates.kernel_flops
+        is_brief = 2 * math.prod(tiles) <= LONGEST_STEP_SECONDS * device.rates.kernel_flops
         sizes = _slot_sizes(tiles, device)
         return (
             size(tiles) <= room_bytes
@@ -191,11 +192,6 @@ def _evened(product: Tiles, most: Tiles, device: DeviceFacts) -> Tiles:
     kernel = device.kernel
     multiples = kernel.row_multiple, kernel.column_multiple, kernel.depth_multiple
     return Tiles(*map(even_part, product, most, multiples))
-
-
-def even_part(length: int, most: int, multiple: int) -> int:
-    """Cut a length into the fewest parts of at most `most`, which are about equal."""
-    return min(length, most, round_up(ceil_div(length, ceil_div(length, most)), multiple))
 
 
 def _slots(device: DeviceFacts) -> Slots:

@@ -12,6 +12,7 @@ from caldgemm.errors import ConfigError, TooManyTilesError
 from caldgemm.planning.facts import DeviceFacts
 from caldgemm.planning.memory import SMALLEST, MemoryBudget, total_bytes
 from caldgemm.planning.model import (
+    LONGEST_STEP_SECONDS,
     STEP_SECONDS,
     DeviceModel,
     Estimate,
@@ -30,8 +31,6 @@ _WIDE_ASPECTS = (4, 8)
 _SHORT_STRIPS = 4  # with more, a short run waits for Python
 _EDGES_TRIED = 9
 _DEPTHS_TRIED = 5
-# Longer kernels delay the next call after Ctrl-C, and trip a display's watchdog.
-_LONGEST_STEP_SECONDS = 0.25
 _OVERRUN_EXPONENT = 0.1  # a longer step raises the cost gently, so it is taken where it must be
 _LARGEST_GROUP = 65535  # CUDA's limit on a grid's third dimension
 _GROUPS_TRIED = 7
@@ -147,7 +146,7 @@ def _is_too_fine(tiling: Tiling) -> bool:
 
 
 def _cost(schedule: Schedule) -> float:
-    overrun: float = max(1.0, schedule.step_seconds / _LONGEST_STEP_SECONDS) ** _OVERRUN_EXPONENT
+    overrun: float = max(1.0, schedule.step_seconds / LONGEST_STEP_SECONDS) ** _OVERRUN_EXPONENT
     return schedule.estimate.seconds * overrun
 
 

@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from caldgemm.arrays import DOUBLE_BYTES, ceil_div
+from caldgemm.arrays import DOUBLE_BYTES, ceil_div, even_part
 from caldgemm.errors import ConfigError
 from caldgemm.planning.facts import DeviceFacts, HostRates
 from caldgemm.planning.model import STAGING_CHUNK_BYTES, chunks_each_way
@@ -12,7 +12,6 @@ from caldgemm.planning.resident import (
     Limits,
     ResidentPlan,
     Tiles,
-    even_part,
     largest_tiles,
     plan_tiles,
     product_bytes,

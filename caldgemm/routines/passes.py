@@ -96,7 +96,7 @@ def _holds_for_all_rows(
             failed.append(rows)
 
     tests = [partial(test, rows) for rows in cuts(height, _BAND_ROWS)]
-    run_in_parallel(tests, min(len(tests), topology.thread_budget(cores)), cores)
+    run_in_parallel(tests, topology.thread_budget(cores), cores)
     return not failed
 
 

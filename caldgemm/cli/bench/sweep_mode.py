@@ -83,7 +83,7 @@ def run_sweep(
     return 0
 
 
-def ranked_rows(result: SweepResult) -> list[list[str]]:
+def _ranked_rows(result: SweepResult) -> list[list[str]]:
     """Return the headings, and then a row for each verified point, best first."""
     columns = _ENERGY_COLUMNS * (result.rank_by == "energy") + _COLUMNS
     rows = [["rank", *result.points[0].values, *(heading for heading, *_ in columns), ""]]
@@ -98,7 +98,7 @@ def ranked_rows(result: SweepResult) -> list[list[str]]:
 
 def _summary(result: SweepResult, commands: dict[str, str]) -> Iterator[str]:
     if result.best is not None:
-        rows = ranked_rows(result)
+        rows = _ranked_rows(result)
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         for row in rows:
             yield "  ".join(map(str.rjust, row, widths)).rstrip()
