@@ -15,6 +15,13 @@
 #define GROUPS_AT_ONCE(groups, items) __attribute__((reqd_work_group_size(items, 1, 1)))
 #endif
 
+// PoCL's compiler loses values across barriers unless they are hidden from its analyses.
+#ifdef POCL_DEVICE_ADDRESS_BITS
+#define OPAQUE volatile
+#else
+#define OPAQUE
+#endif
+
 #define ITEMS 128
 #define KERNEL __kernel __attribute__((reqd_work_group_size(ITEMS, 1, 1))) void
 #define INLINE static inline __attribute__((always_inline))
@@ -126,7 +133,8 @@ __kernel GROUPS_AT_ONCE(INSTRUCTION == PLAIN ? 2 : 3, ITEMS) void multiply(
   const int band_top = group / in_band * 16, band_height = min(16, (rows + 63) / 64 - band_top);
   const int top = (band_top + group % in_band % band_height) * 64;
   const int left = group % in_band / band_height * 64;
-  if (left - top - 63 > diagonal) depth = 0;
+  OPAQUE const bool is_above = left - top - 63 > diagonal;  // or PoCL 5 gives all items one id
+  if (is_above) depth = 0;
   const int item = get_local_id(0), g = item % 32 / 4, q = item % 4;
   const int warp_top = item / 32 % 2 * 32, warp_left = item / 64 * 32;
 
@@ -200,7 +208,9 @@ KERNEL substitute(WINDOW(b), WINDOW(t), int order, int columns, int is_unit) {
   UNROLL for (int h = 0; h < 2; h++) {
     show_slice(tile, TILE_PITCH, x[h], ITEMS / 8, b_down, b_across);
     barrier(CLK_LOCAL_MEM_FENCE);
-    UNROLL for (int i = 0; i < ITEMS / 8; i++) x[h][i] = tile[(8 * i + part) * TILE_PITCH + column];
+    OPAQUE __local const double* const shown = tile;  // or PoCL 7 reads it after it has changed
+    UNROLL for (int i = 0; i < ITEMS / 8; i++)
+      x[h][i] = shown[(8 * i + part) * TILE_PITCH + column];
     barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
   }
   reciprocals[item] = 1 / pivot;

@@ -20,6 +20,13 @@
 
 #define SUMS (WARP_ROWS * WARP_COLUMNS / 32)
 
+// PoCL 5 gives all work-items one id behind a branch that it can prove to be the same for them.
+#ifdef POCL_DEVICE_ADDRESS_BITS
+#define OPAQUE volatile
+#else
+#define OPAQUE
+#endif
+
 // The corner in C of the block with this number.
 INLINE place_t locate_block(int block, int rows, int columns) {
   const int band_blocks = BAND * (columns / BLOCK_COLUMNS), in_band = block % band_blocks;
@@ -56,7 +63,7 @@ KERNEL(GROUP_ITEMS) products(__global uint4* restrict c, __global const uint4* r
     __global const uint4* a_strip = a + ((size_t)plane * rows + block.row) * (depth / 16);
     __global const uint4* b_strip = b + ((size_t)plane * columns + block.column) * (depth / 16);
     uint sums[SUMS];
-    const bool is_wanted = block.column - (block.row + STRIP - 1) <= diagonal;
+    OPAQUE const bool is_wanted = block.column - (block.row + STRIP - 1) <= diagonal;
     if (is_wanted && multiply_block(sums, a_strip, b_strip, depth / STEP, memory, &steps_done)) {
       UNROLL for (int first = 0; first < SUMS; first += 16) {
         chunk_t bytes = {{0}};
