@@ -38,7 +38,7 @@ GRID = [  # each on plain arrays and on pinned ones
 ]
 # Each correcting constant of caldgemm.planning, and the value at which it has no effect.
 NEUTRAL = {
-    "emulation._LEAST_SAVING": 0.0,
+    "model._EMULATED_RUN_SECONDS": 0.0,
     "model._EXPOSED_PYTHON_SHARE": 0.0,
     "model._SHORT_RUN_COST": 1.0,
     "model.SHORT_ROW_COST": 1.0,
@@ -118,7 +118,7 @@ def plans_for(engine: caldgemm.Engine, shape: Shape) -> dict[str, Plan]:
             return [tiling for tiling in found if tiling not in taken] or found
 
         forced: dict[str, object] = {}
-        forced |= {"emulation._saves_enough": lambda *_, verdict=emulates: verdict}
+        forced |= {"emulation._is_faster": lambda *_, verdict=emulates: verdict}
         forced |= {"planner._blas_alone_wins": lambda *_: False, "search._candidates": untaken}
         for rank in range(RIVALS + (emulates == plans[CHOSEN].emulates)):
             if (rival := plan(forced)).emulates != emulates:

@@ -7,9 +7,6 @@ from caldgemm.errors import ConfigError
 from caldgemm.planning.facts import DeviceFacts, Shape
 from caldgemm.planning.plan import Plan
 
-# Emulation takes more memory, and some data is rejected, so it must save this share of the time.
-_LEAST_SAVING = 0.03
-
 
 def faster_plan(
     shape: Shape, devices: Sequence[DeviceFacts], plan_on: Callable[[Sequence[DeviceFacts]], Plan]
@@ -24,7 +21,7 @@ def faster_plan(
         try:
             if shape.was_rejected:
                 return plan_on(list(map(_at_native_speed, devices, emulating)))
-            if _saves_enough(plan := plan_on(emulating), native.seconds):
+            if _is_faster(plan := plan_on(emulating), native):
                 return replace(plan, ends_at_rejection=native.has_blas and native.dynamic)
         except ConfigError as error:  # its panels do not fit the budget or the user's tile
             reason = str(error)
@@ -45,8 +42,8 @@ def _at_native_speed(native: DeviceFacts, emulating: DeviceFacts) -> DeviceFacts
     return replace(emulating, rates=native.rates, emulation=replace(emulation, rates=rates))
 
 
-def _saves_enough(plan: Plan, native_seconds: float) -> bool:
-    return plan.seconds < (1 - _LEAST_SAVING) * native_seconds
+def _is_faster(plan: Plan, native: Plan) -> bool:
+    return plan.seconds < native.seconds
 
 
 def _faster_kernel(shape: Shape, device: DeviceFacts) -> DeviceFacts:

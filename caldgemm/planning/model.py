@@ -17,6 +17,7 @@ from caldgemm.planning.walks import Phase, Region, Slots, Walk
 CALL_SECONDS = 400e-6  # waking the threads of a run
 STEP_SECONDS = 90e-6  # Python's work for one launch, upload or download
 STAGED_SECONDS = 400e-6  # handing one transfer to the copy threads
+_EMULATED_RUN_SECONDS = 2.5e-3  # what an emulated run is measured to take beyond its stages
 ROW_BYTES = 2500  # a strided copy pays this much again for each row
 # A triangle's square tiles cannot trade height for longer rows, so they get the copiers' own cost.
 _STAGED_ROW_BYTES = 500
@@ -190,7 +191,8 @@ class Pipeline:
             seconds = busiest + self._stalls(walk, region, slots) + _EXPOSED_PYTHON_SHARE * python
         else:
             seconds = kernel + sum(one_way) + host + python
-        return Estimate(CALL_SECONDS + seconds, kernel, link, host)
+        fixed = CALL_SECONDS + _EMULATED_RUN_SECONDS * bool(model.device.emulation)
+        return Estimate(fixed + seconds, kernel, link, host)
 
     def _simulate(self, phases: list[Phase]) -> tuple[float, float, float]:
         """Return when the last tile is in C, the bytes uploaded, and the bytes staged.
