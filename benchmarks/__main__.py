@@ -46,8 +46,6 @@ Part = Callable[[Bench], Iterator[Row]]
 DEFAULT_PARTS: dict[str, Part] = {
     "plain-products": products.plain,
     "pinned-products": products.pinned,
-    "kernels": kernels.measure,
-    "many-products": many_products.measure,
     "solvers": solvers.measure,
     "backends": backends.measure,
     "linpack": linpack.on_the_card,
@@ -61,6 +59,8 @@ DEFAULT_PARTS: dict[str, Part] = {
     "tuning": tuning.measure,
 }
 OTHER_PARTS: dict[str, Part] = {
+    "kernels": kernels.measure,
+    "many-products": many_products.measure,
     "large-linpack": linpack.beyond_the_card,
     "soak": soak.measure,
     "pdgemm-model": pdgemm_model.model,

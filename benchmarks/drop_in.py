@@ -25,7 +25,7 @@ _REPEATS = 3
 _SET_UP_SECONDS = 3.0  # for what the first calls have left to the background
 _CALL_TOLERANCE, _PROGRAM_TOLERANCE = 1e-7, 1e-6  # condition numbers reach 10⁷ and 10⁸
 _TRIAL_SIZE = 10000
-_GROWTH = 2.6  # a script's time grows as this power of its size: between its copies and its flops
+_GROWTH = 2.4  # a script's time grows as this power of its size: between its copies and its flops
 # Python's start is timed from inside, since the launcher's own comes only once.
 _STARTS = """
 import subprocess, sys, timeit

@@ -32,8 +32,6 @@ WITH_PEERS = {
     "16384³": cube(16384),
     HEADLINE: cube(32768),
     "update": HPL_UPDATE,
-    "deep": Product(2048, 2048, 500_000),
-    "tall": Product(500_000, 2048, 2048),
 }
 ODD, REJECTED = Product(30001, 33013, 31007), cube(16384)
 
@@ -48,25 +46,24 @@ def plain(bench: Bench) -> Iterator[Row]:
     """Large products on plain arrays, beside the native kernel and the peers."""
     arena = Arena(bench, [*WITH_PEERS.values(), ODD], pinned=False)
     yield _memory_left(bench, arena.operands(WITH_PEERS[HEADLINE]))  # before any peer holds some
-    yield from _ordinary_data(bench, arena)
+    yield from _with_peers(bench, arena)
+    yield from _compare(bench, "odd", arena.memory, arena.operands(ODD))
     yield from _rejected_data(bench, arena)
 
 
 def pinned(bench: Bench) -> Iterator[Row]:
-    """The same on pinned arrays."""
-    arena = Arena(bench, [*WITH_PEERS.values(), ODD], pinned=True)
+    """Those that have peers, on pinned arrays."""
+    arena = Arena(bench, WITH_PEERS.values(), pinned=True)
     arena.show_to_peers()
-    yield from _ordinary_data(bench, arena)
-    yield from _rejected_data(bench, arena)
+    yield from _with_peers(bench, arena)
 
 
-def _ordinary_data(bench: Bench, arena: Arena) -> Iterator[Row]:
+def _with_peers(bench: Bench, arena: Arena) -> Iterator[Row]:
     peers_pace = _PEERS_PACE
     for name, product in WITH_PEERS.items():
         yield from _compare(bench, name, arena.memory, arena.operands(product), peers_pace)
         # The peers have loaded their kernels by now, so a slow call need not be made twice.
         peers_pace = replace(_PEERS_PACE, slow_seconds=_SLOW_PEER_SECONDS)
-    yield from _compare(bench, "odd", arena.memory, arena.operands(ODD))
 
 
 def _rejected_data(bench: Bench, arena: Arena) -> Iterator[Row]:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from benchmarks import kernels
 from benchmarks.harness import rows
 from benchmarks.harness.bench import Bench, OnEngine
-from benchmarks.harness.operands import HPL_UPDATE, Arena, Product, ProductReferee, cube, multiply
+from benchmarks.harness.operands import Arena, Product, ProductReferee, cube, multiply
 from benchmarks.harness.rows import Cell, Row, row
 from benchmarks.harness.timing import BenchmarkError, Pace, Timing
 from caldgemm import Engine
@@ -46,18 +46,14 @@ class Point(NamedTuple):
 
 def measure(bench: Bench) -> Iterator[Row]:
     """The tables and pictures of the tuning guide."""
-    pinned, plain = Arena(bench, [LARGE, HPL_UPDATE], True), Arena(bench, [LARGE], False)
+    pinned, plain = Arena(bench, [LARGE], True), Arena(bench, [LARGE], False)
     yield from _stages(bench, pinned, plain)
     yield _link(bench)
     yield _timeline(bench, plain)
 
-    tiles: list[Settings] = [{}, {"tile": 2048}, {"tile": 4096}]
-    points = _race(
-        bench, pinned, LARGE, [*tiles, {"tile": 8192}, {"k_tile": 2048}, {"k_tile": 16384}]
-    )
+    tiles = [{"tile": edge} for edge in (2048, 4096, 8192)]
+    points = _race(bench, pinned, LARGE, [{}, *tiles, {"k_tile": 2048}, {"k_tile": 16384}])
     yield from _table("Tuning: tile sizes, at 16384³", points, judges_defaults=True)
-    points = _race(bench, pinned, HPL_UPDATE, tiles)
-    yield from _table("Tuning: tile sizes, at HPL's update", points, judges_defaults=True)
 
     buffers = [{"bbuffers": b, "preallocate": p} for b in (None, 2, 4, 8) for p in (0, 8)]
     yield from _table(BUFFERS_TABLE, _race(bench, pinned, LARGE, buffers), with_first_call=True)

@@ -57,12 +57,12 @@ def are_positive(values, count):
     return len(values) == count and min(values) > 0
 
 
-@pytest.mark.parametrize("memory", ["plain", "pinned"])
-def test_products(run, memory, tmp_path):
+@pytest.mark.parametrize(("memory", "cases"), [("plain", 7), ("pinned", 4)])
+def test_products(run, memory, cases, tmp_path):
     require_module("torch")
     column = run(f"{memory}-products")
-    assert set(column("Memory", "text")) == {memory} and are_positive(column("PyTorch"), 6)
-    assert column("Emulated") == [0] * 9 and column("CuPy", "text") == ["missing"] * 6
+    assert set(column("Memory", "text")) == {memory} and are_positive(column("PyTorch"), 4)
+    assert column("Emulated") == [0] * cases and column("CuPy", "text") == ["missing"] * 4
     assert column("To native") == pytest.approx(np.divide(column("Default"), column("Native")))
     seconds = np.median(column("Default", "samples")[0])
     assert column("Default")[0] == pytest.approx(2 * 33**3 / seconds / 1e12)
@@ -166,7 +166,7 @@ def test_accuracy(run, monkeypatch, tmp_path):
 
 def test_tuning(run, tmp_path):
     column = run("tuning")
-    assert are_positive(column("Speed"), 29) and "Bound: " in column("Explanation", "text")[0]
+    assert are_positive(column("Speed"), 26) and "Bound: " in column("Explanation", "text")[0]
     assert pictures(tmp_path) == {"tuning-buffers.png", "tuning-timeline.png"}
 
 
