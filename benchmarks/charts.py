@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from benchmarks import linpack, products, solvers, tuning
+from benchmarks import linpack, products, tuning
 from benchmarks.harness import peers
 from benchmarks.harness.results import Results
 from benchmarks.harness.rows import Row
@@ -57,9 +57,6 @@ def _groups(rows: Sequence[Row]) -> Iterator[tuple[str, Bars]]:
             bars = {OURS: found["Default"], NATIVE: found["Native"]}
             bars |= {name: found[name] for name in products.PEERS}
             yield f"Product of {products.HEADLINE}\n{label}", bars
-    # CuPy solves Linpack's problem only in the solvers' table, which ends at a smaller order.
-    for found in [one for one in find(solvers.TABLE, Routine="`solve`") if peers.CUPY in one][-1:]:
-        yield f"Linear system\nn = {found['n']}", {name: found[name] for name in (OURS, peers.CUPY)}
     orders: dict[str, Bars] = {}
     for case, name in (
         (linpack.DEFAULTS, OURS),
