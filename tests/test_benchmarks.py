@@ -84,11 +84,11 @@ def test_many_products(run):
     assert set(column("Against", "text")) == others and are_positive(column("Ratio"), 14)
 
 
-def test_solvers(run):
+def test_solvers(run, tmp_path):
     column = run("solvers")
     assert column("n") == [33, 31, 66, 65, 131, 129, 66, 66, 66, 262]
     assert column("Emulated") == [0] * 10 and are_positive(column("To the round order"), 3)
-    assert are_positive(column("With no limit"), 1)
+    assert are_positive(column("With no limit"), 1) and pictures(tmp_path) == set()
 
 
 def test_backends(run):

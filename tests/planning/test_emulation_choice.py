@@ -55,6 +55,15 @@ def test_a_quick_host_lets_shorter_products_be_emulated(device, edge, pinned, em
     assert plan.devices[0].emulates is emulates
 
 
+@pytest.mark.parametrize("pinned", [True, False])
+@pytest.mark.parametrize(("edge", "emulates"), [(8192, False), (12000, True)])
+def test_emulation_must_win_back_its_fixed_cost(edge, pinned, emulates):
+    on_a_busy_link = emulating(gpu(rates=DeviceRates(54e12, 45e9, 52e9, 64e9)), teraflops=116.0)
+    host = HostRates(blas_flops_per_thread=60e9, copy_per_thread=6e9, copy_total=60e9)
+    plan = planned(shape(edge, edge, edge, pinned=pinned), on_a_busy_link, host=host)
+    assert plan.devices[0].emulates is emulates
+
+
 def test_each_device_takes_its_faster_kernel():
     plan = planned(shape(32768, 32768, 32768), H100, gpu(name="native only"))
     assert [device.kernel.name for device in plan.devices] == ["int8", "imagined"]
