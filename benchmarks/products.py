@@ -8,15 +8,7 @@ import numpy as np
 
 from benchmarks.harness import peers, rows
 from benchmarks.harness.bench import Bench
-from benchmarks.harness.operands import (
-    HPL_UPDATE,
-    Arena,
-    Product,
-    ProductReferee,
-    cube,
-    fill_normal,
-    multiply,
-)
+from benchmarks.harness.operands import Arena, Product, ProductReferee, cube, fill_normal, multiply
 from benchmarks.harness.rows import Cell, Row, row
 from benchmarks.harness.timing import Pace, Timing
 from caldgemm.cpu.elementwise import for_row_chunks
@@ -31,7 +23,7 @@ WITH_PEERS = {
     "8192³": cube(8192),
     "16384³": cube(16384),
     HEADLINE: cube(32768),
-    "update": HPL_UPDATE,
+    "update": Product(32768, 32768, 1920, alpha=-1.0, beta=1.0),  # as in HPL
 }
 ODD, REJECTED = Product(30001, 33013, 31007), cube(16384)
 

@@ -42,9 +42,6 @@ def cube(edge: int) -> Product:
     return Product(edge, edge, edge)
 
 
-HPL_UPDATE = Product(32768, 32768, 1920, alpha=-1.0, beta=1.0)
-
-
 def fill_normal(matrix: Matrix, seed: int) -> Matrix:
     def fill(rows: slice) -> None:
         np.random.default_rng([seed, rows.start]).standard_normal(out=matrix[rows])

@@ -43,6 +43,7 @@ def _at_native_speed(native: DeviceFacts, emulating: DeviceFacts) -> DeviceFacts
 
 
 def _is_faster(plan: Plan, native: Plan) -> bool:
+    """Compare the two. The cost model's benchmark replaces this, to time the loser too."""
     return plan.seconds < native.seconds
 
 
