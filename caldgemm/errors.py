@@ -1,6 +1,8 @@
 """Errors and warnings. Bad shapes raise plain ValueError, and bad dtypes TypeError."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from traceback import walk_stack, walk_tb
 
 Block = tuple[slice, slice]
 
@@ -121,3 +123,17 @@ class CaldgemmWarning(RuntimeWarning):
     ...     caldgemm.dgemm(1.0, [[2.0]], [[3.0]])
     array([[6.]])
     """
+
+
+def drop_locals(error: BaseException | None) -> None:
+    """Empty the finished frames that an error leads to, if they may hold a device's buffers.
+
+    A retry needs that memory at once, and an interactive session keeps its last error for long.
+    """
+    while error is not None:
+        passed = walk_tb(error.__traceback__)
+        for frame in {caller for one, _ in passed for caller, _ in walk_stack(one)}:
+            if str(frame.f_globals.get("__name__")).startswith(("caldgemm.", "pyopencl")):
+                with suppress(RuntimeError):  # it is still running
+                    frame.clear()
+        error = error.__context__

@@ -21,7 +21,7 @@ from caldgemm.engine.device_set import DeviceSet
 from caldgemm.engine.patience import Patience
 from caldgemm.engine.sampling import defies_emulation
 from caldgemm.engine.set_up import EMULATION, SOLVERS, SetUp, Step
-from caldgemm.errors import ConfigError, DeviceError, OutOfDeviceMemoryError
+from caldgemm.errors import ConfigError, DeviceError, OutOfDeviceMemoryError, drop_locals
 from caldgemm.execution.device_state import DeviceState, RunResources
 from caldgemm.execution.kept import KeptArray
 from caldgemm.execution.problem import Problem
@@ -196,6 +196,7 @@ class Preparation:
         self, state: DeviceState, error: DeviceError, wanted_bytes: int, is_optional: bool = False
     ) -> None:
         """Halve the device's budget after a shortage. A fault drops it from the call."""
+        drop_locals(error)
         if isinstance(error, RejectedStepError):
             self._was_rejected = True
             self._log.notes.append(f"the product was planned again, since {error}")

@@ -9,7 +9,7 @@ from caldgemm.config import Config
 from caldgemm.engine.device_set import Internals
 from caldgemm.engine.scheduler import Scheduler
 from caldgemm.engine.submissions import Submissions
-from caldgemm.errors import CaldgemmError, ThreadStartError
+from caldgemm.errors import CaldgemmError, ThreadStartError, drop_locals
 from caldgemm.system.lifecycle import RUNTIME, leak
 from caldgemm.system.threads import start
 
@@ -42,8 +42,10 @@ class EngineResources:
             self.check_open()
             try:
                 return function(*arguments)
-            except KeyboardInterrupt:
-                may_wait = False  # for the devices to drain; they free their memory when idle
+            except BaseException as error:
+                # Ctrl-C does not wait for the devices to drain. They free their memory when idle.
+                may_wait = not isinstance(error, KeyboardInterrupt)
+                drop_locals(error)
                 raise
             finally:
                 if may_wait and len(calls) == 1:

@@ -182,8 +182,7 @@ class Scheduler:
         log.workers += reports
         log.notes += plan.notes
         log.notes += [n for one in workers if isinstance(one, DeviceWorker) for n in one.notes()]
-        self._take_failures(plan, states, queue, preparation)
-        if queue.failures:
+        if self._take_failures(plan, states, queue, preparation):
             return False
         if plan.is_short:
             self._last_short = {} if kept or preparation.patience.has_put_off else {layout: plan}
@@ -229,7 +228,6 @@ class Scheduler:
                 with log.setting_up():
                     state, resources = preparation.allocate_resident(plan)
                 run = ResidentRun(plan, resources, state, current_watch())
-                del resources  # a retry may need the memory
                 with preparation.guarding(state, plan.peak_device_bytes):
                     self._run_resident(state, run, job)
             state.failures = 0
@@ -304,7 +302,6 @@ class Scheduler:
         finally:
             self._running.discard(queue)
             KEPT_BLOCKS.note_write(problem.c)
-            ready.clear()  # a traceback that the caller keeps must not keep the buffers
         return states, queue, list(workers)
 
     def _workers(
@@ -340,9 +337,9 @@ class Scheduler:
 
     def _take_failures(
         self, plan: Plan, states: Sequence[DeviceState], queue: TileQueue, preparation: Preparation
-    ) -> None:
-        """Record each device's failure, and raise any that no other worker can make good."""
-        failures = {load.plan.name: failure for load, failure in queue.failures}
+    ) -> bool:
+        """Record the devices' failures, and tell if there were any. Raise any other."""
+        failures, has_failed = queue.failures, bool(queue.failures)
         for state, device in zip(states, plan.devices, strict=True):
             if (failure := failures.get(state.name)) is None:
                 state.failures = 0
@@ -353,6 +350,7 @@ class Scheduler:
             raise next(iter(failures.values()))
         if queue.cancelled:
             raise _closed_mid_call()
+        return has_failed
 
 
 def _closed_mid_call() -> BaseException:

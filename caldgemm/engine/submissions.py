@@ -7,7 +7,7 @@ from functools import partial
 from caldgemm.arrays import Matrix, may_overlap
 from caldgemm.engine.call_log import CallLog
 from caldgemm.engine.scheduler import Scheduler
-from caldgemm.errors import CaldgemmError, ThreadStartError
+from caldgemm.errors import CaldgemmError, ThreadStartError, drop_locals
 from caldgemm.execution.arguments import DgemmCall
 from caldgemm.report import Report
 from caldgemm.system.lifecycle import RUNTIME
@@ -60,6 +60,7 @@ class Submissions:
                 future.report = log.finish()
                 future.set_result(result)
         except BaseException as error:
+            drop_locals(error)
             if not future.done():  # or else a callback raised it
                 future.set_exception(error)
         finally:

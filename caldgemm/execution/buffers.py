@@ -87,10 +87,7 @@ class BufferPools:
                     fresh.append(held.memory)
             link.commit(fresh)
         except BaseException:
-            # The error's traceback keeps this frame alive, and a retry needs the memory.
-            self.release()
-            chosen.clear()
-            fresh.clear()
+            self.release()  # a retry needs the memory
             raise
 
 

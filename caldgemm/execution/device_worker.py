@@ -17,7 +17,7 @@ from functools import partial
 from typing import NamedTuple, cast
 
 from caldgemm.arrays import Matrix
-from caldgemm.errors import OutOfDeviceMemoryError
+from caldgemm.errors import drop_locals
 from caldgemm.execution.device_state import RunResources
 from caldgemm.execution.kept import KeptCopy
 from caldgemm.execution.problem import Problem
@@ -390,13 +390,12 @@ class DeviceWorker:
             holder.clear()
         self._at_end.close()
         self._queue.leave(self._load, self._failure)
+        self._failure = None  # whose traceback leads back here
 
     def _fail(self, error: BaseException) -> None:
+        drop_locals(error)
         if isinstance(error, InterruptedError) and self._stopped():
             return  # only the unwinding of a run that has been stopped
-        if isinstance(error, OutOfDeviceMemoryError | RejectedStepError):
-            # Its traceback would keep this worker's buffers alive while the retry needs memory.
-            error = type(error)(str(error))
         with self._changed:
             self._failure = self._failure or error
             self._changed.notify_all()

@@ -67,14 +67,10 @@ class KeptCopy:
     @classmethod
     def allocate(cls, link: Link, array: KeptArray, rows: int, band_rows: int) -> "KeptCopy":
         bands: list[DeviceMatrix] = []
-        try:
-            for band in cuts(rows, band_rows):
-                shape = array.rows[band].shape
-                bands.append(DeviceMatrix.in_rows(link.allocate(shape[0] * array.row_bytes), shape))
-            link.commit([band.buffer for band in bands])
-        except BaseException:
-            bands.clear()  # the error's traceback keeps this frame, and a retry needs the memory
-            raise
+        for band in cuts(rows, band_rows):
+            shape = array.rows[band].shape
+            bands.append(DeviceMatrix.in_rows(link.allocate(shape[0] * array.row_bytes), shape))
+        link.commit([band.buffer for band in bands])
         return cls(array, bands)
 
     @property

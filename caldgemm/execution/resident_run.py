@@ -72,6 +72,7 @@ class ResidentRun:
             self.blas.release()
             self.buffers.clear()
             self._uploads.clear()
+            self._failure = None  # whose traceback leads back here
             self._seconds = perf_counter() - start
 
     def cancel(self) -> None:

@@ -58,7 +58,7 @@ class TileQueue:
         self.loads = self._dispatcher.loads
         self.cancelled = False
         self.ended = Latch()  # every worker has left
-        self.failures: list[tuple[WorkerLoad, BaseException]] = []
+        self.failures: dict[str, BaseException] = {}  # by worker, until they are dealt with
 
     def incomplete(self) -> tuple[list[Tile], list[Tile]]:
         """Return the blocks that can still be computed, and the tiles that are damaged."""
@@ -118,7 +118,7 @@ class TileQueue:
         with self._lock:
             self._dispatcher.retire(load)
             if failure is not None:
-                self.failures.append((load, failure))
+                self.failures[load.plan.name] = failure
                 # Only a device's failure can be made good by the others.
                 self.cancelled |= not isinstance(failure, DeviceError)
             if isinstance(failure, RejectedStepError):

@@ -82,13 +82,16 @@ class Call:
         found: list[float] = []
 
         def job(site: Site) -> None:
-            factors.factor(site, self.cores)
-            if vet is not None:
-                vet()
-            if with_condition and not factors.info and not found:
-                found.append(factors.reciprocal_condition(site, transposed))
-            if b is not None and not factors.info:
-                factors.solve(site, b, transposed)
+            try:
+                factors.factor(site, self.cores)
+                if vet is not None:
+                    vet()
+                if with_condition and not factors.info and not found:
+                    found.append(factors.reciprocal_condition(site, transposed))
+                if b is not None and not factors.info:
+                    factors.solve(site, b, transposed)
+            finally:
+                factors.leave_site()
 
         def what_is_left() -> System:
             if any(argument.is_damaged for argument in arguments):

@@ -7,6 +7,7 @@ progress is kept here, so another site can go on where one has failed.
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -87,15 +88,20 @@ class Factors(ABC):
             block.store()
             b.end_write(columns.stop)
 
-    def reciprocal_condition(self, site: Site, transposed: bool = False) -> float:
-        def divide(x: Matrix, by_transpose: bool) -> None:
-            self.solve(site, Argument("x", x, x), by_transpose != transposed)
+    def leave_site(self) -> None:
+        """Let go of the site's memory, which another attempt may need."""
+        self._triangles = None
 
+    def reciprocal_condition(self, site: Site, transposed: bool = False) -> float:
+        divide = partial(self._divide_probes, site, transposed)
         return condition.reciprocal_condition(self.a.shape[0], self.norm(transposed), divide)
 
     @property
     def _goes_on(self) -> bool:
         return True
+
+    def _divide_probes(self, site: Site, transposed: bool, x: Matrix, by_transpose: bool) -> None:
+        self.solve(site, Argument("x", x, x), by_transpose != transposed)
 
     @abstractmethod
     def _flops(self) -> int: ...

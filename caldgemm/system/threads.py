@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
-from caldgemm.errors import CaldgemmError, ThreadStartError
+from caldgemm.errors import CaldgemmError, ThreadStartError, drop_locals
 from caldgemm.system import topology
 from caldgemm.system.lifecycle import RUNTIME
 from caldgemm.system.locks import SignalSafeLock
@@ -64,24 +64,24 @@ class Jobs:
         self._counting = threading.Lock()
 
     def wait(self) -> None:
-        """Wait until all have ended, and raise the first error among them."""
+        """Wait until all have ended, and raise the first error among them, once."""
         self.ended.wait()
-        if self.error is not None:
-            raise self.error
-
-    def _run(self, function: Callable[[], object]) -> None:
         try:
-            function()
-        except BaseException as error:
-            self.error = self.error or error
+            if self.error is not None:
+                raise self.error
+        finally:
+            self.error = None  # whose traceback leads back here
+
+    def _count(self, error: BaseException | None) -> None:
+        drop_locals(error)
         with self._counting:
+            self.error = self.error or error
             self._left -= 1
             if self._left:
                 return
         try:
             if self._then is not None:
                 self._then(self.error)
-                self.error = None  # its traceback refers back to us, and holds the job's memory
         finally:
             self._then = None
             self.ended.set()
@@ -134,11 +134,7 @@ class ThreadPool:
     def call(self, function: Callable[[], T]) -> T:
         """Run on the pool and wait. Ctrl-C interrupts the waiting, as it could not a driver."""
         results: list[T] = []
-        jobs = self.start([lambda: results.append(function())])
-        try:
-            jobs.wait()
-        finally:
-            jobs.error = None  # or its traceback would keep the function's arrays in a cycle
+        self.start([lambda: results.append(function())]).wait()
         return results[0]
 
     def afterwards(self, function: Callable[[], object]) -> None:
@@ -214,7 +210,8 @@ class ThreadPool:
             except IndexError:
                 continue
             with self.turn:
-                jobs._run(function)
+                jobs._count(_error_of(function))
+            del jobs, function  # an error's traceback leads here too
             return True
         return False
 
@@ -244,3 +241,11 @@ def run_in_parallel(
     finally:
         cancelled.set()
         pool.close()
+
+
+def _error_of(function: Callable[[], object]) -> BaseException | None:
+    try:
+        function()
+    except BaseException as error:
+        return error
+    return None

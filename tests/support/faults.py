@@ -36,13 +36,14 @@ class Saboteur:
 
     def __init__(self, monkeypatch, commands=COMMANDS, error=DeviceError):
         self.failed, self._error = None, error
-        self._left, self._lock = -1, threading.Lock()
+        self._left, self._instead, self._lock = -1, None, threading.Lock()
         for name in commands:
             wrap_command(monkeypatch, name, partial(self._wrap, name))
         monkeypatch.setattr(variants, "self_check", partial(self._sparing, variants.self_check))
 
-    def arm(self, position):
-        self.failed, self._left = None, position
+    def arm(self, position, instead=None):
+        """With `instead`, that is called before the command, which then succeeds."""
+        self.failed, self._left, self._instead = None, position, instead
 
     def _sparing(self, self_check, *arguments):
         """A fault in a self-check only drops that variant, which other tests cover."""
@@ -57,12 +58,18 @@ class Saboteur:
             with self._lock:
                 self._left -= 1
                 is_due = self._left == -1
-            if not is_due:
-                return command(*arguments, **options)
-            self.failed = name
-            if name == "wait":
-                command(*arguments)
-            raise self._error("injected")
+            if is_due:
+                self.failed = name
+            try:
+                if is_due and self._instead:
+                    self._instead()
+                if not is_due or self._instead:
+                    return command(*arguments, **options)
+                if name == "wait":
+                    command(*arguments)
+                raise self._error("injected")
+            finally:
+                del arguments  # or a traceback would keep their buffers
 
         return sabotaged
 
@@ -85,15 +92,15 @@ def counted_commands(monkeypatch):
 
 
 @contextmanager
-def interrupted_after_a_tile(error):
-    """Have a signal handler raise on the main thread. Workers that finish a tile wait for that."""
+def interrupting(error):
+    """Yield a function that has a signal handler raise on the main thread once, and awaits that."""
     first, raised = threading.Lock(), threading.Event()
 
     def handle(number, frame):
         raised.set()
         raise error
 
-    def progress(flops):
+    def interrupt(*_):
         if first.acquire(blocking=False):
             signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
         while not raised.is_set():
@@ -101,7 +108,12 @@ def interrupted_after_a_tile(error):
 
     before = signal.signal(signal.SIGUSR1, handle)
     try:
-        with watching(Watch(progress=progress)):
-            yield
+        yield interrupt
     finally:
         signal.signal(signal.SIGUSR1, before)
+
+
+@contextmanager
+def interrupted_after_a_tile(error):
+    with interrupting(error) as interrupt, watching(Watch(progress=interrupt)):
+        yield
