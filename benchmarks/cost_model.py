@@ -32,6 +32,7 @@ GRID = [  # each on plain arrays and on pinned ones
     Product(8192, 8192, 8192, beta=1.0),
     Product(16384, 16384, 1024, beta=1.0),
     Product(16384, 16384, 4096, beta=1.0),
+    Product(16384, 16384, 16384, beta=1.0),
     Product(2048, 2048, 65536),
     Product(65536, 2048, 2048),
     Product(4096, 20000, 8192),

@@ -6,6 +6,7 @@ import re
 import statistics
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
@@ -24,7 +25,7 @@ WORKERS, WORKERS_ORDER, MOST_SPREAD = 4, 16384, 2.0
 _REPEATS = 3
 _SET_UP_SECONDS = 3.0  # for what the first calls have left to the background
 _CALL_TOLERANCE, _PROGRAM_TOLERANCE = 1e-7, 1e-6  # condition numbers reach 10⁷ and 10⁸
-_TRIAL_SIZE = 10000
+_TRIAL_SIZE, _RESIZINGS, _SECONDS_TOLERANCE = 10000, 2, 0.2
 _GROWTH = 2.4  # a script's time grows as this power of its size: between its copies and its flops
 # Python's start is timed from inside, since the launcher's own comes only once.
 _STARTS = """
@@ -64,11 +65,8 @@ def single_calls(bench: Bench) -> Iterator[Row]:
 def whole_programs(bench: Bench) -> Iterator[Row]:
     """The examples from start to exit, at sizes that take about 20 s alone."""
     for name, target in PROGRAM_TARGETS.items():
-        script, size = ROOT / "examples" / f"{name}.py", bench.edge(_TRIAL_SIZE)
-        if bench.scale == 1:
-            trial_seconds = run_python(script, size).seconds
-            size = int(round(size * (SECONDS_ALONE / trial_seconds) ** (1 / _GROWTH), -2))
-        alone = run_python(script, size)
+        script = ROOT / "examples" / f"{name}.py"
+        size, alone = _sized_alone(bench, script)
         _offloaded(bench, script, size, waits=True)  # which fills the cache
         ours = _offloaded(bench, script, size)
         _require_offloaded(ours, r"devices did (\d+)%", 1)
@@ -106,6 +104,16 @@ def require_same_results(offloaded: str, alone: str) -> None:
     pairs = zip(found, expected, strict=True)
     if not expected or not all(math.isclose(*pair, rel_tol=_PROGRAM_TOLERANCE) for pair in pairs):
         raise BenchmarkError(f"the program printed {found}, but alone it printed {expected}")
+
+
+def _sized_alone(bench: Bench, script: Path) -> tuple[int, Process]:
+    """Return a size at which the script takes about 20 s alone, and that run."""
+    alone = run_python(script, size := bench.edge(_TRIAL_SIZE))
+    for _ in range(_RESIZINGS * (bench.scale == 1)):
+        if not math.isclose(alone.seconds, SECONDS_ALONE, rel_tol=_SECONDS_TOLERANCE):
+            size = int(round(size * (SECONDS_ALONE / alone.seconds) ** (1 / _GROWTH), -2))
+            alone = run_python(script, size)
+    return size, alone
 
 
 def _offloaded(bench: Bench, *arguments: object, waits: bool = False) -> Process:
