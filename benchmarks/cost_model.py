@@ -42,9 +42,7 @@ NEUTRAL = {
     "model._EMULATED_RUN_SECONDS": 0.0,
     "model._EXPOSED_PYTHON_SHARE": 0.0,
     "model._SHORT_RUN_COST": 1.0,
-    "model.SHORT_ROW_COST": 1.0,
     "model.ROW_BYTES": 0,
-    "routes._EXPOSED_SHARE": 0.0,
 }
 CHOSEN = "chosen"
 RIVALS = 3

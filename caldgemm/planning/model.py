@@ -21,9 +21,6 @@ _EMULATED_RUN_SECONDS = 2.5e-3  # what an emulated run is measured to take beyon
 ROW_BYTES = 2500  # a strided copy pays this much again for each row
 # A triangle's square tiles cannot trade height for longer rows, so they get the copiers' own cost.
 _STAGED_ROW_BYTES = 500
-# Copy engines lose from a tenth to a third of their speed on short rows that lie far apart.
-SHORT_ROW_BYTES = 24 << 10
-SHORT_ROW_COST = 1.2
 # Work is enqueued this far ahead: enough to cover a busy host, and little to undo or wait for.
 LOOK_AHEAD_SECONDS = 0.2
 # Longer kernels delay the next call after Ctrl-C, and trip a display's watchdog.
@@ -288,7 +285,4 @@ def _copy_bytes(
     pitch, run_bytes = whole[operand.row_major], run * DOUBLE_BYTES
     if run >= pitch:
         return runs * run_bytes
-    if not direct:
-        return runs * (run_bytes + staged_row_bytes)
-    has_short_rows = run_bytes < SHORT_ROW_BYTES and pitch > 2 * run
-    return runs * (run_bytes + ROW_BYTES) * (SHORT_ROW_COST if has_short_rows else 1)
+    return runs * (run_bytes + (ROW_BYTES if direct else staged_row_bytes))

@@ -7,8 +7,6 @@ from caldgemm.arrays import DOUBLE_BYTES
 from caldgemm.config import Config, Output
 from caldgemm.planning.facts import DeviceFacts, Shape, Storage
 
-_EXPOSED_SHARE = 0.1  # of the link's time is added, since stages never overlap perfectly
-
 
 @dataclass(frozen=True)
 class Routes:
@@ -73,7 +71,6 @@ def choose_routes(shape: Shape, config: Config, device: DeviceFacts, copy_rate: 
         host = (staged_bytes + host_share * c_bytes) / copy_rate
         # Uploads come first, so merging starts late.
         merged_by = (a_bytes + b_bytes) / rates.upload + host_share * c_bytes / copy_rate
-        busiest = max(shape.flops / rates.kernel_flops, link, host, merged_by)
-        return busiest + _EXPOSED_SHARE * link
+        return max(shape.flops / rates.kernel_flops, link, host, merged_by)
 
     return routes(host_share=min((0.0, 0.25, 0.5, 0.75, 1.0), key=seconds))
