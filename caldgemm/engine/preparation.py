@@ -190,6 +190,7 @@ class Preparation:
             yield
         except DeviceError as error:
             self.take_failure(state, error, wanted_bytes, is_optional)
+            error.__traceback__ = None  # on Python 3.12 it leads to contextlib, and from there back
             raise StalePlanError from None
 
     def take_failure(

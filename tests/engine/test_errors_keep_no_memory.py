@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from itertools import product
 
 import pytest
 from support import eventually, integers, opencl_engine
@@ -25,6 +26,8 @@ CALLS = {
 # The commands that each can come from.
 ERRORS = {KeyboardInterrupt: COMMANDS, DeviceError: COMMANDS}
 ERRORS[RuntimeError] = "pack", "multiply", "launch"
+CASES = list(product(CALLS, ERRORS))
+CASES.remove(("submitted", KeyboardInterrupt))  # which reaches only the caller's wait
 
 
 class Witness:
@@ -57,8 +60,7 @@ def free_all(engine, live_buffers):
     eventually(lambda: not live_buffers, seconds=20)
 
 
-@pytest.mark.parametrize("name", CALLS)
-@pytest.mark.parametrize("error", ERRORS)
+@pytest.mark.parametrize(("name", "error"), CASES)
 def test_no_buffer_outlasts_an_error_at_any_command(monkeypatch, live_buffers, device, name, error):
     (settings, call), saboteur, kept = CALLS[name], Saboteur(monkeypatch, ERRORS[error], error), []
     with opencl_engine(device, **{"tile": 48} | settings) as engine:
