@@ -36,14 +36,14 @@ class Saboteur:
 
     def __init__(self, monkeypatch, commands=COMMANDS, error=DeviceError):
         self.failed, self._error = None, error
-        self._left, self._instead, self._lock = -1, None, threading.Lock()
+        self._left, self._interrupt, self._lock = -1, None, threading.Lock()
         for name in commands:
             wrap_command(monkeypatch, name, partial(self._wrap, name))
         monkeypatch.setattr(variants, "self_check", partial(self._sparing, variants.self_check))
 
-    def arm(self, position, instead=None):
-        """With `instead`, that is called before the command, which then succeeds."""
-        self.failed, self._left, self._instead = None, position, instead
+    def arm(self, position, interrupt=None):
+        """With `interrupt`, the command calls that and then succeeds."""
+        self.failed, self._left, self._interrupt = None, position, interrupt
 
     def _sparing(self, self_check, *arguments):
         """A fault in a self-check only drops that variant, which other tests cover."""
@@ -58,12 +58,12 @@ class Saboteur:
             with self._lock:
                 self._left -= 1
                 is_due = self._left == -1
-            if is_due:
-                self.failed = name
             try:
-                if is_due and self._instead:
-                    self._instead()
-                if not is_due or self._instead:
+                if not is_due:
+                    return command(*arguments, **options)
+                self.failed = name
+                if self._interrupt:
+                    self._interrupt()
                     return command(*arguments, **options)
                 if name == "wait":
                     command(*arguments)
